@@ -1,0 +1,100 @@
+"""How tensors lie in memory, reduced to the few dimensions that a kernel walks."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+# Pixels this many elements apart, or fewer, are read as one dense run: RGB, RGBA, YUYV, Bayer.
+MAX_PIXEL_STRIDE = 4
+
+
+class Dim(NamedTuple):
+    """One dimension: its length, and its stride in elements in each tensor."""
+
+    size: int
+    frames: int
+    mask: int
+    out: int
+
+
+UNIT = Dim(1, 0, 0, 0)
+
+
+class Layout(NamedTuple):
+    """Frames as batch x channels x rows x columns, with the columns closest together in memory."""
+
+    batch: tuple[Dim, ...]  # outermost first
+    channels: Dim  # interleaved within each pixel, so read together
+    rows: Dim
+    cols: Dim
+    transposed: bool  # whether `rows` is the caller's last dimension
+    dense: bool  # whether a row is best read whole, with the gaps between its pixels
+
+    @property
+    def pixel_stride(self) -> int:
+        """Elements that a kernel reads for each pixel."""
+        return self.cols.frames if self.dense else 1
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def value_range(dtype: torch.dtype) -> tuple[float, float]:
+    """The lowest and highest value of a dtype, which start a running maximum and minimum."""
+    if dtype.is_floating_point:
+        return -torch.inf, torch.inf
+    if dtype == torch.bool:
+        return 0, 1
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+
+def sums_exactly(dtype: torch.dtype) -> bool:
+    """Whether sums and sums of squares of this dtype are kept as integers."""
+    return not dtype.is_floating_point and dtype.itemsize <= 2
+
+
+def merge_dims(dims: Iterable[Dim]) -> tuple[Dim, ...]:
+    """Drop dimensions of length 1, and join those that step evenly in every tensor."""
+    merged: list[Dim] = []
+    for dim in sorted((d for d in dims if d.size > 1), key=lambda d: d[1:], reverse=True):
+        if merged and merged[-1][1:] == tuple(stride * dim.size for stride in dim[1:]):
+            merged[-1] = dim._replace(size=merged[-1].size * dim.size)
+        else:
+            merged.append(dim)
+    return tuple(merged)
+
+
+def describe(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    mask_strides: Sequence[int] | None,
+    out_strides: Sequence[int],
+) -> Layout:
+    """The layout of `(..., H, W)` frames, a mask expanded to their shape, and an output."""
+    dims = zip(shape, strides, mask_strides or [0] * len(shape), out_strides, strict=True)
+    *batch, rows, cols = (Dim(*dim) for dim in dims)
+    transposed = rows.size > 1 and (cols.size == 1 or 0 < rows.frames < cols.frames)
+    if transposed:
+        rows, cols = cols, rows
+
+    # A mask has one value a pixel, so it cannot follow a row that is read with its gaps.
+    dense = 1 <= cols.frames <= (MAX_PIXEL_STRIDE if mask_strides is None else 1)
+    channels = UNIT
+    if dense:
+        channels = next((d for d in batch if d.frames == 1 and 1 < d.size <= cols.frames), UNIT)
+    if channels is not UNIT:
+        batch.remove(channels)
+    return Layout(merge_dims(batch), channels, rows, cols, transposed, dense)
+
+
+class Tiling(NamedTuple):
+    """Tiles along one axis. Edge i lies at `min(size, i * extent // tiles)`."""
+
+    tiles: int
+    extent: int  # the frame's size for a grid; past it when a last tile is partial
+
+    @property
+    def largest(self) -> int:
+        return ceil_div(self.extent, self.tiles)

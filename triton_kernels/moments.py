@@ -1,0 +1,212 @@
+"""Running statistics inside a kernel: start them, add values, reduce them, write them out.
+
+Without STATS only `count` and `total` are kept up, and the compiler drops the rest.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+FIELDS = tl.constexpr(6)
+FIELDS_WITHOUT_STATS = tl.constexpr(2)
+
+
+class Moments(NamedTuple):
+    """`total` and `squares` sum `value - pivot` and its square.
+
+    For 8- and 16-bit integers the pivot is 0 and the sums are exact. Other dtypes take a pivot
+    from the data, so that the variance does not cancel.
+    """
+
+    count: tl.tensor  # type: ignore[assignment]
+    pivot: tl.tensor
+    total: tl.tensor
+    squares: tl.tensor
+    low: tl.tensor
+    high: tl.tensor
+
+
+@triton.jit
+def start(
+    like: tl.tensor,
+    dtype: tl.constexpr,
+    MASKED: tl.constexpr,
+    STATS: tl.constexpr,
+    LOWEST: tl.constexpr,
+    HIGHEST: tl.constexpr,
+) -> Moments:
+    """Empty moments in the shape of `like`, each with room for 256 values of `dtype`."""
+    bits: tl.constexpr = dtype.primitive_bitwidth
+    if dtype.is_floating():
+        value_type: tl.constexpr = tl.float64 if bits == 64 else tl.float32
+        total = tl.zeros(like.shape, tl.float64 if STATS else value_type)
+        squares = total
+    elif bits <= 16:
+        value_type: tl.constexpr = tl.int32  # type: ignore[no-redef]
+        total = tl.zeros(like.shape, tl.int32)
+        squares = tl.zeros(like.shape, tl.int32 if bits == 8 else tl.int64)
+    else:
+        value_type: tl.constexpr = dtype  # type: ignore[no-redef]
+        total = tl.zeros(like.shape, tl.float64)
+        squares = total
+    low = tl.full(like.shape, HIGHEST, value_type)
+    high = tl.full(like.shape, LOWEST, value_type)
+    count = tl.zeros(like.shape if MASKED else (like.shape[0], 1), tl.int32)
+    return Moments(count, total, total, squares, low, high)
+
+
+@triton.jit
+def add(moments: Moments, value: tl.tensor, use: tl.tensor, STATS: tl.constexpr) -> Moments:
+    """Add `value` where `use` holds. It must be 0 elsewhere."""
+    count, pivot, total, squares, low, high = moments
+    value = value.to(low.dtype)
+    term = value.to(total.dtype)
+    if STATS:
+        if total.dtype.is_floating():
+            pivot = tl.where(count == 0, term, pivot)
+            term = tl.where(use, term - pivot, 0.0)
+        squares += term.to(squares.dtype) * term.to(squares.dtype)
+        low = tl.where(use, tl.minimum(low, value, tl.PropagateNan.ALL), low)
+        high = tl.where(use, tl.maximum(high, value, tl.PropagateNan.ALL), high)
+    return Moments(count + use.to(tl.int32), pivot, total + term, squares, low, high)
+
+
+@triton.jit
+def _fold(values: tl.tensor, fold: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """Fold each row, then each GROUP of rows. Every row gets its group's result."""
+    rows = fold(values, 1)
+    if GROUP > 1:
+        groups = tl.reshape(rows, rows.shape[0] // GROUP, GROUP)
+        rows = tl.reshape(tl.broadcast_to(fold(groups, 1)[:, None], groups.shape), rows.shape)
+    return rows
+
+
+@triton.jit
+def reduce(
+    moments: Moments,
+    use: tl.tensor,
+    GROUP: tl.constexpr,
+    STATS: tl.constexpr,
+    LOWEST: tl.constexpr,
+    HIGHEST: tl.constexpr,
+) -> Moments:
+    """Merge 2-D moments, where `use` holds, over each GROUP of rows. Gives one result a row."""
+    counts, pivots, totals, squares, lows, highs = moments
+    counts = tl.where(use, counts, 0)
+    totals = tl.where(use, totals, 0)
+    count = _fold(counts, tl.sum, GROUP)
+    pivot = tl.zeros(count.shape, totals.dtype)
+    square, low, high = pivot, pivot, pivot
+    if STATS:
+        squares = tl.where(use, squares, 0)
+        lows = tl.where(use, lows, tl.full(lows.shape, HIGHEST, lows.dtype))
+        highs = tl.where(use, highs, tl.full(highs.shape, LOWEST, highs.dtype))
+        low = _fold(lows, tl.min, GROUP)
+        high = _fold(highs, tl.max, GROUP)
+        if lows.dtype.is_floating():
+            spoiled = _fold(tl.where(lows != lows, lows, 0.0), tl.sum, GROUP)  # tl.min skips NaN
+            low = tl.where(spoiled != spoiled, spoiled, low)
+            high = tl.where(spoiled != spoiled, spoiled, high)
+        if totals.dtype.is_floating():
+            pivots = tl.where(counts > 0, pivots, 0.0)
+            # Near the mean, and exactly the value of a flat tile.
+            pivot = _fold(pivots * counts + totals, tl.sum, GROUP) / tl.maximum(count, 1)
+            pivot = tl.where(low == high, low.to(tl.float64), pivot)
+            moved = tl.where(counts > 0, pivots - pivot[:, None], 0.0)
+            squares += moved * (2 * totals + counts * moved)
+            totals += counts * moved
+        else:
+            squares = squares.to(tl.int64)
+        square = _fold(squares, tl.sum, GROUP)
+    return Moments(count, pivot, _fold(totals, tl.sum, GROUP), square, low, high)
+
+
+@triton.jit
+def _to_bits(values: tl.tensor) -> tl.tensor:
+    if values.dtype.is_floating():
+        values = values.to(tl.float64).to(tl.int64, bitcast=True)
+    return values.to(tl.int64)
+
+
+@triton.jit
+def store_partial(
+    place: tl.tensor, field_stride: tl.tensor, moments: Moments, live: tl.tensor, STATS: tl.constexpr
+) -> None:
+    """Write moments to int64 scratch, for `load_partial` in a later kernel."""
+    count, pivot, total, squares, low, high = moments
+    fields = (count, total, pivot, squares, low, high)
+    for i in tl.static_range(FIELDS if STATS else FIELDS_WITHOUT_STATS):
+        tl.store(place + i * field_stride, _to_bits(fields[i]), live)
+
+
+@triton.jit
+def _load_field(place: tl.tensor, live: tl.tensor, FLOAT: tl.constexpr) -> tl.tensor:
+    values = tl.load(place, live, other=0)
+    if FLOAT:
+        values = values.to(tl.float64, bitcast=True)
+    return values
+
+
+@triton.jit
+def load_partial(
+    place: tl.tensor,
+    field_stride: tl.tensor,
+    live: tl.tensor,
+    dtype: tl.constexpr,
+    STATS: tl.constexpr,
+) -> Moments:
+    """What `store_partial` wrote for frames of `dtype`, in 64 bits."""
+    float_values: tl.constexpr = dtype.is_floating()
+    float_sums: tl.constexpr = float_values or dtype.primitive_bitwidth > 16
+    count = _load_field(place, live, False)
+    total = _load_field(place + field_stride, live, float_sums)
+    live = live & STATS
+    pivot = _load_field(place + 2 * field_stride, live, float_sums)
+    squares = _load_field(place + 3 * field_stride, live, float_sums)
+    low = _load_field(place + 4 * field_stride, live, float_values)
+    high = _load_field(place + 5 * field_stride, live, float_values)
+    return Moments(count, pivot, total, squares, low, high)
+
+
+@triton.jit
+def store_results(
+    outs: tl.tuple,
+    offset: tl.tensor,
+    moments: Moments,
+    live: tl.tensor,
+    correction: tl.tensor,
+    fits_float32: tl.tensor,
+    STATS: tl.constexpr,
+) -> None:
+    """Write the mean to `outs[0]`; with STATS also std, min, max and count to the others.
+
+    `fits_float32` says that float32 holds every count and sum exactly. Its one rounded division
+    then equals the float64 one, which is slow on all but data-centre GPUs.
+    """
+    count, pivot, total, squares, low, high = moments
+    if fits_float32:
+        mean = tl.div_rn(total.to(tl.float32), count.to(tl.float32)).to(outs[0].dtype.element_ty)
+    else:
+        mean = (total.to(tl.float64) / count.to(tl.float64)).to(outs[0].dtype.element_ty)
+    if STATS:
+        size = count.to(tl.float64)
+        if total.dtype.is_floating():
+            # An infinite pivot makes NaN of the sums, but the extremes still tell the mean.
+            infinite = (low == float("-inf")) | (high == float("inf"))
+            mean = tl.where(infinite, low.to(tl.float64) + high, pivot + total / size)
+            mean = mean.to(outs[0].dtype.element_ty)
+        else:
+            # Move the pivot to an integer next to the mean, exactly.
+            nearest = tl.floor(tl.where(count > 0, mean, 0.0) + 0.5).to(tl.int64)
+            remainder = total - nearest * count
+            squares -= nearest * (total + remainder)
+            total = remainder
+        spread = squares.to(tl.float64) - total.to(tl.float64) * (total.to(tl.float64) / size)
+        freedom = tl.maximum(count - correction, 0).to(tl.float64)
+        std = tl.sqrt(tl.where(spread < 0, 0.0, spread) / freedom)
+        tl.store(outs[1] + offset, std, live)
+        tl.store(outs[2] + offset, low, live)
+        tl.store(outs[3] + offset, high, live)
+        tl.store(outs[4] + offset, count, live)
+    tl.store(outs[0] + offset, mean, live)
