@@ -1,0 +1,118 @@
+"""Compiles a kernel once for each variant, and caches it on disk where that is possible."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
+
+import numba
+from numba import extending
+from numba.core import types
+from numba.core.typing.templates import AttributeTemplate
+
+from . import compile_lock
+
+# Division by zero gives NaN or infinity. The caller owns all memory, so no references are counted.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
+
+class Constants:
+    """Base of frozen dataclasses whose attributes are known when a kernel is compiled.
+
+    An attribute may be a bool, an int, a Numba number type or more `Constants`. Branches on them
+    cost nothing at run time, but both sides must still have valid types.
+    """
+
+
+class _ConstantsType(types.Dummy):
+    def __init__(self, value: Constants) -> None:
+        self.value = value
+        super().__init__(f"Constants_{_digest(repr(value))}")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+extending.register_model(_ConstantsType)(extending.models.OpaqueModel)
+
+
+@extending.typeof_impl.register(Constants)
+def _type_constants(value: Constants, context: Any) -> _ConstantsType:
+    return _ConstantsType(value)
+
+
+@extending.unbox(_ConstantsType)
+def _unbox_constants(constants: _ConstantsType, value: Any, unboxer: Any) -> Any:
+    return extending.NativeValue(unboxer.context.get_dummy_value())
+
+
+@extending.infer_getattr
+class _ConstantsAttributes(AttributeTemplate):
+    key = _ConstantsType
+
+    def generic_resolve(self, constants: _ConstantsType, name: str) -> Any:
+        value = getattr(constants.value, name)
+        return types.literal(value) if isinstance(value, int) else numba.typeof(value)
+
+
+@extending.lower_getattr_generic(_ConstantsType)
+def _get_constant(context: Any, builder: Any, constants: Any, _: Any, name: str) -> Any:
+    value = getattr(constants.value, name)
+    if isinstance(value, int):
+        return context.get_constant(types.boolean if isinstance(value, bool) else types.int64, value)
+    return context.get_dummy_value()
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Variant = TypeVar("Variant", bound=Constants)
+Arguments = ParamSpec("Arguments")
+
+
+def inline(function: Function) -> Function:
+    """A function that only kernels call."""
+    options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
+    return cast(Function, numba.njit(**options)(function))
+
+
+def _sources_digest() -> str:
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    return _digest("".join(path.read_text(encoding="utf-8") for path in paths))
+
+
+_SOURCES = _sources_digest()
+
+
+class Kernel(Generic[Variant, Arguments]):
+    """Decorates a function of `Constants` and other arguments, to run compiled without the GIL.
+
+    The other arguments must have the same types in every call with the same constants.
+    """
+
+    def __init__(self, function: Callable[Concatenate[Variant, Arguments], None]) -> None:
+        self._function = function
+        self._compiled: dict[Variant, Callable[..., None]] = {}
+
+    def __call__(self, variant: Variant, *args: Arguments.args, **_: Arguments.kwargs) -> None:
+        compiled = self._compiled.get(variant)
+        if compiled is None:
+            with compile_lock:
+                if variant not in self._compiled:
+                    self._compiled[variant] = self._compile(variant, *args)
+                compiled = self._compiled[variant]
+        compiled(variant, *args)
+
+    def _compile(self, variant: Variant, *args: object) -> Callable[..., None]:
+        # Numba names cache files after the function. It would not notice an edit in another file,
+        # and processes that add different variants to one index can swap their code.
+        function = FunctionType(self._function.__code__, self._function.__globals__)
+        function.__qualname__ += "_" + _digest(_SOURCES + repr(variant))
+        signature = tuple(numba.typeof(argument) for argument in (variant, *args))
+        jit = functools.partial(numba.njit, function, nogil=True, **_OPTIONS)
+        try:
+            compiled = jit(cache=True).compile(signature)
+        except Exception:  # no folder to write, a full disk, a damaged file; other errors recur
+            compiled = jit().compile(signature)
+        return cast(Callable[..., None], compiled)

@@ -1,0 +1,136 @@
+"""Cuts a tile reduction into units of work. The cut depends on shapes alone, never on threads.
+
+A *piece* is a tile, or part of a large one. A *unit* is a run of pieces side by side in one frame.
+"""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..triton_kernels.layout import MAX_PIXEL_STRIDE, UNIT, Dim, Layout, Tiling, ceil_div, describe
+from .columns import FOLD_LANES, MAX_BYTES, MAX_ROWS, Columns, Reduction, column_bytes, reduction_of
+from .moments import MOMENTS_BYTES
+
+GROUP_ROWS = 8  # added in registers between two visits to the columns' sums
+CACHE_LINE = 64
+MIN_PIECE = 2**15  # pixels that earn a piece the scratch for its own moments
+MAX_UNIT = 2**20  # pixels, so that tall thin tiles also make work for many threads
+MAX_RUN = 512  # pieces in a unit
+
+
+class Axis(NamedTuple):
+    """The rows or the columns: a `Dim`, its `Tiling`, and the pieces that each tile is cut into."""
+
+    size: int
+    frames: int
+    mask: int
+    out: int
+    tiles: int
+    whole: int  # the quotient and remainder of the extent by the tiles
+    rest: int
+    parts: int
+
+
+class Scratch(NamedTuple):
+    """Where each buffer starts in a thread's scratch, after the `Columns`."""
+
+    pixels: int  # a group of rows that had to be gathered
+    flags: int  # and their mask
+    edges: int  # of the pieces in a unit
+    running: int  # moments of the pieces that take more than one strip
+
+
+class Walk(NamedTuple):
+    """What the kernel needs to know of the shapes."""
+
+    batch: NDArray[np.int64]  # one `Dim` a row, innermost first
+    channels: Dim
+    rows: Axis
+    cols: Axis
+    element_stride: int
+    run: int  # pieces in a unit
+    strip: int  # pixels across a strip, at most
+    line: int  # elements in a row of scratch
+    columns: Columns
+    scratch: Scratch
+
+
+class Plan(NamedTuple):
+    how: Reduction
+    walk: Walk
+    frames: int
+    units: int
+    scratch_bytes: int  # for each thread
+    partial_bytes: int  # for the moments of all pieces; 0 if they are whole tiles
+
+
+def _interleaved(layout: Layout) -> Layout:
+    """Read masked channels together too: unlike the GPU's, this kernel spreads a mask over them."""
+    stride = layout.cols.frames
+    if layout.dense or not 1 < stride <= MAX_PIXEL_STRIDE:
+        return layout
+    channels = next((d for d in layout.batch if d.frames == 1 and d.size <= stride), UNIT)
+    batch = tuple(d for d in layout.batch if d is not channels)
+    return layout._replace(batch=batch, channels=channels, dense=True)
+
+
+def _axis(dim: Dim, tiling: Tiling, longest_piece: int) -> Axis:
+    whole, rest = divmod(tiling.extent, tiling.tiles)
+    return Axis(*dim, tiling.tiles, whole, rest, ceil_div(tiling.largest, longest_piece))
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_tiles(
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    mask_strides: tuple[int, ...] | None,
+    out_strides: tuple[int, ...],
+    tilings: tuple[Tiling, Tiling],
+    stats: bool,
+) -> Plan:
+    layout = _interleaved(describe(shape, strides, mask_strides, out_strides))
+    how = reduction_of(dtype, stats, mask_strides is not None, layout.pixel_stride)
+    down, across = reversed(tilings) if layout.transposed else tilings
+    rows = _axis(layout.rows, down, max(MAX_ROWS, MIN_PIECE // across.largest))
+    cols = _axis(layout.cols, across, MIN_PIECE)
+
+    strip = min(cols.size, MAX_BYTES // (dtype.itemsize * layout.pixel_stride))
+    unit_width = min(strip, max(MAX_UNIT // ceil_div(down.largest, rows.parts), 8 * CACHE_LINE))
+    run = cols.tiles if unit_width == cols.size else unit_width // across.largest
+    runs = ceil_div(cols.tiles * cols.parts, 1 if cols.parts > 1 else max(1, min(run, MAX_RUN)))
+    run = ceil_div(cols.tiles * cols.parts, runs)
+
+    line = ceil_div(strip * layout.pixel_stride + 2 * FOLD_LANES, CACHE_LINE) * CACHE_LINE
+    sizes = [
+        *(line * size for size in column_bytes(how)),
+        *Scratch(
+            pixels=GROUP_ROWS * line * dtype.itemsize,
+            flags=GROUP_ROWS * line * how.masked,
+            edges=8 * (run + 1),
+            running=MOMENTS_BYTES * run * layout.channels.size,
+        ),
+    ]
+    *starts, scratch_bytes = itertools.accumulate(sizes, initial=0)
+    walk = Walk(
+        batch=np.array(layout.batch[::-1] or [UNIT], np.int64),
+        channels=layout.channels,
+        rows=rows,
+        cols=cols,
+        element_stride=1 if layout.dense else cols.frames,
+        run=run,
+        strip=strip,
+        line=line,
+        columns=Columns(*starts[: len(Columns._fields)]),
+        scratch=Scratch(*starts[len(Columns._fields) :]),
+    )
+    frames = math.prod(dim.size for dim in layout.batch)
+    bands = frames * rows.tiles * rows.parts
+    pieces = bands * cols.tiles * cols.parts * layout.channels.size
+    partial_bytes = MOMENTS_BYTES * pieces if rows.parts * cols.parts > 1 else 0
+    return Plan(how, walk, frames, bands * runs, scratch_bytes + CACHE_LINE, partial_bytes)

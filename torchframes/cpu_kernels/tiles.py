@@ -1,0 +1,242 @@
+"""Tile means and statistics in one read.
+
+Each unit of work is walked in strips. A strip's rows are added into sums for each column, and the
+columns are then cut into pieces. Pieces of a large tile are merged at the end, in a fixed order.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numba.core import types
+from numpy.typing import NDArray
+
+from ..triton_kernels.layout import Tiling
+from .columns import MAX_ROWS, Columns, Reduction, add_rows, fold
+from .compiler import Kernel, inline
+from .moments import MOMENTS_BYTES, Outputs, load_moments, merge, store_moments, store_results
+from .pointers import read, write
+from .threads import run_shared
+from .tile_plan import CACHE_LINE, GROUP_ROWS, Axis, Walk, plan_tiles
+
+_NO_BYTES = np.empty(0, np.uint8)
+
+
+@inline
+def _edge(axis: Axis, piece: int) -> int:
+    """Where a piece starts, along one axis."""
+    tile, part = divmod(piece, axis.parts) if axis.parts > 1 else (piece, 0)
+    start = tile * axis.whole + (tile * axis.rest // axis.tiles if axis.rest else 0)
+    if part:
+        stop = min(axis.size, (tile + 1) * axis.whole + (tile + 1) * axis.rest // axis.tiles)
+        start += part * (stop - start) // axis.parts
+    return min(axis.size, start)
+
+
+@inline
+def _frame_offsets(batch: NDArray[np.int64], frame: int) -> tuple[int, int, int]:
+    """Where a frame starts in the frames, the mask and the outputs."""
+    frames = mask = out = 0
+    for dim in range(len(batch)):
+        frame, index = divmod(frame, batch[dim, 0])
+        frames += index * batch[dim, 1]
+        mask += index * batch[dim, 2]
+        out += index * batch[dim, 3]
+    return frames, mask, out
+
+
+@inline
+def _sum_strip(
+    how: Reduction,
+    walk: Walk,
+    scratch: int,
+    columns: Columns,
+    frames: int,
+    mask: int,
+    height: int,
+    pixels: int,
+) -> None:
+    """Fill `columns` from a strip. Rows that vectors cannot read in place go through scratch."""
+    rows, cols, channels, bits = walk.rows, walk.cols, walk.channels, how.pixel.bits
+    width = (pixels - 1) * how.pixel_stride + channels.size
+    gather_pixels = width < how.lanes or walk.element_stride != 1
+    gather_flags = how.masked and (width < how.lanes or cols.mask != 1 or how.pixel_stride > 1)
+    top = 0
+    while top < height:
+        group = min(GROUP_ROWS, height - top)
+        source, pitch = frames + top * rows.frames * how.pixel.itemsize, rows.frames
+        flags, flag_pitch = mask + top * rows.mask, rows.mask
+        if gather_pixels:
+            lines = scratch + walk.scratch.pixels
+            for row in range(group):
+                for column in range(width):
+                    value = read(source, row * pitch + column * walk.element_stride, bits)
+                    write(lines, row * walk.line + column, bits, value)
+            source, pitch = lines, walk.line
+        if gather_flags:
+            lines = scratch + walk.scratch.flags
+            for row in range(group):
+                line, line_flags = lines + row * walk.line, flags + row * flag_pitch
+                if channels.mask == 0:
+                    for x in range(pixels):
+                        # One word covers every channel; the next pixel overwrites the excess.
+                        word = read(line_flags, x * cols.mask, types.uint8) * 0x01010101
+                        write(line + x * how.pixel_stride, 0, types.uint32, word)
+                else:
+                    for channel in range(channels.size):
+                        for x in range(pixels):
+                            at = x * cols.mask + channel * channels.mask
+                            flag = read(line_flags, at, types.uint8)
+                            write(line, x * how.pixel_stride + channel, types.uint8, flag)
+            flags, flag_pitch = lines, walk.line
+        span, ahead = max(width, how.lanes), group * pitch
+        first, last = top == 0, top + group == height
+        add_rows(how, columns, source, pitch, flags, flag_pitch, group, span, ahead, first, last)
+        top += group
+
+
+@Kernel
+def _reduce_units(
+    how: Reduction,
+    walk: Walk,
+    frames: int,
+    mask: int,
+    outs: Outputs,
+    correction: int,
+    partials: NDArray[np.uint8],
+    buffer: NDArray[np.uint8],
+    start: int,
+    stop: int,
+) -> None:
+    """Write the results of some units, or their moments to `partials` if there are any."""
+    rows, cols, channels = walk.rows, walk.cols, walk.channels
+    scratch = (types.int64(buffer.ctypes.data) + CACHE_LINE - 1) & -CACHE_LINE
+    counts, pivots, totals, squares, lows, highs = walk.columns
+    columns = Columns(
+        scratch + counts,
+        scratch + pivots,
+        scratch + totals,
+        scratch + squares,
+        scratch + lows,
+        scratch + highs,
+    )
+    edges = scratch + walk.scratch.edges
+    bands, band_pieces = rows.tiles * rows.parts, cols.tiles * cols.parts
+    runs = (band_pieces + walk.run - 1) // walk.run
+    split = len(partials) > 0
+    frame, band = divmod(start // runs, bands)
+    first_piece = start % runs * walk.run
+    frame_start, mask_start, out_start = _frame_offsets(walk.batch, frame)
+
+    for unit in range(start, stop):
+        pieces = min(walk.run, band_pieces - first_piece)
+        if unit == start or runs > 1:
+            for piece in range(pieces + 1):
+                write(edges, piece, types.int64, _edge(cols, first_piece + piece))
+        unit_top, unit_bottom = _edge(rows, band), _edge(rows, band + 1)
+        unit_left, unit_right = read(edges, 0, types.int64), read(edges, pieces, types.int64)
+        running = scratch + walk.scratch.running
+        if split:
+            earlier = (frame * bands + band) * band_pieces + first_piece
+            running = types.int64(partials.ctypes.data) + earlier * channels.size * MOMENTS_BYTES
+        out = out_start + band * rows.out + first_piece * cols.out
+
+        top, left = unit_top, unit_left
+        while top < unit_bottom and left < unit_right:
+            # Only a unit of one piece can be wider than a strip.
+            height, right = min(MAX_ROWS, unit_bottom - top), min(left + walk.strip, unit_right)
+            corner = frame_start + top * rows.frames + left * cols.frames
+            source = frames + corner * how.pixel.itemsize
+            flags = mask + mask_start + top * rows.mask + left * cols.mask
+            _sum_strip(how, walk, scratch, columns, source, flags, height, right - left)
+
+            begun = top > unit_top or left > unit_left
+            finished = top + height == unit_bottom and right == unit_right and not split
+            for channel in range(channels.size if how.pixel_stride > 1 else 1):
+                piece_left = left
+                for piece in range(pieces):
+                    piece_right = min(right, read(edges, piece + 1, types.int64))
+                    column = (piece_left - left) * how.pixel_stride + channel
+                    moments = fold(how, columns, column, piece_right - piece_left, height)
+                    place = running + (piece * channels.size + channel) * MOMENTS_BYTES
+                    if begun:
+                        moments = merge(how, load_moments(how, place), moments)
+                    if finished:
+                        index = out + piece * cols.out + channel * channels.out
+                        store_results(how, outs, index, moments, correction)
+                    else:
+                        store_moments(how, place, moments)
+                    piece_left = piece_right
+            top, left = (top, right) if right < unit_right else (top + height, unit_left)
+
+        first_piece += pieces
+        if first_piece == band_pieces:
+            first_piece, band = 0, band + 1
+        if band == bands:
+            band, frame = 0, frame + 1
+            frame_start, mask_start, out_start = _frame_offsets(walk.batch, frame)
+
+
+@Kernel
+def _merge_pieces(
+    how: Reduction,
+    walk: Walk,
+    outs: Outputs,
+    correction: int,
+    partials: NDArray[np.uint8],
+    frames: int,
+) -> None:
+    """`partials` holds moments as `(frame, row, row part, column, column part, channel)`."""
+    rows, cols, channels = walk.rows, walk.cols, walk.channels
+    piece_bytes = channels.size * MOMENTS_BYTES
+    band_bytes = cols.tiles * cols.parts * piece_bytes
+    for tile in range(frames * rows.tiles * cols.tiles * channels.size):
+        outer, channel = divmod(tile, channels.size)
+        outer, col = divmod(outer, cols.tiles)
+        frame, row = divmod(outer, rows.tiles)
+        first = types.int64(partials.ctypes.data) + outer * rows.parts * band_bytes
+        first += col * cols.parts * piece_bytes + channel * MOMENTS_BYTES
+        # The last piece is the one that is never empty of pixels.
+        last = first + (rows.parts - 1) * band_bytes + (cols.parts - 1) * piece_bytes
+        moments = load_moments(how, last)
+        for part in range(rows.parts * cols.parts - 1):
+            place = first + part // cols.parts * band_bytes + part % cols.parts * piece_bytes
+            moments = merge(how, moments, load_moments(how, place))
+        index = _frame_offsets(walk.batch, frame)[2] + channel * channels.out
+        store_results(how, outs, index + row * rows.out + col * cols.out, moments, correction)
+
+
+def reduce_tiles(
+    frames: torch.Tensor,
+    mask: torch.Tensor | None,
+    tilings: tuple[Tiling, Tiling],
+    outs: Sequence[torch.Tensor],
+    correction: int,
+) -> None:
+    """Fill `outs`: the mean alone, or mean, std, min, max and count, all with the same strides.
+
+    The frames are not empty, and `mask` is expanded to their shape. Nothing is checked here.
+    """
+    how, walk, frame_count, units, scratch_bytes, partial_bytes = plan_tiles(
+        frames.dtype,
+        frames.shape,
+        frames.stride(),
+        None if mask is None else mask.stride(),
+        outs[0].stride(),
+        tilings,
+        len(outs) > 1,
+    )
+    partials = np.zeros(partial_bytes, np.uint8) if partial_bytes else _NO_BYTES
+
+    def reduce_share(start: int, stop: int) -> None:
+        addresses = frames.data_ptr(), 0 if mask is None else mask.data_ptr(), _addresses(outs)
+        scratch = np.empty(scratch_bytes, np.uint8)
+        _reduce_units(how, walk, *addresses, correction, partials, scratch, start, stop)
+
+    run_shared(reduce_share, units, frames.numel())
+    if partial_bytes:
+        _merge_pieces(how, walk, _addresses(outs), correction, partials, frame_count)
+
+
+def _addresses(outs: Sequence[torch.Tensor]) -> Outputs:
+    return Outputs(*[out.data_ptr() for out in outs])
