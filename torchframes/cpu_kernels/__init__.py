@@ -3,6 +3,7 @@
 Import this package early: it does not import Numba. Reach its modules through `load`.
 """
 
+import concurrent.futures.thread  # noqa: F401  # its fork hooks must be in place before ours
 import functools
 import importlib
 import os

@@ -31,6 +31,7 @@ from .vectors import (
 MAX_ROWS = 256  # that the narrow sums of a column hold
 MAX_BYTES = 8192  # of one row of a strip; its columns stay in cache, and their sum in `span_total`
 FOLD_LANES = 8
+PREFETCH_BYTES = 256  # how far ahead a long row is fetched
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def reduction_of(dtype: torch.dtype, stats: bool, masked: bool, pixel_stride: in
         total = types.Integer.from_bitwidth(2 * width, signed=dtype.is_signed)
         squares = span_total = types.Integer.from_bitwidth(4 * width)
         wide = types.int64
-        lanes = (32 if stats or masked else 64) // pixel.itemsize
+        lanes = (32 if stats else 64) // pixel.itemsize
     mean = types.float64 if dtype == torch.float64 else types.float32
     pivoted = stats and not pixel.exact
     return Reduction(
@@ -138,7 +139,7 @@ def add_rows(
             bits = load(pixels, row * pitch + column, pixel.bits, how.lanes)
             use = count == count
             if how.masked:
-                prefetch(flags, (row + height) * flag_pitch + column, types.uint8)
+                prefetch(flags, row * flag_pitch + column + PREFETCH_BYTES, types.uint8)
                 use = load(flags, row * flag_pitch + column, types.uint8, how.lanes) != 0
             term = decode(pixel, where(use, bits, 0), how.total)
             if how.pivoted:

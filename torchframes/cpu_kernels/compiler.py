@@ -62,7 +62,9 @@ class _ConstantsAttributes(AttributeTemplate):
 def _get_constant(context: Any, builder: Any, constants: Any, _: Any, name: str) -> Any:
     value = getattr(constants.value, name)
     if isinstance(value, int):
-        return context.get_constant(types.boolean if isinstance(value, bool) else types.int64, value)
+        return context.get_constant(
+            types.boolean if isinstance(value, bool) else types.int64, value
+        )
     return context.get_dummy_value()
 
 

@@ -16,11 +16,13 @@ from ..triton_kernels.layout import MAX_PIXEL_STRIDE, UNIT, Dim, Layout, Tiling,
 from .columns import FOLD_LANES, MAX_BYTES, MAX_ROWS, Columns, Reduction, column_bytes, reduction_of
 from .moments import MOMENTS_BYTES
 
-GROUP_ROWS = 8  # added in registers between two visits to the columns' sums
+GROUP_ROWS = 4  # added in registers between two visits to the columns' sums
 CACHE_LINE = 64
 MIN_PIECE = 2**15  # pixels that earn a piece the scratch for its own moments
 MAX_UNIT = 2**20  # pixels, so that tall thin tiles also make work for many threads
+MIN_UNIT_WIDTH = 512  # pixels, so that rows still stream from memory
 MAX_RUN = 512  # pieces in a unit
+CROSSWISE_STRIP = 128  # pixels across a strip, if each has its mask on a cache line of its own
 
 
 class Axis(NamedTuple):
@@ -49,6 +51,7 @@ class Walk(NamedTuple):
     """What the kernel needs to know of the shapes."""
 
     batch: NDArray[np.int64]  # one `Dim` a row, innermost first
+    frame_count: int
     channels: Dim
     rows: Axis
     cols: Axis
@@ -63,7 +66,6 @@ class Walk(NamedTuple):
 class Plan(NamedTuple):
     how: Reduction
     walk: Walk
-    frames: int
     units: int
     scratch_bytes: int  # for each thread
     partial_bytes: int  # for the moments of all pieces; 0 if they are whole tiles
@@ -101,11 +103,16 @@ def plan_tiles(
     cols = _axis(layout.cols, across, MIN_PIECE)
 
     strip = min(cols.size, MAX_BYTES // (dtype.itemsize * layout.pixel_stride))
-    unit_width = min(strip, max(MAX_UNIT // ceil_div(down.largest, rows.parts), 8 * CACHE_LINE))
-    run = cols.tiles if unit_width == cols.size else unit_width // across.largest
-    runs = ceil_div(cols.tiles * cols.parts, 1 if cols.parts > 1 else max(1, min(run, MAX_RUN)))
+    if cols.mask >= CACHE_LINE:
+        strip = min(strip, CROSSWISE_STRIP)
+    unit_width = min(strip, max(MAX_UNIT // ceil_div(down.largest, rows.parts), MIN_UNIT_WIDTH))
+    # Several pieces share a unit only if they share a strip.
+    fitting = cols.tiles if unit_width == cols.size else unit_width // across.largest
+    longest_run = 1 if cols.parts > 1 else max(1, min(fitting, MAX_RUN))
+    runs = ceil_div(cols.tiles * cols.parts, longest_run)
     run = ceil_div(cols.tiles * cols.parts, runs)
 
+    # A row of scratch has room for one whole vector, and for `fold` to read past its end.
     line = ceil_div(strip * layout.pixel_stride + 2 * FOLD_LANES, CACHE_LINE) * CACHE_LINE
     sizes = [
         *(line * size for size in column_bytes(how)),
@@ -119,6 +126,7 @@ def plan_tiles(
     *starts, scratch_bytes = itertools.accumulate(sizes, initial=0)
     walk = Walk(
         batch=np.array(layout.batch[::-1] or [UNIT], np.int64),
+        frame_count=math.prod(dim.size for dim in layout.batch),
         channels=layout.channels,
         rows=rows,
         cols=cols,
@@ -129,8 +137,7 @@ def plan_tiles(
         columns=Columns(*starts[: len(Columns._fields)]),
         scratch=Scratch(*starts[len(Columns._fields) :]),
     )
-    frames = math.prod(dim.size for dim in layout.batch)
-    bands = frames * rows.tiles * rows.parts
+    bands = walk.frame_count * rows.tiles * rows.parts
     pieces = bands * cols.tiles * cols.parts * layout.channels.size
     partial_bytes = MOMENTS_BYTES * pieces if rows.parts * cols.parts > 1 else 0
-    return Plan(how, walk, frames, bands * runs, scratch_bytes + CACHE_LINE, partial_bytes)
+    return Plan(how, walk, bands * runs, scratch_bytes + CACHE_LINE, partial_bytes)

@@ -12,13 +12,14 @@ from numba.core import types
 from numpy.typing import NDArray
 
 from ..triton_kernels.layout import Tiling
-from .columns import MAX_ROWS, Columns, Reduction, add_rows, fold
+from .columns import MAX_ROWS, PREFETCH_BYTES, Columns, Reduction, add_rows, fold
 from .compiler import Kernel, inline
 from .moments import MOMENTS_BYTES, Outputs, load_moments, merge, store_moments, store_results
 from .pointers import read, write
 from .threads import run_shared
 from .tile_plan import CACHE_LINE, GROUP_ROWS, Axis, Walk, plan_tiles
 
+_SMALL_STRIP_BYTES = 2**16
 _NO_BYTES = np.empty(0, np.uint8)
 
 
@@ -61,11 +62,16 @@ def _sum_strip(
     width = (pixels - 1) * how.pixel_stride + channels.size
     gather_pixels = width < how.lanes or walk.element_stride != 1
     gather_flags = how.masked and (width < how.lanes or cols.mask != 1 or how.pixel_stride > 1)
-    top = 0
-    while top < height:
-        group = min(GROUP_ROWS, height - top)
-        source, pitch = frames + top * rows.frames * how.pixel.itemsize, rows.frames
-        flags, flag_pitch = mask + top * rows.mask, rows.mask
+    # A small strip ends before a stream would get going, so fetch the one below it instead.
+    ahead = height * rows.frames
+    if ahead * how.pixel.itemsize > _SMALL_STRIP_BYTES:
+        ahead = PREFETCH_BYTES // how.pixel.itemsize
+    # A group's rows lie far apart, so that memory is read as several long streams.
+    steps = (height + GROUP_ROWS - 1) // GROUP_ROWS
+    for top in range(steps):
+        group = (height - top + steps - 1) // steps
+        source, pitch = frames + top * rows.frames * how.pixel.itemsize, steps * rows.frames
+        flags, flag_pitch = mask + top * rows.mask, steps * rows.mask
         if gather_pixels:
             lines = scratch + walk.scratch.pixels
             for row in range(group):
@@ -89,10 +95,37 @@ def _sum_strip(
                             flag = read(line_flags, at, types.uint8)
                             write(line, x * how.pixel_stride + channel, types.uint8, flag)
             flags, flag_pitch = lines, walk.line
-        span, ahead = max(width, how.lanes), group * pitch
-        first, last = top == 0, top + group == height
+        span = max(width, how.lanes)
+        first, last = top == 0, top == steps - 1
         add_rows(how, columns, source, pitch, flags, flag_pitch, group, span, ahead, first, last)
-        top += group
+
+
+@inline
+def _merge_pieces(
+    how: Reduction,
+    walk: Walk,
+    outs: Outputs,
+    correction: int,
+    partials: NDArray[np.uint8],
+) -> None:
+    """`partials` holds moments as `(frame, row, row part, column, column part, channel)`."""
+    rows, cols, channels = walk.rows, walk.cols, walk.channels
+    piece_bytes = channels.size * MOMENTS_BYTES
+    band_bytes = cols.tiles * cols.parts * piece_bytes
+    for tile in range(walk.frame_count * rows.tiles * cols.tiles * channels.size):
+        outer, channel = divmod(tile, channels.size)
+        outer, col = divmod(outer, cols.tiles)
+        frame, row = divmod(outer, rows.tiles)
+        first = types.int64(partials.ctypes.data) + outer * rows.parts * band_bytes
+        first += col * cols.parts * piece_bytes + channel * MOMENTS_BYTES
+        # Start from the last piece: the others are left as zeros if a partial tile ends too soon.
+        last = first + (rows.parts - 1) * band_bytes + (cols.parts - 1) * piece_bytes
+        moments = load_moments(how, last)
+        for part in range(rows.parts * cols.parts - 1):
+            place = first + part // cols.parts * band_bytes + part % cols.parts * piece_bytes
+            moments = merge(how, moments, load_moments(how, place))
+        index = _frame_offsets(walk.batch, frame)[2] + channel * channels.out
+        store_results(how, outs, index + row * rows.out + col * cols.out, moments, correction)
 
 
 @Kernel
@@ -108,7 +141,13 @@ def _reduce_units(
     start: int,
     stop: int,
 ) -> None:
-    """Write the results of some units, or their moments to `partials` if there are any."""
+    """Write the results of some units, or their moments to `partials` if there are any.
+
+    Given no units, merge `partials`. It is one kernel so that no size causes another compile.
+    """
+    if start == stop:
+        _merge_pieces(how, walk, outs, correction, partials)
+        return
     rows, cols, channels = walk.rows, walk.cols, walk.channels
     scratch = (types.int64(buffer.ctypes.data) + CACHE_LINE - 1) & -CACHE_LINE
     counts, pivots, totals, squares, lows, highs = walk.columns
@@ -177,35 +216,6 @@ def _reduce_units(
             frame_start, mask_start, out_start = _frame_offsets(walk.batch, frame)
 
 
-@Kernel
-def _merge_pieces(
-    how: Reduction,
-    walk: Walk,
-    outs: Outputs,
-    correction: int,
-    partials: NDArray[np.uint8],
-    frames: int,
-) -> None:
-    """`partials` holds moments as `(frame, row, row part, column, column part, channel)`."""
-    rows, cols, channels = walk.rows, walk.cols, walk.channels
-    piece_bytes = channels.size * MOMENTS_BYTES
-    band_bytes = cols.tiles * cols.parts * piece_bytes
-    for tile in range(frames * rows.tiles * cols.tiles * channels.size):
-        outer, channel = divmod(tile, channels.size)
-        outer, col = divmod(outer, cols.tiles)
-        frame, row = divmod(outer, rows.tiles)
-        first = types.int64(partials.ctypes.data) + outer * rows.parts * band_bytes
-        first += col * cols.parts * piece_bytes + channel * MOMENTS_BYTES
-        # The last piece is the one that is never empty of pixels.
-        last = first + (rows.parts - 1) * band_bytes + (cols.parts - 1) * piece_bytes
-        moments = load_moments(how, last)
-        for part in range(rows.parts * cols.parts - 1):
-            place = first + part // cols.parts * band_bytes + part % cols.parts * piece_bytes
-            moments = merge(how, moments, load_moments(how, place))
-        index = _frame_offsets(walk.batch, frame)[2] + channel * channels.out
-        store_results(how, outs, index + row * rows.out + col * cols.out, moments, correction)
-
-
 def reduce_tiles(
     frames: torch.Tensor,
     mask: torch.Tensor | None,
@@ -217,7 +227,7 @@ def reduce_tiles(
 
     The frames are not empty, and `mask` is expanded to their shape. Nothing is checked here.
     """
-    how, walk, frame_count, units, scratch_bytes, partial_bytes = plan_tiles(
+    how, walk, units, scratch_bytes, partial_bytes = plan_tiles(
         frames.dtype,
         frames.shape,
         frames.stride(),
@@ -229,14 +239,11 @@ def reduce_tiles(
     partials = np.zeros(partial_bytes, np.uint8) if partial_bytes else _NO_BYTES
 
     def reduce_share(start: int, stop: int) -> None:
-        addresses = frames.data_ptr(), 0 if mask is None else mask.data_ptr(), _addresses(outs)
+        inputs = frames.data_ptr(), 0 if mask is None else mask.data_ptr()
+        outputs = Outputs(*[out.data_ptr() for out in outs])
         scratch = np.empty(scratch_bytes, np.uint8)
-        _reduce_units(how, walk, *addresses, correction, partials, scratch, start, stop)
+        _reduce_units(how, walk, *inputs, outputs, correction, partials, scratch, start, stop)
 
     run_shared(reduce_share, units, frames.numel())
     if partial_bytes:
-        _merge_pieces(how, walk, _addresses(outs), correction, partials, frame_count)
-
-
-def _addresses(outs: Sequence[torch.Tensor]) -> Outputs:
-    return Outputs(*[out.data_ptr() for out in outs])
+        reduce_share(units, units)
