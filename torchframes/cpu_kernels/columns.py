@@ -54,14 +54,13 @@ class Reduction(Constants):
 @functools.cache
 def reduction_of(dtype: torch.dtype, stats: bool, masked: bool, pixel_stride: int) -> Reduction:
     pixel = pixel_of(dtype)
-    if not pixel.exact:
-        total = squares = span_total = wide = types.float64
-        lanes = 8 if stats else 16
-    else:
+    wide: Number = types.int64 if pixel.exact else types.float64
+    total = squares = span_total = wide
+    lanes = 8 if stats else 16
+    if pixel.exact:
         width = 8 * pixel.itemsize
         total = types.Integer.from_bitwidth(2 * width, signed=dtype.is_signed)
         squares = span_total = types.Integer.from_bitwidth(4 * width)
-        wide = types.int64
         lanes = (32 if stats else 64) // pixel.itemsize
     mean = types.float64 if dtype == torch.float64 else types.float32
     pivoted = stats and not pixel.exact

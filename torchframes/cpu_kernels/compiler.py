@@ -10,6 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 import numba
 from numba import extending
 from numba.core import types
+from numba.core.types.misc import literal
 from numba.core.typing.templates import AttributeTemplate
 
 from . import compile_lock
@@ -50,12 +51,12 @@ def _unbox_constants(constants: _ConstantsType, value: Any, unboxer: Any) -> Any
 
 
 @extending.infer_getattr
-class _ConstantsAttributes(AttributeTemplate):
+class _ConstantsAttributes(AttributeTemplate):  # type: ignore[misc]
     key = _ConstantsType
 
     def generic_resolve(self, constants: _ConstantsType, name: str) -> Any:
         value = getattr(constants.value, name)
-        return types.literal(value) if isinstance(value, int) else numba.typeof(value)
+        return literal(value) if isinstance(value, int) else numba.typeof(value)
 
 
 @extending.lower_getattr_generic(_ConstantsType)

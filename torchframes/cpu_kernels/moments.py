@@ -102,9 +102,7 @@ def store_results(
             # the squares, for tiles of up to 2**34 pixels.
             nearest = math.floor(how.mean(mean) + 0.5) if used else 0
             remainder = total - nearest * used
-            shifted = types.uint64(squares) - types.uint64(nearest) * types.uint64(
-                total + remainder
-            )
+            shifted = types.uint64(int(squares - nearest * (total + remainder)))
             spread = float(shifted) - remainder * (remainder / used)
         else:
             spread = squares - total * mean

@@ -20,6 +20,15 @@ def _pointer(e: Emitter, dtype: Number, target: Any) -> Any:
 
 
 @primitive
+def address_of(array: Any) -> tuple[Any, Emit]:
+    def emit(e: Emitter) -> Any:
+        fields = e.context.make_array(array)(e.context, e.builder, e.values[0])
+        return e.builder.ptrtoint(fields.data, e.llvm(types.int64))
+
+    return types.int64, emit
+
+
+@primitive
 def read(address: Any, index: Any, dtype: Any) -> tuple[Any, Emit]:
     """One scalar."""
     number = dtype.instance_type

@@ -15,7 +15,7 @@ from ..triton_kernels.layout import Tiling
 from .columns import MAX_ROWS, PREFETCH_BYTES, Columns, Reduction, add_rows, fold
 from .compiler import Kernel, inline
 from .moments import MOMENTS_BYTES, Outputs, load_moments, merge, store_moments, store_results
-from .pointers import read, write
+from .pointers import address_of, read, write
 from .threads import run_shared
 from .tile_plan import CACHE_LINE, GROUP_ROWS, Axis, Walk, plan_tiles
 
@@ -116,7 +116,7 @@ def _merge_pieces(
         outer, channel = divmod(tile, channels.size)
         outer, col = divmod(outer, cols.tiles)
         frame, row = divmod(outer, rows.tiles)
-        first = types.int64(partials.ctypes.data) + outer * rows.parts * band_bytes
+        first = address_of(partials) + outer * rows.parts * band_bytes
         first += col * cols.parts * piece_bytes + channel * MOMENTS_BYTES
         # Start from the last piece: the others are left as zeros if a partial tile ends too soon.
         last = first + (rows.parts - 1) * band_bytes + (cols.parts - 1) * piece_bytes
@@ -149,7 +149,7 @@ def _reduce_units(
         _merge_pieces(how, walk, outs, correction, partials)
         return
     rows, cols, channels = walk.rows, walk.cols, walk.channels
-    scratch = (types.int64(buffer.ctypes.data) + CACHE_LINE - 1) & -CACHE_LINE
+    scratch = (address_of(buffer) + CACHE_LINE - 1) & -CACHE_LINE
     counts, pivots, totals, squares, lows, highs = walk.columns
     columns = Columns(
         scratch + counts,
@@ -177,7 +177,7 @@ def _reduce_units(
         running = scratch + walk.scratch.running
         if split:
             earlier = (frame * bands + band) * band_pieces + first_piece
-            running = types.int64(partials.ctypes.data) + earlier * channels.size * MOMENTS_BYTES
+            running = address_of(partials) + earlier * channels.size * MOMENTS_BYTES
         out = out_start + band * rows.out + first_piece * cols.out
 
         top, left = unit_top, unit_left

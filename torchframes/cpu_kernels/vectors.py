@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba import extending
 from numba.core import cgutils, types
+from numba.core.types.misc import VarArg
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
-Vector: TypeAlias = Any  # exists only in compiled code
 Number: TypeAlias = Any  # a Numba number type, such as `types.uint8`
 
 
@@ -28,7 +28,7 @@ class VectorType(types.Type):
 
 
 @extending.register_model(VectorType)
-class _VectorModel(extending.models.PrimitiveModel):
+class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, vector: VectorType) -> None:
         element = ir.IntType(1)
         if vector.dtype != types.boolean:
@@ -109,12 +109,12 @@ def primitive(define: Callable[..., tuple[Any, Emit]]) -> Callable[..., Any]:
     def stub(*args: Any) -> Any:
         raise TypeError(f"{define.__name__} can only be called from a compiled kernel")
 
-    _register(stub, define, types.VarArg(types.Any))
+    _register(stub, define, VarArg(types.Any))
     return stub
 
 
 def _register(function: Any, define: Callable[..., Any], *pattern: Any) -> None:
-    class Typing(AbstractTemplate):
+    class Typing(AbstractTemplate):  # type: ignore[misc]
         key = function
         prefer_literal = True
 
