@@ -1,17 +1,20 @@
 """The one way that kernels are declared and launched."""
 
+import functools
 import inspect
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-# Releases whose `CompiledKernel.run` takes the arguments that `Launch` passes it.
-DIRECT_LAUNCH_RELEASES = ("3.6", "3.7", "3.8")
+from . import driver
+
+OVERLAP_ARCH = tl.constexpr(90)  # from here on a kernel can start before the last one ends
 
 # Triton's compiler, its lazy module loading and its interpreter are not thread-safe.
 _triton_lock = threading.RLock()
@@ -27,7 +30,7 @@ def kernel(function: Callable[..., None]) -> Any:
 
     Triton would otherwise compile again whenever an integer or an address changes its remainder
     by 16. Kernels state the alignment that they rely on with `align_down`. Parameters come in the
-    order tensors, integers (annotated with their width), constants.
+    order tensors, integers (annotated with their width), constants. ARCH is always among them.
     """
     parameters = inspect.signature(function).parameters.values()
     names = [p.name for p in parameters if p.annotation is not tl.constexpr]
@@ -74,22 +77,38 @@ def scale(index: tl.tensor, ratio: tl.tensor) -> tl.tensor:
     return ((wide * (ratio >> 32) + low) >> 31).to(tl.int32)
 
 
-def _direct_launch_hooks() -> tuple[Callable[[], int], Callable[[int], int]] | None:
-    """Torch's raw current-device and current-stream getters, if launching directly is safe."""
-    release = ".".join(triton.__version__.split(".")[:2])
-    device = getattr(torch._C, "_cuda_getDevice", None)
-    stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    if release not in DIRECT_LAUNCH_RELEASES or torch.version.hip or not device or not stream:
-        return None
-    return device, stream
+@triton.jit
+def await_earlier_kernels(ARCH: tl.constexpr) -> None:
+    """Every kernel calls this before it touches memory.
+
+    What comes before, its launch and its index arithmetic, overlaps the end of the last kernel.
+    """
+    if ARCH >= OVERLAP_ARCH:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+class Device(NamedTuple):
+    """What plans need to know of a GPU."""
+
+    arch: int  # NVIDIA's compute capability, as 90; 0 elsewhere, where kernels use no PTX
+    processors: int
+
+
+@functools.cache
+def describe_device(device: torch.device) -> Device:
+    if device.type != "cuda" or triton.knobs.runtime.interpret:
+        return Device(0, 1)
+    properties = torch.cuda.get_device_properties(device)
+    arch = 0 if torch.version.hip else 10 * properties.major + properties.minor
+    return Device(arch, properties.multi_processor_count)
 
 
 class Launch:
     """A kernel with its grid and every argument but the tensors, ready to run many times.
 
     Every call must pass tensors of the same dtypes on the same device. The first goes through
-    Triton's public launch, which compiles; later ones skip its argument binding, which costs more
-    than the kernel does on one frame.
+    Triton's public launch, which compiles, and so does any that the driver does not take.
     """
 
     def __init__(
@@ -100,32 +119,28 @@ class Launch:
         warps: int,
         registers: int | None = None,
     ) -> None:
-        """`registers` a thread: without a budget, ptxas saves them by keeping few loads in flight."""
+        """Without a budget of `registers` a thread, ptxas keeps few loads in flight to save them."""
         self.function = function
         self.programs = programs
         self.arguments = arguments
         self.options = {"num_warps": warps}
-        if registers and not torch.version.hip:
+        if registers and arguments["ARCH"]:
             self.options["maxnreg"] = registers
-        self._direct: tuple[Any, ...] | None = None
+        self._packed: driver.PackedLaunch | None = None
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         """Run on the current stream of the first tensor's device."""
-        if self._direct is not None:
-            run, handle, metadata, values, device, current_device, current_stream = self._direct
-            if current_device() == device:
-                addresses = [None if t is None else t.data_ptr() for t in tensors]
-                stream = current_stream(device)
-                run(self.programs, 1, 1, stream, handle, metadata, None, None, None,
-                    *addresses, *values)  # fmt: skip
-                return
-        self._launch_through_triton(tensors)
+        if self._packed is None or not self._packed(tensors):
+            self._launch_through_triton(tensors)
 
     def _launch_through_triton(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        values = [self.arguments[name] for name in self.function.arg_names[len(tensors) :]]
-        with _triton_lock, torch.cuda.device_of(tensors[0]):
-            compiled = self.function[(self.programs,)](*tensors, *values, **self.options)
-        hooks = _direct_launch_hooks()
-        if hooks and tensors[0] is not None and tensors[0].is_cuda and compiled is not None:
-            entry = compiled.run, compiled.function, compiled.packed_metadata
-            self._direct = (*entry, values, tensors[0].get_device(), *hooks)
+        given = [tensor for tensor in tensors if tensor is not None]
+        with _triton_lock, torch.cuda.device_of(given[0]):
+            compiled = self.function[(self.programs,)](*tensors, **self.arguments, **self.options)
+        if self._packed is None and self.arguments["ARCH"] and driver.can_launch(compiled):
+            parameters = self.function.params[len(tensors) :]
+            integers = [self.arguments[p.name] for p in parameters if not p.is_constexpr]
+            overlaps = self.arguments["ARCH"] >= OVERLAP_ARCH.value
+            self._packed = driver.PackedLaunch(
+                compiled, given[0].get_device(), self.programs, len(given), integers, overlaps
+            )

@@ -38,7 +38,7 @@ class Layout(NamedTuple):
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+    return (dividend + divisor - 1) // divisor
 
 
 def value_range(dtype: torch.dtype) -> tuple[float, float]:

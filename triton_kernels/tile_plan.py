@@ -1,194 +1,170 @@
-"""Chooses how the tile kernels are launched, and launches them."""
+"""Turns a tile job into launches, and keeps them for the next frames that lie the same way."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
-from . import moments, tiles
-from .launch import Launch, fraction
-from .layout import UNIT, Layout, Tiling, ceil_div, describe, sums_exactly, value_range
+from . import tiles
+from .launch import Launch, describe_device, fraction
+from .layout import UNIT, Dim, Tiling, ceil_div, describe, sums_exactly, value_range
+from .tile_shapes import WIDEST_LOAD, Cut, Job, Memory, choose_cut
 
-MAX_STEPS = 256  # rows that one lane adds before its narrow sums could overflow
-MAX_TILES = 2**30  # in one launch, whose indices are 32-bit
-WIDEST_LOAD = 16  # bytes
-
-
-class Shape(NamedTuple):
-    """The compile-time shape of a program."""
-
-    lanes: int
-    vector_bytes: int
-    row_lanes: int
-    unroll: int
-    pieces: int
-    warps: int
-    guarded: bool = False
-    registers: int | None = None
+MAX_SLOTS = 2**31 - 2**10  # pieces in one launch, whose indices are 32-bit
+OUT_STRIDES = [f"out_{name}_stride" for name in ("outer", "inner", "channel", "row", "col")]
+NO_OUTS = (None,) * 5
 
 
-class Memory(NamedTuple):
-    """What a plan may assume about addresses."""
-
-    address: int  # of the first pixel, modulo WIDEST_LOAD
-    ragged: bool  # whether the storage starts or ends in the middle of a vector
-    mask_address: int | None  # None if the mask must be read by the element
-
-
-class Job(NamedTuple):
-    """One reduction: everything about it but the data."""
-
-    layout: Layout
-    row_tiling: Tiling
-    col_tiling: Tiling
-    dtype: torch.dtype
-    memory: Memory
-    masked: bool
-    stats: bool
+def _axis_arguments(axis: str, tiling: Tiling, parts: int) -> dict[str, int]:
+    whole, rest = divmod(tiling.extent, tiling.tiles)
+    return {
+        f"{axis}_whole": whole,
+        f"{axis}_ratio": fraction(rest, tiling.tiles),
+        f"{axis}_parts": parts,
+        f"{axis}_slots": tiling.tiles * parts,
+        f"per_{axis}_slots": fraction(1, tiling.tiles * parts),
+    }
 
 
-class Cut(NamedTuple):
-    """How a job is shared among programs of one shape."""
-
-    shape: Shape
-    vector: int
-    row_parts: int
-    col_parts: int
-    part_width: int
-    repeats: int
+def _fits_float32(job: Job) -> bool:
+    """Whether a whole tile's sum is a float32, or exactly one."""
+    if sums_exactly(job.dtype):
+        lowest, highest = value_range(job.dtype)
+        return job.row_tiling.largest * job.col_tiling.largest * max(-lowest, highest) <= 2**24
+    return job.dtype.is_floating_point and job.dtype.itemsize < 8 and not job.stats
 
 
-def _widest_vector(job: Job) -> int:
-    """Elements in the widest load that suits both frames and mask."""
-    layout, memory = job.layout, job.memory
-    if not layout.dense or (layout.rows.frames == 0 and layout.rows.size > 1):
-        return 1
-    vector = WIDEST_LOAD // job.dtype.itemsize
-    if not job.masked:
-        return vector
-    if memory.mask_address is None or layout.cols.mask != 1:
-        return 1
-    drifts = [d.frames - d.mask for d in (*layout.batch, layout.rows) if d.size > 1]
-    return math.gcd(vector, memory.address // job.dtype.itemsize - memory.mask_address, *drifts)
+def _reduce_launch(job: Job, cut: Cut, dims: Sequence[Dim], common: dict[str, Any]) -> Launch:
+    outer, inner, channels, rows, cols = dims
+    shape = cut.shape
+    groups = ceil_div(inner.size, cut.repeats)
+    frame_slots = job.row_tiling.tiles * cut.row_parts * job.col_tiling.tiles * cut.col_parts
+    slots = outer.size * groups * frame_slots
+    part_height = ceil_div(job.row_tiling.largest, cut.row_parts)
+    span = 1 + sum((dim.size - 1) * dim.frames for dim in dims)
+    arguments = dict(
+        common,
+        **_axis_arguments("row", job.row_tiling, cut.row_parts),
+        **_axis_arguments("col", job.col_tiling, cut.col_parts),
+        slots=slots,
+        height=rows.size,
+        part_height=part_height,
+        row_stride=rows.frames,
+        mask_row_stride=rows.mask,
+        most_steps=ceil_div(part_height, shape.row_lanes),
+        width=cols.size,
+        part_width=cut.part_width,
+        element_stride=1 if job.layout.dense else cols.frames,
+        mask_col_stride=cols.mask,
+        inner=inner.size,
+        repeats=cut.repeats,
+        groups=groups,
+        per_groups=fraction(1, groups),
+        inner_stride=inner.frames,
+        mask_inner_stride=inner.mask,
+        outer_stride=outer.frames,
+        mask_outer_stride=outer.mask,
+        guarded_span=span if job.memory.ragged else 0,
+        field_stride=job.frame_count * channels.size * frame_slots,
+        fits_float32=int(_fits_float32(job)),
+        PIECES=shape.pieces,
+        ROW_LANES=shape.row_lanes,
+        LANES=shape.lanes,
+        VECTOR=shape.vector,
+        UNROLL=shape.unroll,
+        GUARDED=shape.guarded,
+        PACKED=shape.packed,
+        DRIFTS=shape.drifts,
+        PIXEL_STRIDE=job.layout.pixel_stride,
+        CHANNELS=channels.size,
+    )
+    programs = ceil_div(slots, shape.pieces)
+    return Launch(tiles.reduce_pieces, programs, arguments, shape.warps, shape.registers)
 
 
-def _room(job: Job, shape: Shape, vector: int) -> int:
-    """Pixels that fit across a piece's lanes, however badly its left edge is aligned."""
-    layout, tiling = job.layout, job.col_tiling
-    even = tiling.extent % tiling.tiles == 0
-    moves = [d.frames for d in (*layout.batch, layout.rows) if d.size > 1]
-    if tiling.tiles > 1:
-        moves.append(layout.pixel_stride * (tiling.largest if even else 1))
-    period = math.gcd(vector, *moves)
-    lead = vector - period + job.memory.address // job.dtype.itemsize % period
-    return (shape.lanes * vector - lead - layout.channels.size) // layout.pixel_stride + 1
-
-
-def cut(job: Job, shape: Shape, steps: int = MAX_STEPS, repeats: int = 1) -> Cut | None:
-    layout = job.layout
-    vector = max(1, min(shape.vector_bytes // job.dtype.itemsize, _widest_vector(job)))
-    height, width = job.row_tiling.largest, job.col_tiling.largest
-    if height > shape.row_lanes and shape.row_lanes * layout.rows.frames % vector:
-        return None
-    if job.memory.ragged and vector > 1 and not shape.guarded:
-        return None
-    room = _room(job, shape, vector)
-    part_width = width
-    if room < width:
-        part_width = room // vector * vector  # so that every part is aligned as the first is
-        if part_width <= 0:
-            return None
-    row_parts = ceil_div(height, steps * shape.row_lanes)
-    inner = (UNIT, *layout.batch)[-1]
-    if inner.frames % vector:
-        repeats = 1
-    return Cut(shape, vector, row_parts, ceil_div(width, part_width), part_width, min(repeats, inner.size))
-
-
-def choose_cut(job: Job) -> Cut:
-    found = cut(job, Shape(16, 4, 4, 8, 2, 4))
-    assert found
-    return found
+def _merge_launch(sizes: Sequence[int], parts: int, common: dict[str, Any]) -> Launch:
+    lanes = 8 if parts <= 32 else 256
+    _, inner, channels, tile_rows, tile_cols = sizes
+    arguments = dict(
+        common,
+        tiles=math.prod(sizes),
+        parts=parts,
+        inner=inner,
+        channels=channels,
+        tile_rows=tile_rows,
+        tile_cols=tile_cols,
+        TILES=256 // lanes,
+        PARTS=lanes,
+    )
+    return Launch(tiles.merge_pieces, ceil_div(math.prod(sizes), 256 // lanes), arguments, 8)
 
 
 class Plan:
     """The launches for one job."""
 
     def __init__(self, job: Job, cut: Cut, correction: int) -> None:
-        layout, shape = job.layout, cut.shape
-        outer, inner = (UNIT, UNIT, *layout.batch)[-2:]
-        channels, rows, cols = layout.channels, layout.rows, layout.cols
-        parts = cut.row_parts * cut.col_parts
-        sizes = outer.size, inner.size, channels.size, job.row_tiling.tiles, job.col_tiling.tiles
-        tile_count = math.prod(sizes)
-        names = [f"out_{name}_stride" for name in ("outer", "inner", "channel", "row", "col")]
-        out_strides = {
-            name: dim.out for name, dim in zip(names, (outer, inner, channels, rows, cols), strict=True)
-        }
+        layout = job.layout
+        dims = *(UNIT, UNIT, *layout.batch)[-2:], layout.channels, layout.rows, layout.cols
+        sizes = *(dim.size for dim in dims[:3]), job.row_tiling.tiles, job.col_tiling.tiles
         lowest, highest = value_range(job.dtype)
-        common = {"correction": correction, "STATS": job.stats, "LOWEST": lowest, "HIGHEST": highest}
-
-        self.merge = None
-        self.scratch = 0
-        if parts > 1:
-            block = 4 if parts <= 8 else 32 if parts <= 128 else 256
-            merge_tiles = max(1, 256 // block)
-            arguments = dict(
-                tiles=tile_count, parts=parts, inner=inner.size, channels=channels.size,
-                tile_rows=sizes[3], tile_cols=sizes[4], TILES=merge_tiles, PARTS=block,
-                **out_strides, **common,
-            )  # fmt: skip
-            self.merge = Launch(tiles.merge_pieces, ceil_div(tile_count, merge_tiles), arguments, 8)
-            fields = moments.FIELDS if job.stats else moments.FIELDS_WITHOUT_STATS
-            self.scratch = fields.value * tile_count * parts
-            out_strides = {name: parts * math.prod(sizes[i + 1 :]) for i, name in enumerate(names)}
-
-        row_slots = job.row_tiling.tiles * cut.row_parts
-        col_slots = job.col_tiling.tiles * cut.col_parts
-        groups = ceil_div(inner.size, cut.repeats)
-        slots = outer.size * groups * row_slots * col_slots
-        part_height = ceil_div(job.row_tiling.largest, cut.row_parts)
-        row_whole, row_rest = divmod(job.row_tiling.extent, job.row_tiling.tiles)
-        col_whole, col_rest = divmod(job.col_tiling.extent, job.col_tiling.tiles)
-        span = 1 + sum((d.size - 1) * d.frames for d in (outer, inner, channels, rows, cols))
-        pixels = job.row_tiling.largest * job.col_tiling.largest
-        if sums_exactly(job.dtype):
-            fits_float32 = pixels * max(-lowest, highest) <= 2**24
-        else:
-            fits_float32 = job.dtype.is_floating_point and job.dtype.itemsize < 8 and not job.stats
-        arguments = dict(
-            slots=slots,
-            height=rows.size, row_whole=row_whole, row_ratio=fraction(row_rest, sizes[3]),
-            row_parts=cut.row_parts, part_height=part_height,
-            row_slots=row_slots, per_row_slots=fraction(1, row_slots),
-            row_stride=rows.frames, mask_row_stride=rows.mask,
-            most_steps=ceil_div(part_height, shape.row_lanes),
-            width=cols.size, col_whole=col_whole, col_ratio=fraction(col_rest, sizes[4]),
-            col_parts=cut.col_parts, part_width=cut.part_width,
-            col_slots=col_slots, per_col_slots=fraction(1, col_slots),
-            element_stride=1 if layout.dense else cols.frames, mask_col_stride=cols.mask,
-            inner=inner.size, repeats=cut.repeats, groups=groups, per_groups=fraction(1, groups),
-            inner_stride=inner.frames, mask_inner_stride=inner.mask,
-            outer_stride=outer.frames, mask_outer_stride=outer.mask,
-            guarded_span=span if job.memory.ragged and cut.vector > 1 else 0,
-            field_stride=tile_count * parts, fits_float32=int(fits_float32),
-            PIECES=shape.pieces, ROW_LANES=shape.row_lanes, LANES=shape.lanes, VECTOR=cut.vector,
-            UNROLL=shape.unroll, GUARDED=shape.guarded and cut.vector > 1, PIXEL_STRIDE=layout.pixel_stride, CHANNELS=channels.size,
-            **out_strides, **common,
-        )  # fmt: skip
-        self.reduce = Launch(tiles.reduce_pieces, ceil_div(slots, shape.pieces), arguments, shape.warps, shape.registers)
+        common = dict(
+            zip(OUT_STRIDES, (dim.out for dim in dims), strict=True),
+            correction=correction,
+            STATS=job.stats,
+            LOWEST=lowest,
+            HIGHEST=highest,
+            ARCH=job.device.arch,
+        )
+        parts = cut.row_parts * cut.col_parts
+        self.merge = _merge_launch(sizes, parts, common) if parts > 1 else None
+        self.scratch = job.fields * math.prod(sizes) * parts
+        if self.merge:
+            for i, name in enumerate(OUT_STRIDES):
+                common[name] = parts * math.prod(sizes[i + 1 :])
+        self.reduce = _reduce_launch(job, cut, dims, common)
 
     def __call__(
-        self, frames: torch.Tensor, mask: torch.Tensor | None, outs: Sequence[torch.Tensor | None]
+        self, frames: torch.Tensor, mask: torch.Tensor | None, outs: Sequence[torch.Tensor]
     ) -> None:
+        if frames.dtype is torch.bool:
+            frames = frames.view(torch.uint8)
+            outs = [out.view(torch.uint8) if out.dtype is torch.bool else out for out in outs]
+        if mask is not None:
+            mask = mask.view(torch.uint8)
+        unused = NO_OUTS[len(outs) :]
         if self.merge is None:
-            self.reduce(frames, mask, None, *outs)
+            self.reduce(frames, mask, None, *outs, *unused)
         else:
             partials = frames.new_empty(self.scratch, dtype=torch.int64)
-            self.reduce(frames, mask, partials, None, None, None, None, None)
-            self.merge(frames, partials, *outs)
+            self.reduce(frames, mask, partials, *NO_OUTS)
+            self.merge(frames, partials, *outs, *unused)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    mask_strides: tuple[int, ...] | None,
+    out_strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    memory: tuple[int, bool, int | None],
+    tilings: tuple[Tiling, Tiling],
+    stats: bool,
+    correction: int,
+) -> Plan | None:
+    """None if the batch is too much for one launch."""
+    layout = describe(shape, strides, mask_strides, out_strides)
+    rows, cols = tilings[::-1] if layout.transposed else tilings
+    masked = mask_strides is not None
+    job = Job(layout, rows, cols, dtype, Memory(*memory), masked, stats, describe_device(device))
+    cut = choose_cut(job)
+    slots = job.tile_count * layout.channels.size * cut.row_parts * cut.col_parts
+    if len(layout.batch) > 2 or slots > MAX_SLOTS:
+        return None
+    return Plan(job, cut, correction)
 
 
 def _is_ragged(tensor: torch.Tensor) -> bool:
@@ -196,8 +172,42 @@ def _is_ragged(tensor: torch.Tensor) -> bool:
     return bool((storage.data_ptr() | storage.nbytes()) % WIDEST_LOAD)
 
 
-def make_job(frames, mask, outs, tilings) -> Job:
-    layout = describe(frames.shape, frames.stride(), None if mask is None else mask.stride(), outs[0].stride())
-    memory = Memory(frames.data_ptr() % 16, _is_ragged(frames), None if mask is None or _is_ragged(mask) else mask.data_ptr() % 16)
-    r, c = tilings[::-1] if layout.transposed else tilings
-    return Job(layout, r, c, frames.dtype, memory, mask is not None, outs[1] is not None)
+def _reduce_in_slices(
+    frames: torch.Tensor,
+    mask: torch.Tensor | None,
+    tilings: tuple[Tiling, Tiling],
+    outs: Sequence[torch.Tensor],
+    correction: int,
+) -> None:
+    """Halve the shortest batch dimension, which ends in the fewest launches."""
+    _, dim = min((size, dim) for dim, size in enumerate(frames.shape[:-2]) if size > 1)
+    masks = (None, None) if mask is None else mask.chunk(2, dim)
+    halves = (tensor.chunk(2, dim) for tensor in (frames, *outs))
+    for half_mask, half, *half_outs in zip(masks, *halves, strict=True):
+        reduce_tiles(half, half_mask, tilings, half_outs, correction)
+
+
+def reduce_tiles(
+    frames: torch.Tensor,
+    mask: torch.Tensor | None,
+    tilings: tuple[Tiling, Tiling],
+    outs: Sequence[torch.Tensor],
+    correction: int,
+) -> None:
+    """Fill `(mean,)` or `(mean, std, min, max, count)`, which all have the same strides.
+
+    `mask` has the frames' shape. Nothing may be empty.
+    """
+    mask_strides = mask_address = None
+    if mask is not None:
+        mask_strides = mask.stride()
+        mask_address = None if _is_ragged(mask) else mask.data_ptr() % WIDEST_LOAD
+    memory = frames.data_ptr() % WIDEST_LOAD, _is_ragged(frames), mask_address
+    plan = _plan(
+        frames.shape, frames.stride(), mask_strides, outs[0].stride(), frames.dtype, frames.device,
+        memory, tilings, len(outs) > 1, correction,
+    )  # fmt: skip
+    if plan is None:
+        _reduce_in_slices(frames, mask, tilings, outs, correction)
+    else:
+        plan(frames, mask, outs)

@@ -1,18 +1,17 @@
 """Tile means and statistics in one read.
 
-A *piece* is a tile, or part of a large one. Each piece has its own lanes: `LANES` side by side, each
-`VECTOR` elements wide, in `ROW_LANES` rows. A lane starts at an aligned address at or before the
-piece's left edge and steps down `ROW_LANES` rows at a time, which the plan makes a multiple of the
-vector, so every load is wide and aligned whatever the crop or pitch. Each column of a lane keeps its
-own sums, and the columns outside the piece are dropped once, at the end.
+A *piece* is a tile, or part of a large one. Each piece has its own lanes: `LANES` side by side,
+each `VECTOR` elements wide, in `ROW_LANES` rows. A lane steps down `ROW_LANES` rows at a time.
+Sizes are run-time arguments, so a new frame size compiles nothing.
 """
 
 import triton
 import triton.language as tl
 
-from . import moments
-from .launch import align_down, kernel, load_vectors, scale, whole_vectors
+from . import moments, tile_walks
+from .launch import align_down, await_earlier_kernels, kernel, scale
 from .moments import Moments
+from .tile_walks import Lanes, Walk
 
 
 @triton.jit
@@ -36,50 +35,6 @@ def _piece_span(
         first += skipped
         length = tl.minimum(tl.maximum(length - skipped, 0), part_size)
     return tile, part, first, length.to(tl.int32)
-
-
-@triton.jit
-def _add_row(
-    sums: Moments,
-    pixels: tl.tensor,
-    flags: tl.tensor,
-    use: tl.tensor,
-    readable: tl.tensor,
-    MASKED: tl.constexpr,
-    STATS: tl.constexpr,
-) -> Moments:
-    VECTOR: tl.constexpr = sums.total.shape[1]
-    value = load_vectors(pixels, use & readable, VECTOR)
-    if MASKED:
-        use = load_vectors(flags, use & readable, VECTOR) != 0
-        value = tl.where(use, value, tl.zeros_like(value))
-    return moments.add(sums, value, use, STATS)
-
-
-@triton.jit
-def _sum_bytes(
-    frames: tl.tensor,
-    offset: tl.tensor,
-    step: tl.tensor,
-    steps: tl.tensor,
-    most_steps: tl.tensor,
-    VECTOR: tl.constexpr,
-    UNROLL: tl.constexpr,
-) -> tl.tensor:
-    """Column sums of unsigned bytes, four at a time. 16 bits a column hold 257 rows."""
-    WORDS: tl.constexpr = VECTOR // 4
-    words = align_down(frames, tl.uint32)[0] + whole_vectors(offset >> 2, WORDS)
-    even = tl.zeros((offset.shape[0], WORDS), tl.uint32)
-    mixed = even
-    for done in range(0, most_steps, UNROLL):
-        for i in tl.static_range(UNROLL):
-            word = load_vectors(words, (i < steps - done)[:, None], WORDS)
-            words += whole_vectors(step >> 2, WORDS)
-            even += word & 0x00FF00FF
-            mixed += word >> 8
-    odd = mixed - (even >> 16 << 8)
-    columns = tl.join(tl.join(even & 0xFFFF, even >> 16), tl.join(odd & 0xFFFF, odd >> 16))
-    return tl.reshape(columns, words.shape[0], VECTOR).to(tl.int32)
 
 
 @kernel
@@ -138,16 +93,18 @@ def reduce_pieces(
     VECTOR: tl.constexpr,
     UNROLL: tl.constexpr,
     GUARDED: tl.constexpr,
+    PACKED: tl.constexpr,
+    DRIFTS: tl.constexpr,
     PIXEL_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     STATS: tl.constexpr,
     LOWEST: tl.constexpr,
     HIGHEST: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     MASKED: tl.constexpr = mask is not None
+    BOOL: tl.constexpr = HIGHEST == 1  # read as bytes, of which any but 0 is true
     SPLIT: tl.constexpr = partials is not None
-    dtype: tl.constexpr = frames.dtype.element_ty
-    ITEM: tl.constexpr = dtype.primitive_bitwidth // 8
     GROUP: tl.constexpr = ROW_LANES * LANES
 
     # Every value is held once a lane, so that none has to move between threads.
@@ -157,7 +114,6 @@ def reduce_pieces(
     group = scale(band, per_row_slots)
     outer = scale(group, per_groups)
     first_frame = (group - outer * groups) * repeats
-    frames_left = tl.where(slot < slots, inner - first_frame, 0)
     tile_row, row_part, top, rows = _piece_span(
         band - group * row_slots, height, row_whole, row_ratio, row_parts, part_height, SPLIT
     )
@@ -172,58 +128,37 @@ def reduce_pieces(
         out_offset += row_part * col_parts + col_part
 
     lane_row = lane // LANES % ROW_LANES
-    base, origin = align_down(frames, dtype)
-    offset = origin + corner + lane_row * row_stride
-    lane_start = lane % LANES * VECTOR - (offset.to(tl.int32) & (VECTOR - 1))
-    offset += lane_start * element_stride
-    span = tl.where(cols > 0, (cols - 1) * PIXEL_STRIDE + CHANNELS, -VECTOR)
-    position = lane_start[:, None] + tl.arange(0, VECTOR)[None, :]
-    inside = position.to(tl.uint32) < span.to(tl.uint32)[:, None]
-    lane_steps = (rows + (ROW_LANES - 1 - lane_row)).to(tl.uint32) // ROW_LANES
-    lane_steps = tl.where(lane_start < span, lane_steps.to(tl.int32), 0)
-    step = whole_vectors(row_stride * ROW_LANES, VECTOR)
-    mask_step = whole_vectors(mask_row_stride * ROW_LANES, VECTOR)
+    column = lane % LANES * VECTOR
+    base, origin = align_down(frames, frames.dtype.element_ty)
+    offset = origin + corner + lane_row * row_stride + column * element_stride
     mask_base, mask_offset = align_down(mask if MASKED else frames, tl.uint8)
     mask_offset += outer * mask_outer_stride + first_frame * mask_inner_stride
-    mask_offset += (top + lane_row) * mask_row_stride + (left + lane_start) * mask_col_stride
+    mask_offset += (top + lane_row) * mask_row_stride + (left + column) * mask_col_stride
+    span = tl.maximum((cols - 1) * PIXEL_STRIDE + CHANNELS, 0)
+    steps = ((rows + (ROW_LANES - 1 - lane_row)).to(tl.uint32) // ROW_LANES).to(tl.int32)
+    frames_left = tl.where(slot < slots, inner - first_frame, 0)
+    frames_to_read = tl.where(cols > 0, frames_left, 0)
 
+    await_earlier_kernels(ARCH)
     for repeat in range(repeats):
-        steps = tl.where(repeat < frames_left, lane_steps, 0)
-        sums = moments.start(position, dtype, MASKED, STATS, LOWEST, HIGHEST)
-        start, mask_start = offset, mask_offset
-
-        # Only a lane's first and last vector can overhang the view. Read those by the element.
-        if GUARDED:
-            for side in range(2 * (guarded_span > 0).to(tl.int32)):
-                at = side * (steps - 1)
-                edge = start + at * step
-                overhangs = (steps > 0) & ((edge < origin) | (edge + VECTOR > origin + guarded_span))
-                pixels = base + whole_vectors(edge, VECTOR)
-                flags = mask_base + whole_vectors(mask_start + at * mask_step, VECTOR)
-                sums = _add_row(sums, pixels, flags, overhangs[:, None], inside, MASKED, STATS)
-                steps -= overhangs.to(tl.int32)
-                start += tl.where(overhangs & (side == 0), step, 0)
-                mask_start += tl.where(overhangs & (side == 0), mask_step, 0)
-
-        if dtype == tl.uint8 and VECTOR >= 4 and not STATS and not MASKED:
-            columns = _sum_bytes(frames, start, step, steps, most_steps, VECTOR, UNROLL)
-            sums = Moments(sums[0], sums[1], sums.total + columns, sums[3], sums[4], sums[5])
+        pixels = Walk(base, offset, row_stride * ROW_LANES)
+        flags = Walk(mask_base, mask_offset, mask_row_stride * ROW_LANES)
+        steps_now = tl.where(repeat < frames_to_read, steps, 0)
+        lanes = Lanes(column, span, steps_now, most_steps, origin, origin + guarded_span)
+        if PACKED:
+            pieces = tile_walks.by_words(
+                pixels, flags, lanes, GROUP, VECTOR, UNROLL, GUARDED, DRIFTS,
+                PIXEL_STRIDE, CHANNELS, BOOL, MASKED, STATS, ARCH,
+            )  # fmt: skip
         else:
-            pixels = base + whole_vectors(start, VECTOR)
-            flags = mask_base + whole_vectors(mask_start, VECTOR)
-            for done in range(0, most_steps, UNROLL):
-                for i in tl.static_range(UNROLL):
-                    use = (i < steps - done)[:, None]
-                    sums = _add_row(sums, pixels, flags, use, True, MASKED, STATS)
-                    pixels += step
-                    flags += mask_step
+            pieces = tile_walks.by_columns(
+                pixels, flags, lanes, GROUP, VECTOR, UNROLL, GUARDED,
+                PIXEL_STRIDE, CHANNELS, BOOL, MASKED, STATS, LOWEST, HIGHEST,
+            )  # fmt: skip
 
-        if dtype.is_int() and ITEM == 2 and GROUP * VECTOR > 128:
-            sums = Moments(sums[0], sums[1], sums.total.to(tl.int64), sums[3], sums[4], sums[5])
         live = (repeat < frames_left) & (lane % GROUP == 0)
         for channel in tl.static_range(CHANNELS):
-            use = inside & (position.to(tl.uint32) % PIXEL_STRIDE == channel)
-            piece = moments.reduce(sums, use, GROUP, STATS, LOWEST, HIGHEST)
+            piece = pieces[channel]
             if not MASKED:
                 piece = Moments(rows * cols, piece[1], piece[2], piece[3], piece[4], piece[5])
             place = out_offset + channel * out_channel_stride
@@ -264,6 +199,7 @@ def merge_pieces(
     STATS: tl.constexpr,
     LOWEST: tl.constexpr,
     HIGHEST: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     """Join the pieces of each tile, always in the same order. Only the dtype of `frames` is used.
 
@@ -275,6 +211,7 @@ def merge_pieces(
     place = partials + tile * parts + lane % PARTS
     parts_left = tl.where(tile < tiles, parts - lane % PARTS, 0)
 
+    await_earlier_kernels(ARCH)
     merged = moments.load_partial(place, tiles * parts, parts_left > 0, dtype, STATS)
     for done in range(PARTS, parts, PARTS):
         more = moments.load_partial(place + done, tiles * parts, parts_left > done, dtype, STATS)

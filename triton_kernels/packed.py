@@ -1,0 +1,103 @@
+"""Running statistics of unsigned bytes, four to a 32-bit word.
+
+A `choice` word has 1 in each byte that counts and 0 in the others. Results are `Moments` with one
+entry a word.
+"""
+
+import triton
+import triton.language as tl
+
+from .moments import Moments
+
+PTX_ARCH = tl.constexpr(80)
+ONES = tl.constexpr(0x01010101)
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """`total` plus the products of the four pairs of bytes."""
+    if ARCH >= PTX_ARCH:
+        total = tl.inline_asm_elementwise(
+            "dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", [left, right, total], tl.int32, True, 1
+        )
+    else:
+        for shift in tl.static_range(0, 32, 8):
+            total += (left >> shift & 255) * (right >> shift & 255)
+    return total
+
+
+@triton.jit
+def _highest(best: tl.tensor, word: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """Fold the bytes of `word` into a running maximum kept in the two halves of `best`."""
+    if ARCH >= PTX_ARCH:
+        # Small integers order as the float16 values with the same bits do.
+        best = tl.inline_asm_elementwise(
+            """{ .reg .b32 even, odd;
+            and.b32 even, $2, 0x00FF00FF; prmt.b32 odd, $2, 0, 0x4341;
+            max.f16x2 even, even, odd; max.f16x2 $0, $1, even; }""",
+            "=r,r,r", [best, word], tl.int32, True, 1,
+        )  # fmt: skip
+    else:
+        for shift in tl.static_range(0, 32, 8):
+            best = tl.maximum(best, word >> shift & 255)
+    return best
+
+
+@triton.jit
+def choose(
+    start: tl.tensor,
+    span: tl.tensor,
+    channel: tl.constexpr,
+    PIXEL_STRIDE: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> tl.tensor:
+    """The bytes of one channel in vectors that begin `start` bytes into a run of `span`."""
+    first = tl.minimum(tl.maximum(-start, 0), VECTOR)
+    last = tl.minimum(tl.maximum(span - start, first), VECTOR)
+    bits = (1 << last) - (1 << first)
+    if PIXEL_STRIDE > 1:
+        EVERY_PIXEL: tl.constexpr = (2**24 - 1) // (2**PIXEL_STRIDE - 1)
+        phase = (start + (VECTOR * PIXEL_STRIDE + PIXEL_STRIDE - 1 - channel)).to(tl.uint32)
+        bits &= EVERY_PIXEL << (PIXEL_STRIDE - 1) >> (phase % PIXEL_STRIDE).to(tl.int32)
+    nibbles = bits[:, None] >> 4 * tl.arange(0, VECTOR // 4)[None, :] & 15
+    return nibbles * 0x00204081 & ONES  # bit i moves to byte i
+
+
+@triton.jit
+def nonzero(word: tl.tensor) -> tl.tensor:
+    """The choice of the bytes that are not 0."""
+    return ((word & 0x7F7F7F7F) + 0x7F7F7F7F | word) >> 7 & ONES
+
+
+@triton.jit
+def start(like: tl.tensor) -> Moments:
+    zero = tl.zeros(like.shape, tl.int32)
+    return Moments(zero, zero, zero, zero, zero, zero)
+
+
+@triton.jit
+def add(
+    sums: Moments,
+    word: tl.tensor,
+    choice: tl.tensor,
+    use: tl.tensor,
+    STATS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> Moments:
+    """Add the chosen bytes where `use` holds. `word` must be 0 elsewhere."""
+    count, pivot, total, squares, low, high = sums
+    if STATS:
+        kept = word & choice * 255
+        squares = _dot(kept, kept, squares, ARCH)
+        high = _highest(high, kept, ARCH)
+        # The minimum is kept as the maximum of the complement, so that a 0 byte is neutral to both.
+        low = _highest(low, tl.where(use, ~word & choice * 255, 0), ARCH)
+    count = _dot(choice, choice, count, ARCH)
+    return Moments(count, pivot, _dot(word, choice, total, ARCH), squares, low, high)
+
+
+@triton.jit
+def finish(sums: Moments, HIGHEST: tl.constexpr) -> Moments:
+    count, pivot, total, squares, low, high = sums
+    low = tl.minimum(255 - tl.maximum(low & 255, low >> 16), HIGHEST)
+    return Moments(count, pivot, total, squares, low, tl.maximum(high & 255, high >> 16))
