@@ -1,0 +1,14 @@
+"""Exact statistics of camera and video frames, as PyTorch ops that run at the speed of memory.
+
+Importing the package registers `torch.ops.torchframes`. The public interface is what `__all__`
+lists here and in the modules that it names; everything else may change.
+"""
+
+from . import export, transforms
+from .frames import as_frames
+from .ops.stats import Stats
+from .ops.tiles import tile_means, tile_stats
+
+__version__ = "0.1.0"
+
+__all__ = ["Stats", "as_frames", "export", "tile_means", "tile_stats", "transforms"]

@@ -1,0 +1,128 @@
+"""Argument checks that op families share.
+
+They run on real and on fake tensors. A test of symbolic sizes is left to run time, because
+deciding it while tracing would tie a compiled or exported graph to those sizes.
+"""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+FRAME_DTYPES = (
+    torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32,
+    torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64,
+)  # fmt: skip
+OVERLAP_SEARCH_LIMIT = 10_000  # steps, after which interleaved tensors count as overlapping
+
+
+def known(condition: bool | torch.SymBool) -> bool:
+    return condition is True
+
+
+def check_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor) and (value is not None or name == "frames"):
+            fix = "as_frames(data)" if name == "frames" else f"torch.as_tensor({name})"
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}; pass {fix}")
+
+
+def check_frames(shape: Sequence[int], dtype: torch.dtype) -> None:
+    if len(shape) < 2:
+        raise ValueError(
+            f"frames must have the shape (..., H, W), got {tuple(shape)}; "
+            "cut a flat buffer into frames with as_frames(data, shape=(H, W))"
+        )
+    if known(shape[-2] == 0) or known(shape[-1] == 0):
+        raise ValueError(
+            f"frames are empty: got the shape {tuple(shape)}, but H and W must be at least 1"
+        )
+    if dtype not in FRAME_DTYPES:
+        allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in FRAME_DTYPES)
+        raise TypeError(
+            f"frames have the unsupported dtype {dtype}; convert them to one of {allowed}"
+        )
+
+
+def check_device(name: str, tensor: Tensor, frames: Tensor) -> None:
+    if tensor.device != frames.device:
+        raise ValueError(
+            f"{name} is on {tensor.device} but the frames are on {frames.device}; "
+            f'move it with {name}.to("{frames.device}")'
+        )
+
+
+def check_mask_shape(mask_shape: Sequence[int], shape: Sequence[int]) -> None:
+    pairs = zip(reversed(mask_shape), reversed(shape), strict=False)
+    if len(mask_shape) > len(shape) or any(known(m != 1) and known(m != n) for m, n in pairs):
+        raise ValueError(
+            f"mask has the shape {tuple(mask_shape)}, which does not broadcast to the frames' "
+            f"shape {tuple(shape)}; counted from the last, each size must match or be 1"
+        )
+
+
+def check_mask(mask: Tensor, frames: Tensor) -> None:
+    if mask.dtype != torch.bool:
+        raise TypeError(f"mask must have the dtype torch.bool, got {mask.dtype}; pass mask != 0")
+    check_device("mask", mask, frames)
+    check_mask_shape(mask.shape, frames.shape)
+
+
+def check_correction(correction: int) -> None:
+    if correction < 0:
+        raise ValueError(
+            f"correction must be 0 or more, got {correction}; "
+            "0 gives the population's deviation and 1 the sample's"
+        )
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def _end_address(tensor: Tensor) -> int:
+    sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
+    reach = sum((size - 1) * stride for size, stride in sizes_and_strides)
+    return tensor.data_ptr() + (reach + 1) * tensor.itemsize
+
+
+def _addresses(tensor: Tensor) -> np.ndarray:
+    """An array over the tensor's addresses, on any device. It must never be read."""
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{tensor.itemsize}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    if _end_address(first) <= second.data_ptr() or _end_address(second) <= first.data_ptr():
+        return False
+    try:
+        return np.shares_memory(_addresses(first), _addresses(second), OVERLAP_SEARCH_LIMIT)
+    except np.exceptions.TooHardError:
+        return True
+
+
+def check_writable(name: str, target: Tensor, **inputs: Tensor | None) -> None:
+    """Refuse a target that a kernel would write twice, or while it reads the same bytes."""
+    if target.numel() == 0:
+        return
+    if _overlaps_itself(target):
+        raise ValueError(
+            f"{name} overlaps itself (shape {tuple(target.shape)}, strides {target.stride()}); "
+            f"pass {name}.clone()"
+        )
+    for other, tensor in inputs.items():
+        if tensor is not None and tensor.numel() and _overlap(target, tensor):
+            raise ValueError(f"{name} shares memory with {other}; give it memory of its own")

@@ -1,0 +1,341 @@
+"""`tile_means` and `tile_stats`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import cpu_kernels
+from . import checks, registry, stats, tiling
+from .batching import batch_first, batch_mask
+from .stats import Stats
+from .tiling import Pair, Tilings, as_pair
+
+Sizes = Sequence[int] | None
+Grads = Sequence[Tensor | None]
+
+TILE_DIMS = (-3, -1)  # of `tiling.gather`
+
+_resolve_known_sizes = functools.lru_cache(maxsize=1024)(tiling.resolve)
+
+
+def _check(
+    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None
+) -> tuple[Tilings, tuple[int, ...]]:
+    resolved = tiling.resolve(frames.shape, frames.dtype, grid, tile)
+    if mask is not None:
+        checks.check_mask(mask, frames)
+    return resolved
+
+
+def _check_real(
+    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None
+) -> tuple[Tilings, tuple[int, ...]]:
+    """`_check`, remembered: a camera sends the same sizes every time."""
+    grid = None if grid is None else tuple(grid)
+    tile = None if tile is None else tuple(tile)
+    resolved = _resolve_known_sizes(frames.shape, frames.dtype, grid, tile)
+    if mask is not None:
+        checks.check_mask(mask, frames)
+    return resolved
+
+
+def _check_out(out: Tensor, frames: Tensor, shape: Sequence[int]) -> None:
+    sizes = zip(out.shape, shape, strict=False)
+    if out.dim() != len(shape) or any(checks.known(got != wanted) for got, wanted in sizes):
+        raise ValueError(
+            f"out has the shape {tuple(out.shape)}, but the result has {tuple(shape)}; "
+            "out is never resized"
+        )
+    if out.dtype != stats.mean_dtype(frames.dtype):
+        raise TypeError(
+            f"out has the dtype {out.dtype}, but means of {frames.dtype} frames are "
+            f"{stats.mean_dtype(frames.dtype)}"
+        )
+    checks.check_device("out", out, frames)
+
+
+def _reduce(
+    frames: Tensor, mask: Tensor | None, tilings: Tilings, outs: Sequence[Tensor], correction: int
+) -> None:
+    if frames.numel():
+        kernels = registry.gpu_kernels("tile_plan") if frames.is_cuda else cpu_kernels.load("tiles")
+        mask = None if mask is None else mask.expand(frames.shape)
+        kernels.reduce_tiles(frames, mask, tilings, outs, correction)
+
+
+def _gather(frames: Tensor, mask: Tensor | None, tilings: Tilings) -> tuple[Tensor, Tensor]:
+    values, use = tiling.gather(stats.widen(frames), tilings)
+    if mask is not None:
+        use = use & tiling.gather(mask.expand(frames.shape), tilings)[0]
+    return values, use
+
+
+def _count_true(flags: Tensor, grid: Sizes, tile: Sizes) -> Tensor:
+    count: Tensor = torch.ops.torchframes.tile_stats(flags, grid, tile, flags)[4]
+    return count
+
+
+def _batch_arguments(
+    size: int, dims: Sequence[int | None], frames: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    frames = batch_first(frames, dims[0], size)
+    checks.check_frames(frames.shape[1:], frames.dtype)
+    return frames, None if mask is None else batch_mask(mask, dims[3], frames)
+
+
+# tile_means
+
+
+def _means(
+    frames: Tensor, grid: Sizes = None, tile: Sizes = None, mask: Tensor | None = None
+) -> Tensor:
+    tilings, shape = _check_real(frames, grid, tile, mask)
+    means = frames.new_empty(shape, dtype=stats.mean_dtype(frames.dtype))
+    _reduce(frames, mask, tilings, (means,), 0)
+    return means
+
+
+def _plain_means(
+    frames: Tensor, grid: Sizes = None, tile: Sizes = None, mask: Tensor | None = None
+) -> Tensor:
+    tilings, _ = _check(frames, grid, tile, mask)
+    return stats.plain_mean(*_gather(frames, mask, tilings), TILE_DIMS, frames.dtype).contiguous()
+
+
+def _fake_means(
+    frames: Tensor, grid: Sizes = None, tile: Sizes = None, mask: Tensor | None = None
+) -> Tensor:
+    _, shape = _check(frames, grid, tile, mask)
+    return frames.new_empty(shape, dtype=stats.mean_dtype(frames.dtype))
+
+
+def _batched_means(
+    info: Any,
+    dims: Sequence[int | None],
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    mask: Tensor | None = None,
+) -> tuple[Tensor, int]:
+    frames, mask = _batch_arguments(info.batch_size, dims, frames, mask)
+    return torch.ops.torchframes.tile_means(frames, grid, tile, mask), 0
+
+
+def _means_backward(
+    grads: Sequence[Tensor],
+    results: Sequence[Tensor],
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    tilings, _ = tiling.resolve(frames.shape, frames.dtype, grid, tile)
+    if mask is None:
+        count = tiling.areas(frames.shape, tilings, frames.device)
+    else:
+        count = _count_true(mask.expand(*mask.shape[:-2], *frames.shape[-2:]), grid, tile)
+    shares = (grads[0] / count.clamp(min=1)).to(frames.dtype)
+    gradient = tiling.spread(shares, frames.shape, tilings)
+    return gradient if mask is None else torch.where(mask, gradient, 0)
+
+
+registry.define(
+    "tile_means(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, Tensor? mask=None)"
+    " -> Tensor",
+    compiled=_means,
+    plain=_plain_means,
+    fake=_fake_means,
+    batched=_batched_means,
+    backward=_means_backward,
+)
+
+
+# tile_means with `out`. Saved models call this op, so its name and schema are fixed.
+
+
+def _means_into(frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor) -> None:
+    tilings, shape = _check_real(frames, grid, tile, mask)
+    _check_out(out, frames, shape)
+    checks.check_writable("out", out, frames=frames, mask=mask)
+    torch.autograd.graph.increment_version(out)
+    _reduce(frames, mask, tilings, (out,), 0)
+
+
+def _fake_means_into(
+    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor
+) -> None:
+    _check_out(out, frames, _check(frames, grid, tile, mask)[1])
+
+
+def _plain_means_into(
+    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor
+) -> None:
+    _fake_means_into(frames, grid, tile, mask, out)
+    out.copy_(_plain_means(frames, grid, tile, mask))
+
+
+def _batched_means_into(
+    info: Any,
+    dims: Sequence[int | None],
+    frames: Tensor,
+    grid: Sizes,
+    tile: Sizes,
+    mask: Tensor | None,
+    out: Tensor,
+) -> tuple[None, None]:
+    if dims[4] is None:
+        raise ValueError("out must be mapped over too, or every sample would write to it")
+    frames, mask = _batch_arguments(info.batch_size, dims, frames, mask)
+    torch.ops.torchframes._tile_means_into(frames, grid, tile, mask, out.movedim(dims[4], 0))
+    return None, None
+
+
+registry.define(
+    "_tile_means_into(Tensor frames, SymInt[2]? grid, SymInt[2]? tile, Tensor? mask,"
+    " Tensor(a!) out) -> ()",
+    compiled=_means_into,
+    plain=_plain_means_into,
+    fake=_fake_means_into,
+    batched=_batched_means_into,
+    backward=None,
+)
+
+
+# tile_stats
+
+
+def _stats(
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    mask: Tensor | None = None,
+    correction: int = 0,
+) -> tuple[Tensor, ...]:
+    tilings, shape = _check_real(frames, grid, tile, mask)
+    checks.check_correction(correction)
+    results = stats.empty_stats(frames, shape)
+    _reduce(frames, mask, tilings, results, correction)
+    return results
+
+
+def _plain_stats(
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    mask: Tensor | None = None,
+    correction: int = 0,
+) -> tuple[Tensor, ...]:
+    tilings, _ = _check(frames, grid, tile, mask)
+    checks.check_correction(correction)
+    values, use = _gather(frames, mask, tilings)
+    results = stats.plain_stats(values, use.expand_as(values), TILE_DIMS, frames.dtype, correction)
+    return tuple(result.contiguous() for result in results)
+
+
+def _fake_stats(
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    mask: Tensor | None = None,
+    correction: int = 0,
+) -> tuple[Tensor, ...]:
+    _, shape = _check(frames, grid, tile, mask)
+    checks.check_correction(correction)
+    return stats.empty_stats(frames, shape)
+
+
+def _batched_stats(
+    info: Any,
+    dims: Sequence[int | None],
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    mask: Tensor | None = None,
+    correction: int = 0,
+) -> tuple[tuple[Tensor, ...], int]:
+    frames, mask = _batch_arguments(info.batch_size, dims, frames, mask)
+    return torch.ops.torchframes.tile_stats(frames, grid, tile, mask, correction), 0
+
+
+def _stats_backward(
+    grads: Grads,
+    results: Sequence[Tensor],
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    mask: Tensor | None = None,
+    correction: int = 0,
+) -> Tensor:
+    tilings, _ = tiling.resolve(frames.shape, frames.dtype, grid, tile)
+    spread = functools.partial(tiling.spread, shape=frames.shape, tilings=tilings)
+    count_true = functools.partial(_count_true, grid=grid, tile=tile)
+    return stats.stats_gradient(grads, results, frames, mask, correction, spread, count_true)
+
+
+registry.define(
+    "tile_stats(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, Tensor? mask=None,"
+    " int correction=0) -> (Tensor mean, Tensor std, Tensor min, Tensor max, Tensor count)",
+    compiled=_stats,
+    plain=_plain_stats,
+    fake=_fake_stats,
+    batched=_batched_stats,
+    backward=_stats_backward,
+)
+
+
+def tile_means(
+    frames: Tensor,
+    grid: Pair = None,
+    tile: Pair = None,
+    mask: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The mean of each tile of `(..., H, W)` frames, as `(..., rows, cols)`.
+
+    Args:
+        frames: Any strides; bool, integers to 32 bits, int64 or floats.
+        grid: The number of tiles, as one integer or (rows, columns). Edge i lies at
+            `i * H // rows`. With neither `grid` nor `tile`, it is 32 by 32.
+        tile: The size of a tile instead. A last partial tile is averaged over its own pixels.
+        mask: Bools that broadcast to the frames; true means "use". A tile with no pixel left
+            gives NaN.
+        out: Where to write the result. It needs the result's shape, dtype and device.
+
+    Returns:
+        Float32 means, or float64 for float64 frames. 8- and 16-bit integers are summed exactly.
+    """
+    grids, tiles = as_pair("grid", grid), as_pair("tile", tile)
+    if not torch.jit.is_scripting():
+        checks.check_tensors(frames=frames, mask=mask, out=out)
+        if out is not None and torch.compiler.is_exporting():
+            # Export cannot decompose an op that writes to an argument.
+            _fake_means_into(frames, grids, tiles, mask, out)
+            return out.copy_(torch.ops.torchframes.tile_means(frames, grids, tiles, mask))
+    if out is None:
+        means: Tensor = torch.ops.torchframes.tile_means(frames, grids, tiles, mask)
+        return means
+    torch.ops.torchframes._tile_means_into(frames, grids, tiles, mask, out)
+    return out
+
+
+def tile_stats(
+    frames: Tensor,
+    grid: Pair = None,
+    tile: Pair = None,
+    mask: Tensor | None = None,
+    correction: int = 0,
+) -> Stats:
+    """The `mean`, `std`, `min`, `max` and `count` of each tile, in one read of the frames.
+
+    The arguments are those of `tile_means`. The variance divides by `count - correction`: 0 gives
+    NumPy's and OpenCV's deviation, and 1 torch's.
+    """
+    if not torch.jit.is_scripting():
+        checks.check_tensors(frames=frames, mask=mask)
+    mean, std, low, high, count = torch.ops.torchframes.tile_stats(
+        frames, as_pair("grid", grid), as_pair("tile", tile), mask, correction
+    )
+    return Stats(mean, std, low, high, count)

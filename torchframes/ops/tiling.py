@@ -1,0 +1,127 @@
+"""From `grid` and `tile` arguments to tiles, and between pixels and tiles in plain torch."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..triton_kernels.layout import Tiling, ceil_div
+from .checks import check_frames, known
+
+Pair = int | tuple[int, int] | list[int] | None
+Tilings = tuple[Tiling, Tiling]
+
+DEFAULT_GRID = (32, 32)
+MAX_TILES = 2**30  # in one frame
+MAX_CHANNELS = 4  # a last dimension this short is more likely colours than columns
+
+
+def _not_a_pair(name: str, value: object) -> str:
+    return (
+        f"{name} must be a positive integer or a pair of them, (rows, columns), "
+        f"such as {name}=(8, 16); got {value!r}"
+    )
+
+
+def _is_integer(value: object) -> bool:
+    if isinstance(value, Tensor):  # a size, while tracing
+        return value.dim() == 0 and not value.is_floating_point()
+    return not isinstance(value, bool) and (isinstance(value, int) or hasattr(value, "__index__"))
+
+
+def _python_pair(name: str, value: Any) -> list[int]:
+    sizes = list(value) if isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) else None
+    sizes = [value, value] if sizes is None else sizes
+    if not all(_is_integer(size) for size in sizes):
+        raise TypeError(_not_a_pair(name, value))
+    return [n if isinstance(n, (int, torch.SymInt, Tensor)) else operator.index(n) for n in sizes]
+
+
+def as_pair(name: str, value: Pair) -> list[int] | None:
+    """The list that an op takes for one integer or two. Scriptable."""
+    if value is None:
+        return None
+    if not torch.jit.is_scripting():
+        return _python_pair(name, value)
+    if isinstance(value, int):
+        return [value, value]
+    if isinstance(value, list):
+        return value
+    return [value[0], value[1]]
+
+
+def check_pairs(grid: Sequence[int] | None, tile: Sequence[int] | None) -> None:
+    if grid is not None and tile is not None:
+        raise ValueError(
+            f"got both grid={tuple(grid)} and tile={tuple(tile)}; pass grid for the number of "
+            "tiles or tile for their size, not both"
+        )
+    for name, pair in (("grid", grid), ("tile", tile)):
+        if pair is not None and (len(pair) != 2 or any(known(size < 1) for size in pair)):
+            raise ValueError(_not_a_pair(name, tuple(pair)))
+
+
+def _too_fine(shape: Sequence[int], grid: Sequence[int]) -> str:
+    fix = "pass a coarser grid"
+    if len(shape) > 2 and known(shape[-1] <= MAX_CHANNELS):
+        fix = f'if the shape {tuple(shape)} is channels-last, pass as_frames(data, layout="HWC")'
+    return (
+        f"grid {tuple(grid)} is finer than frames of {shape[-2]} rows and {shape[-1]} columns: "
+        f"each tile needs a pixel; {fix}"
+    )
+
+
+def resolve(
+    shape: Sequence[int], dtype: torch.dtype, grid: Sequence[int] | None, tile: Sequence[int] | None
+) -> tuple[Tilings, tuple[int, ...]]:
+    """Check the arguments. Gives the tilings of rows and columns, and the shape of a result."""
+    check_frames(shape, dtype)
+    check_pairs(grid, tile)
+    *batch, height, width = shape
+    if tile is not None:
+        rows, cols = ceil_div(height, tile[0]), ceil_div(width, tile[1])
+        height = rows * torch.sym_min(tile[0], height)
+        width = cols * torch.sym_min(tile[1], width)
+    else:
+        rows, cols = DEFAULT_GRID if grid is None else grid
+        if known(rows > height) or known(cols > width):
+            raise ValueError(_too_fine(shape, (rows, cols)))
+    if known(rows * cols > MAX_TILES):
+        raise ValueError(
+            f"a frame may have at most {MAX_TILES} tiles, got {rows} by {cols}; use larger tiles"
+        )
+    return (Tiling(rows, height), Tiling(cols, width)), (*batch, rows, cols)
+
+
+def _edges(tiling: Tiling, size: int, device: torch.device) -> Tensor:
+    edges = torch.arange(tiling.tiles + 1, device=device) * tiling.extent // tiling.tiles
+    return edges.clamp(max=size)
+
+
+def areas(shape: Sequence[int], tilings: Tilings, device: torch.device) -> Tensor:
+    """The pixels in each tile."""
+    heights = _edges(tilings[0], shape[-2], device).diff()
+    return heights[:, None] * _edges(tilings[1], shape[-1], device).diff()
+
+
+def gather(pixels: Tensor, tilings: Tilings) -> tuple[Tensor, Tensor]:
+    """Pixels as `(..., rows, tile height, cols, tile width)`, and which are not padding."""
+    inside = []
+    for dim, tiling in zip((-2, -1), tilings, strict=True):
+        size = pixels.shape[dim]
+        edges = _edges(tiling, size, pixels.device)
+        index = edges[:-1, None] + torch.arange(tiling.largest, device=pixels.device)
+        inside.append(index < edges[1:, None])
+        index = index.clamp(max=size - 1)
+        pixels = pixels[..., index, :] if dim == -2 else pixels[..., index]
+    return pixels, inside[0][:, :, None, None] & inside[1]
+
+
+def spread(values: Tensor, shape: Sequence[int], tilings: Tilings) -> Tensor:
+    """Give every pixel of frames of `shape` the value of its tile."""
+    for dim, tiling in zip((-1, -2), tilings[::-1], strict=True):
+        after = torch.arange(1, shape[dim] + 1, device=values.device)
+        values = values.index_select(dim, (after * tiling.tiles - 1) // tiling.extent)
+    return values

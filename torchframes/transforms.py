@@ -1,0 +1,67 @@
+"""The ops as modules, for models and for torchvision's `Compose`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._samples import map_frames
+from .ops import checks, tiles, tiling
+from .ops.stats import Stats
+from .ops.tiling import Pair
+
+__all__ = ["TileMeans", "TileStats"]
+
+
+class _Transform(nn.Module):
+    """`forward` takes a tensor and is scriptable. An eager call also takes images and samples."""
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        call = super().__call__
+        if named or (len(inputs) == 1 and type(inputs[0]) is Tensor):
+            return call(*inputs, **named)
+        return map_frames(call, inputs[0] if len(inputs) == 1 else inputs)
+
+
+class _TileTransform(_Transform):
+    grid: list[int] | None
+    tile: list[int] | None
+    mask: Tensor | None
+
+    def __init__(self, grid: Pair = None, tile: Pair = None, mask: Tensor | None = None) -> None:
+        super().__init__()
+        self.grid = tiling.as_pair("grid", grid)
+        self.tile = tiling.as_pair("tile", tile)
+        tiling.check_pairs(self.grid, self.tile)
+        checks.check_tensors(mask=mask)
+        self.register_buffer("mask", mask)
+
+    def extra_repr(self) -> str:
+        if self.tile is not None:
+            return f"tile={tuple(self.tile)}"
+        return f"grid={tuple(self.grid or tiling.DEFAULT_GRID)}"
+
+
+class TileMeans(_TileTransform):
+    """`torchframes.tile_means`. The mask is a buffer, so it moves with the module."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        means: Tensor = torch.ops.torchframes.tile_means(frames, self.grid, self.tile, self.mask)
+        return means
+
+
+class TileStats(_TileTransform):
+    """`torchframes.tile_stats`. The mask is a buffer, so it moves with the module."""
+
+    def __init__(
+        self, grid: Pair = None, tile: Pair = None, mask: Tensor | None = None, correction: int = 0
+    ) -> None:
+        super().__init__(grid, tile, mask)
+        checks.check_correction(correction)
+        self.correction = correction
+
+    def forward(self, frames: Tensor) -> Stats:
+        return tiles.tile_stats(frames, self.grid, self.tile, self.mask, self.correction)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, correction={self.correction}"
