@@ -250,5 +250,5 @@ def _other_stream(handle: int | None, device: torch.device) -> torch.cuda.Stream
     if handle in _LEGACY_DEFAULT_STREAMS:
         stream = torch.cuda.default_stream(device)
     else:
-        stream = torch.cuda.ExternalStream(handle, device)  # type: ignore[no-untyped-call]
+        stream = torch.cuda.ExternalStream(handle, device)
     return None if stream.cuda_stream == torch.cuda.current_stream(device).cuda_stream else stream

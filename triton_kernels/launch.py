@@ -119,7 +119,7 @@ class Launch:
         warps: int,
         registers: int | None = None,
     ) -> None:
-        """Without a budget of `registers` a thread, ptxas keeps few loads in flight to save them."""
+        """Without a budget of `registers` a thread, ptxas keeps few loads in flight."""
         self.function = function
         self.programs = programs
         self.arguments = arguments

@@ -19,7 +19,7 @@ class Moments(NamedTuple):
     from the data, so that the variance does not cancel.
     """
 
-    count: tl.tensor  # type: ignore[assignment]
+    count: tl.tensor
     pivot: tl.tensor
     total: tl.tensor
     squares: tl.tensor
@@ -97,7 +97,9 @@ def reduce(
     totals = tl.where(use, totals, 0)
     count = _fold(counts, tl.sum, GROUP)
     pivot = tl.zeros(count.shape, totals.dtype)
-    square, low, high = pivot, pivot, pivot
+    square = pivot
+    low = tl.zeros(count.shape, lows.dtype)
+    high = low
     if STATS:
         squares = tl.where(use, squares, 0)
         lows = tl.where(use, lows, tl.full(lows.shape, HIGHEST, lows.dtype))
@@ -131,7 +133,11 @@ def _to_bits(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_partial(
-    place: tl.tensor, field_stride: tl.tensor, moments: Moments, live: tl.tensor, STATS: tl.constexpr
+    place: tl.tensor,
+    field_stride: tl.tensor,
+    moments: Moments,
+    live: tl.tensor,
+    STATS: tl.constexpr,
 ) -> None:
     """Write moments to int64 scratch, for `load_partial` in a later kernel."""
     count, pivot, total, squares, low, high = moments

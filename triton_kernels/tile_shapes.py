@@ -20,7 +20,7 @@ SCRATCH_SHARE = 128  # a piece reads at least this many times the scratch that i
 
 ALL_LANES = (1, 2, 4, 8, 16, 32)
 FEW_LANES = (2, 8, 32)
-FLAT_LANES = (32, 128, 1024)  # for wide tiles of few rows
+FLAT_LANES = (32, 256, 2048)  # for wide tiles of few rows
 
 
 class Memory(NamedTuple):
@@ -72,7 +72,7 @@ class Shape(NamedTuple):
 
     @property
     def warps(self) -> int:
-        return 4 if self.lanes * self.row_lanes <= 128 else 8
+        return min(16, max(4, self.lanes * self.row_lanes // 32))
 
     @property
     def pieces(self) -> int:
@@ -143,7 +143,7 @@ def _lanes(job: Job, vector: int, menu: tuple[int, ...]) -> int:
 
 def _choose_shape(job: Job) -> Shape:
     layout, height = job.layout, job.row_tiling.largest
-    pitch = layout.rows.frames if layout.rows.size > 1 else 0
+    pitch = layout.rows.frames if height > 1 else 0  # one row takes no step
     vector = _widest_vector(job)
     crowded = job.tile_count * _lanes(job, vector, ALL_LANES) >= CROWD * job.device.processors
     row_lanes = 1 if crowded and height <= MAX_STEPS else 4
@@ -158,19 +158,23 @@ def _choose_shape(job: Job) -> Shape:
         vector, row_lanes = min(vector, 4), 4  # four rows on, any pitch is aligned again
 
     lanes = _lanes(job, vector, ALL_LANES if crowded else FEW_LANES)
-    if lanes > ALL_LANES[-1] and pitch % vector == 0:
+    if lanes == FLAT_LANES[-1] and pitch % vector and not drifts:
+        vector = 1  # four rows of so many lanes would not fit in registers
+    if lanes > ALL_LANES[-1] and (drifts or pitch % vector == 0):
         row_lanes = 1
     elif lanes <= 4 and height > MAX_STEPS:
         row_lanes = 32
 
     # Light loops keep more loads in flight. Heavy ones need the registers, and more threads.
     registers: int | None
-    if lanes * row_lanes > 256:
+    if lanes * row_lanes > 512:
         unroll, registers = 1, None
     elif job.stats or job.masked or drifts:
         unroll, registers = 4, 80 if job.dtype.itemsize > 2 or job.dtype.is_floating_point else 64
     elif row_lanes == 1 and height <= 4:
         unroll, registers = 4, None
+    elif lanes > ALL_LANES[-1]:
+        unroll, registers = 4, 64
     elif not crowded or (row_lanes == 1 and 8 < height <= 16):
         unroll, registers = 16, 96
     else:

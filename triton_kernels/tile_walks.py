@@ -96,7 +96,7 @@ def by_columns(
     LOWEST: tl.constexpr,
     HIGHEST: tl.constexpr,
 ) -> tl.tuple:
-    """Each column of a vector keeps its own sums. Those outside the piece are dropped at the end."""
+    """Each column of a vector keeps its own sums. Those outside the piece are dropped last."""
     dtype: tl.constexpr = pixels.base.dtype.element_ty
     start = _vector_start(pixels, lanes, VECTOR)
     position = (start[:, None] + tl.arange(0, VECTOR)[None, :]).to(tl.uint32)
@@ -149,30 +149,43 @@ def _load_words(
 
 
 @triton.jit
+def _choices(
+    start: tl.tensor,
+    span: tl.tensor,
+    VECTOR: tl.constexpr,
+    PIXEL_STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tuple:
+    choices = ()
+    for channel in tl.static_range(CHANNELS):
+        choices += (packed.choose(start, span, channel, PIXEL_STRIDE, VECTOR),)
+    return choices
+
+
+@triton.jit
 def _add_words(
     sums: tl.tuple,
     values: tl.tensor,
     flags: tl.tensor,
-    start: tl.tensor,
-    span: tl.tensor,
+    choices: tl.tuple,
     use: tl.tensor,
-    PIXEL_STRIDE: tl.constexpr,
     BYTEWISE: tl.constexpr,
     BOOL: tl.constexpr,
     MASKED: tl.constexpr,
     STATS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tuple:
-    VECTOR: tl.constexpr = 4 * sums[0][0].shape[1]
-    inside = packed.choose(start, span, 0, 1, VECTOR)
-    words = _load_words(values, use, inside, BYTEWISE)
+    chosen = choices[0]
+    for channel in tl.static_range(1, len(choices)):
+        chosen |= choices[channel]
+    words = _load_words(values, use, chosen, BYTEWISE)
     if BOOL:
         words = packed.nonzero(words)
     added = ()
-    for channel in tl.static_range(len(sums)):
-        choice = packed.choose(start, span, channel, PIXEL_STRIDE, VECTOR)
+    for channel in tl.static_range(len(choices)):
+        choice = choices[channel]
         if MASKED:
-            choice &= packed.nonzero(_load_words(flags, use, inside, BYTEWISE))
+            choice &= packed.nonzero(_load_words(flags, use, chosen, BYTEWISE))
         added += (packed.add(sums[channel], words, choice, use[:, None], STATS, ARCH),)
     return added
 
@@ -199,9 +212,10 @@ def by_words(
     start = _vector_start(pixels, lanes, VECTOR)
     if not DRIFTS:
         steps = tl.where(start < span, steps, 0)
+    choices = _choices(start, span, VECTOR, PIXEL_STRIDE, CHANNELS)
     sums = ()
-    for _ in tl.static_range(CHANNELS):
-        sums += (packed.start(packed.choose(start, span, 0, 1, VECTOR)),)
+    for channel in tl.static_range(CHANNELS):
+        sums += (packed.start(choices[channel]),)
 
     if GUARDED:
         skipped = tl.zeros_like(steps)
@@ -210,10 +224,8 @@ def by_words(
             edge = _skip(pixels, at)
             use = _overhangs(edge, lanes, steps, VECTOR)
             values, flags = _vectors(edge, VECTOR), _vectors(_skip(mask, at), VECTOR)
-            sums = _add_words(
-                sums, values, flags, _vector_start(edge, lanes, VECTOR), span, use,
-                PIXEL_STRIDE, True, BOOL, MASKED, STATS, ARCH,
-            )  # fmt: skip
+            own = _choices(_vector_start(edge, lanes, VECTOR), span, VECTOR, PIXEL_STRIDE, CHANNELS)
+            sums = _add_words(sums, values, flags, own, use, True, BOOL, MASKED, STATS, ARCH)
             steps -= use.to(tl.int32)
             skipped += use.to(tl.int32) * (1 - last)
         pixels, mask = _skip(pixels, skipped), _skip(mask, skipped)
@@ -227,13 +239,11 @@ def by_words(
                 values = pixels.base + whole_vectors(offset, VECTOR)
                 flags = mask.base + whole_vectors(mask_offset, VECTOR)
                 start = lanes.column - (offset.to(tl.int32) & (VECTOR - 1))
+                choices = _choices(start, span, VECTOR, PIXEL_STRIDE, CHANNELS)
                 live &= start < span
                 offset += pixels.step
                 mask_offset += mask.step
-            sums = _add_words(
-                sums, values, flags, start, span, live,
-                PIXEL_STRIDE, False, BOOL, MASKED, STATS, ARCH,
-            )  # fmt: skip
+            sums = _add_words(sums, values, flags, choices, live, False, BOOL, MASKED, STATS, ARCH)
             values += whole_vectors(pixels.step, VECTOR)
             flags += whole_vectors(mask.step, VECTOR)
 

@@ -4,8 +4,9 @@ They run on real and on fake tensors. A test of symbolic sizes is left to run ti
 deciding it while tracing would tie a compiled or exported graph to those sizes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +16,16 @@ FRAME_DTYPES = (
     torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32,
     torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64,
 )  # fmt: skip
-OVERLAP_SEARCH_LIMIT = 10_000  # steps, after which interleaved tensors count as overlapping
+OVERLAP_SEARCH_LIMIT: Any = 10_000  # steps, after which interleaved tensors count as overlapping
 
 
 def known(condition: bool | torch.SymBool) -> bool:
     return condition is True
+
+
+def shown(sizes: Iterable[int]) -> tuple[int, ...]:
+    """Sizes for an error message: symbolic ones as the numbers that they stand for."""
+    return tuple(int(size) for size in sizes)
 
 
 def check_tensors(**arguments: object) -> None:
@@ -32,12 +38,12 @@ def check_tensors(**arguments: object) -> None:
 def check_frames(shape: Sequence[int], dtype: torch.dtype) -> None:
     if len(shape) < 2:
         raise ValueError(
-            f"frames must have the shape (..., H, W), got {tuple(shape)}; "
+            f"frames must have the shape (..., H, W), got {shown(shape)}; "
             "cut a flat buffer into frames with as_frames(data, shape=(H, W))"
         )
     if known(shape[-2] == 0) or known(shape[-1] == 0):
         raise ValueError(
-            f"frames are empty: got the shape {tuple(shape)}, but H and W must be at least 1"
+            f"frames are empty: got the shape {shown(shape)}, but H and W must be at least 1"
         )
     if dtype not in FRAME_DTYPES:
         allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in FRAME_DTYPES)
@@ -58,8 +64,8 @@ def check_mask_shape(mask_shape: Sequence[int], shape: Sequence[int]) -> None:
     pairs = zip(reversed(mask_shape), reversed(shape), strict=False)
     if len(mask_shape) > len(shape) or any(known(m != 1) and known(m != n) for m, n in pairs):
         raise ValueError(
-            f"mask has the shape {tuple(mask_shape)}, which does not broadcast to the frames' "
-            f"shape {tuple(shape)}; counted from the last, each size must match or be 1"
+            f"mask has the shape {shown(mask_shape)}, which does not broadcast to the frames' "
+            f"shape {shown(shape)}; counted from the last, each size must match or be 1"
         )
 
 
@@ -120,7 +126,7 @@ def check_writable(name: str, target: Tensor, **inputs: Tensor | None) -> None:
         return
     if _overlaps_itself(target):
         raise ValueError(
-            f"{name} overlaps itself (shape {tuple(target.shape)}, strides {target.stride()}); "
+            f"{name} overlaps itself (shape {shown(target.shape)}, strides {target.stride()}); "
             f"pass {name}.clone()"
         )
     for other, tensor in inputs.items():

@@ -50,18 +50,18 @@ def widen(frames: Tensor) -> Tensor:
     return frames.to(_widest_float(frames) if frames.is_floating_point() else torch.int64)
 
 
-def _sum(values: Tensor, use: Tensor, dims: Sequence[int]) -> Tensor:
+def _sum(values: Tensor, use: Tensor, dims: tuple[int, ...]) -> Tensor:
     return torch.where(use, values.to(_widest_float(values)), 0).sum(dims, keepdim=True)
 
 
-def plain_mean(values: Tensor, use: Tensor, dims: Sequence[int], dtype: torch.dtype) -> Tensor:
+def plain_mean(values: Tensor, use: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """The mean over `dims` of `widen`ed frames of `dtype`, where `use` holds."""
     count = use.sum(dims, keepdim=True)
     return (_sum(values, use, dims) / count).squeeze(dims).to(mean_dtype(dtype))
 
 
 def plain_stats(
-    values: Tensor, use: Tensor, dims: Sequence[int], dtype: torch.dtype, correction: int
+    values: Tensor, use: Tensor, dims: tuple[int, ...], dtype: torch.dtype, correction: int
 ) -> tuple[Tensor, ...]:
     """As `plain_mean`, for all of `Stats`. `use` has the shape of `values`."""
     lowest, highest = value_range(dtype)

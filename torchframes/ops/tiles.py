@@ -46,8 +46,8 @@ def _check_out(out: Tensor, frames: Tensor, shape: Sequence[int]) -> None:
     sizes = zip(out.shape, shape, strict=False)
     if out.dim() != len(shape) or any(checks.known(got != wanted) for got, wanted in sizes):
         raise ValueError(
-            f"out has the shape {tuple(out.shape)}, but the result has {tuple(shape)}; "
-            "out is never resized"
+            f"out has the shape {checks.shown(out.shape)}, but the result has "
+            f"{checks.shown(shape)}; out is never resized"
         )
     if out.dtype != stats.mean_dtype(frames.dtype):
         raise TypeError(

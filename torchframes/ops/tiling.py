@@ -1,14 +1,14 @@
 """From `grid` and `tile` arguments to tiles, and between pixels and tiles in plain torch."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..triton_kernels.layout import Tiling, ceil_div
-from .checks import check_frames, known
+from .checks import check_frames, known, shown
 
 Pair = int | tuple[int, int] | list[int] | None
 Tilings = tuple[Tiling, Tiling]
@@ -16,6 +16,10 @@ Tilings = tuple[Tiling, Tiling]
 DEFAULT_GRID = (32, 32)
 MAX_TILES = 2**30  # in one frame
 MAX_CHANNELS = 4  # a last dimension this short is more likely colours than columns
+
+# Unlike max and min, these do not branch on a symbolic size.
+_larger: Callable[..., int] = torch.sym_max  # type: ignore[assignment]
+_smaller: Callable[..., int] = torch.sym_min  # type: ignore[assignment]
 
 
 def _not_a_pair(name: str, value: object) -> str:
@@ -31,9 +35,9 @@ def _is_integer(value: object) -> bool:
     return not isinstance(value, bool) and (isinstance(value, int) or hasattr(value, "__index__"))
 
 
-def _python_pair(name: str, value: Any) -> list[int]:
-    sizes = list(value) if isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) else None
-    sizes = [value, value] if sizes is None else sizes
+def _python_pair(name: str, value: Any) -> list[Any]:
+    is_sequence = isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
+    sizes = list(value) if is_sequence else [value, value]
     if not all(_is_integer(size) for size in sizes):
         raise TypeError(_not_a_pair(name, value))
     return [n if isinstance(n, (int, torch.SymInt, Tensor)) else operator.index(n) for n in sizes]
@@ -55,20 +59,21 @@ def as_pair(name: str, value: Pair) -> list[int] | None:
 def check_pairs(grid: Sequence[int] | None, tile: Sequence[int] | None) -> None:
     if grid is not None and tile is not None:
         raise ValueError(
-            f"got both grid={tuple(grid)} and tile={tuple(tile)}; pass grid for the number of "
+            f"got both grid={shown(grid)} and tile={shown(tile)}; pass grid for the number of "
             "tiles or tile for their size, not both"
         )
     for name, pair in (("grid", grid), ("tile", tile)):
         if pair is not None and (len(pair) != 2 or any(known(size < 1) for size in pair)):
-            raise ValueError(_not_a_pair(name, tuple(pair)))
+            raise ValueError(_not_a_pair(name, shown(pair)))
 
 
 def _too_fine(shape: Sequence[int], grid: Sequence[int]) -> str:
+    height, width = shown(shape[-2:])
     fix = "pass a coarser grid"
-    if len(shape) > 2 and known(shape[-1] <= MAX_CHANNELS):
-        fix = f'if the shape {tuple(shape)} is channels-last, pass as_frames(data, layout="HWC")'
+    if len(shape) > 2 and width <= MAX_CHANNELS:
+        fix = f'if the shape {shown(shape)} is channels-last, pass as_frames(data, layout="HWC")'
     return (
-        f"grid {tuple(grid)} is finer than frames of {shape[-2]} rows and {shape[-1]} columns: "
+        f"grid {shown(grid)} is finer than frames of {height} rows and {width} columns: "
         f"each tile needs a pixel; {fix}"
     )
 
@@ -80,12 +85,14 @@ def resolve(
     check_frames(shape, dtype)
     check_pairs(grid, tile)
     *batch, height, width = shape
+    # A bad symbolic size must not break tracing: the op itself refuses it when it runs.
     if tile is not None:
+        tile = [_larger(size, 1) for size in tile]
         rows, cols = ceil_div(height, tile[0]), ceil_div(width, tile[1])
-        height = rows * torch.sym_min(tile[0], height)
-        width = cols * torch.sym_min(tile[1], width)
+        height = rows * _smaller(tile[0], height)
+        width = cols * _smaller(tile[1], width)
     else:
-        rows, cols = DEFAULT_GRID if grid is None else grid
+        rows, cols = DEFAULT_GRID if grid is None else (_larger(size, 1) for size in grid)
         if known(rows > height) or known(cols > width):
             raise ValueError(_too_fine(shape, (rows, cols)))
     if known(rows * cols > MAX_TILES):

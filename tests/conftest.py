@@ -1,0 +1,57 @@
+import os
+from pathlib import Path
+
+import backends
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail, instead of skipping, without a CUDA GPU"
+    )
+
+
+def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available():
+        for item in items:
+            if "triton" in str(getattr(item, "callspec", None) and item.callspec.id):
+                item.add_marker("cuda")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        if item.config.getoption("--require-gpu"):
+            pytest.fail("--require-gpu was given, but torch finds no CUDA GPU", pytrace=False)
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def shared_data():
+    def find(name):
+        if not (SHARED_DATA / name).exists():
+            pytest.skip(f"needs the sample file {SHARED_DATA / name}")
+        return SHARED_DATA / name
+
+    return find
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=backends.NAMES)
+def backend(request, monkeypatch):
+    yield from backends.activate(request.param, monkeypatch)

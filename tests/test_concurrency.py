@@ -1,0 +1,120 @@
+"""Threads, DataLoader workers, streams and CUDA graphs."""
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from processes import run_python
+
+import torchframes
+
+
+class Frames(torch.utils.data.Dataset):
+    """Frame i holds i. They are large enough for the CPU kernels' threads."""
+
+    transform = torchframes.transforms.TileMeans()
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, i):
+        torch.set_num_threads(2)
+        means = self.transform(torch.from_numpy(np.full((2048, 2048), i, "u1")))
+        return means, torch.cuda.is_initialized()
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_after_the_parent_used_the_op(device, start):
+    code = """
+import sys, torch, torchframes
+from test_concurrency import Frames
+device, start = sys.argv[1:]
+Frames()[0]
+assert torchframes.tile_means(torch.ones(64, 64, device=device)).all()
+options = {"num_workers": 2, "multiprocessing_context": start, "timeout": 200}
+loader = torch.utils.data.DataLoader(Frames(), **options)
+print([(means.unique().item(), used_cuda.item()) for means, used_cuda in loader])
+"""
+    assert run_python(code, device, start).strip() == str([(float(i), False) for i in range(6)])
+
+
+def test_threads_with_a_cold_cache_get_their_own_results(device, tmp_path):
+    code = """
+import sys, threading, torch, torchframes
+from concurrent.futures import ThreadPoolExecutor
+device, barrier = sys.argv[1], threading.Barrier(16)
+sys.setswitchinterval(1e-6)
+
+def work(i):
+    frame = torch.full((1200, 1024), i, dtype=torch.uint8, device=device)
+    stream = None
+    if device == "cuda":
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+    barrier.wait()
+    with torch.cuda.stream(stream):
+        results = [torchframes.tile_means(frame, grid) for grid in [1, 32] * 50]
+        results.append(torchframes.tile_stats(frame).max)
+        return {value for result in results for value in result.unique().tolist()} == {i}
+
+print(sum(ThreadPoolExecutor(16).map(work, range(16))))
+"""
+    caches = {"TRITON_CACHE_DIR": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert run_python(code, device, **caches).strip() == "16"
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("grid", [1, 32])
+def test_each_result_follows_its_frame_on_a_busy_stream(grid):
+    frame = torch.zeros(2048, 2048, dtype=torch.int16, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torchframes.tile_means(frame, grid)
+        torch.cuda._sleep(50_000_000)
+        results = [torchframes.tile_means(frame.fill_(i), grid) for i in range(1000)]
+        means = torch.stack(results).cpu()
+    assert torch.equal(means, torch.arange(1000.0)[:, None, None].expand_as(means))
+
+
+@pytest.mark.cuda
+def test_a_kernel_waits_for_ours_before_it():
+    """Our kernels start early, so one that reads another's result must wait for it."""
+    stacks = [torch.full((64, 1024, 1024), i, dtype=torch.uint8, device="cuda") for i in (1, 2)]
+    means, results = torch.zeros(64, 32, 32, device="cuda"), torch.zeros(200, 64, 1, 1).cuda()
+    for i, result in enumerate(results):
+        torchframes.tile_means(stacks[i % 2], out=means)
+        torchframes.tile_means(means, 1, out=result)
+    assert results.flatten(1).tolist() == [[1] * 64, [2] * 64] * 100
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("warm", [False, True])
+def test_capture_in_a_cuda_graph(warm):
+    frames = torch.zeros(2, 600 + warm, 640, dtype=torch.uint8, device="cuda")
+    source = torch.zeros_like(frames)
+
+    def call():
+        frames.copy_(source)
+        return torchframes.tile_means(frames, 4), torchframes.tile_stats(frames, 1)
+
+    if warm:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        means, stats = call()
+    for seed in range(3):
+        fresh = oracle.random_frames(frames.shape, seed=seed)
+        source.copy_(fresh)
+        graph.replay()
+        oracle.assert_means(means.cpu(), oracle.tile_stats(fresh, 4)[0], fresh)
+        on_host = torchframes.Stats(*(result.cpu() for result in stats))
+        oracle.assert_stats(on_host, oracle.tile_stats(fresh, 1), fresh)
+
+
+@pytest.mark.cuda
+def test_frames_on_a_gpu_that_is_not_current():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    for index in 0, 1, 1, 0:
+        frame = torch.full((64, 64), index + 5, device=f"cuda:{index}")
+        assert torchframes.tile_means(frame, 1).item() == index + 5
