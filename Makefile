@@ -1,0 +1,42 @@
+# Each target makes .venv and installs what it needs with pip.
+# PYTHON=/path/to/python uses that interpreter instead, and INSTALL=no leaves it as it is.
+PYTHON ?= .venv/bin/python
+INSTALL ?= yes
+PYTEST_ARGS ?=
+RUN = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+
+.PHONY: demo test test-gpu sanitize lint bench
+
+demo: install-plot
+	$(RUN) examples/heat_map.py
+
+test: install-test
+	$(RUN) -m pytest -n auto --maxprocesses 16 $(PYTEST_ARGS)
+
+test-gpu: install-test
+	$(RUN) -m pytest -n auto --maxprocesses 16 --require-gpu $(PYTEST_ARGS)
+
+# Without the caching allocator each tensor is an allocation of its own, of its exact size.
+sanitize: install-test
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 32 \
+		--report-api-errors no $(PYTHON) -m pytest --require-gpu \
+		tests/test_tile_layouts.py -k "odd and triton" $(PYTEST_ARGS)
+
+lint: install-lint
+	$(RUN) -m ruff check
+	$(RUN) -m ruff format --check
+	$(RUN) -m mypy
+	$(RUN) -c "from importlinter.cli import lint_imports_command as main; main()"
+
+bench: install-bench
+	$(RUN) -m benchmarks
+
+install-%: $(filter .venv/bin/python,$(PYTHON))
+ifeq ($(INSTALL),yes)
+	$(PYTHON) -m pip install --disable-pip-version-check --quiet --editable ".[$*]"
+endif
+	@:
+
+.PRECIOUS: .venv/bin/python
+.venv/bin/python:
+	python3 -m venv .venv

@@ -1,0 +1,1 @@
+"""Speed against the memory ceiling and other libraries. Run `python -m benchmarks`."""

@@ -1,0 +1,47 @@
+"""Clocks. Contenders take turns, so that a change in the machine's load falls on all of them."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Work = Callable[[], object]
+Clock = Callable[[Work], float]
+
+ROUNDS = 15
+ROUND_SECONDS = 0.02
+
+
+def host_clock(work: Work) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def gpu_clock(work: Work) -> float:
+    """A first, untimed run keeps the GPU busy while the timed one is queued."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    work()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
+
+
+def race(contenders: Mapping[str, Work], clock: Clock) -> dict[str, list[float]]:
+    """The lower quartile, median and upper quartile of each contender's seconds."""
+    for work in contenders.values():
+        work()
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, work in contenders.items():
+            end = time.perf_counter() + ROUND_SECONDS
+            samples[name].append(clock(work))
+            while time.perf_counter() < end:
+                samples[name].append(clock(work))
+    return {
+        name: [float(f"{seconds:.4g}") for seconds in statistics.quantiles(times)]
+        for name, times in samples.items()
+    }
