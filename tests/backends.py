@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 import torchframes
 from torchframes import cpu_kernels
-from torchframes.ops import registry, tiling
+from torchframes.ops import prepared, registry, tiling
 
 # "triton" plans for an idle GPU and "triton-crowded" for a full one, whatever the input's size.
 # Without a GPU both run in Triton's interpreter.
@@ -25,6 +26,15 @@ def move(tensor, device):
     return moved.set_(storage.untyped_storage(), *place)
 
 
+def _take(results):
+    """The bytes of results, whose memory is spoiled so that reusing it unwritten would show."""
+    flat = [result.view(-1).view(torch.uint8) for result in tree_leaves(results)]
+    taken = [data.cpu().numpy().tobytes() for data in flat]
+    for data in flat:
+        data.fill_(0x55)
+    return taken
+
+
 class Backend:
     def __init__(self, name, device):
         self.name = name
@@ -37,8 +47,11 @@ class Backend:
             pairs = tiling.as_pair("grid", grid), tiling.as_pair("tile", tile)
             return plain(frames, *pairs, mask, *more)
         if self.device == "cuda":  # the first launch of a plan takes another path
-            getattr(torchframes, op)(frames, grid, tile, mask, *more)
-        return getattr(torchframes, op)(frames, grid, tile, mask, *more)
+            first = _take(getattr(torchframes, op)(frames, grid, tile, mask, *more))
+        results = getattr(torchframes, op)(frames, grid, tile, mask, *more)
+        if self.device == "cuda":
+            assert _take(tree_map(torch.clone, results)) == first
+        return results
 
     def means(self, frames, grid=None, tile=None, mask=None):
         return self._run("tile_means", frames, grid, tile, mask).cpu()
@@ -77,9 +90,10 @@ def use_triton(monkeypatch, crowded):
     pretended = real._replace(processors=1 if crowded else 2**30)
     monkeypatch.setattr(tile_plan, "describe_device", lambda device: pretended)
     monkeypatch.setattr(tile_shapes, "CROWD", 1)
-    # A cache of their own keeps these plans from other tests.
+    # Caches of their own keep these plans from other tests.
     fresh = functools.lru_cache(tile_plan._plan.__wrapped__)
     monkeypatch.setattr(tile_plan, "_plan", fresh)
+    monkeypatch.setattr(prepared, "calls", {})
     return device
 
 

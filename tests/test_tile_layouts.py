@@ -90,6 +90,15 @@ def test_many_small_frames(backend, shape, dtype):
     oracle.check(backend, frames, grid=(2, 4), mask=random_frames(shape, torch.bool, seed=1))
 
 
+def test_frames_that_differ_only_in_address(backend):
+    """A remembered plan must not serve another alignment."""
+    storage = random_frames(8 * 32 + 16)
+    flags = random_frames(8 * 32 + 16, torch.bool, seed=1)
+    for offset, mask_offset in (0, 0), (3, 3), (3, 0):
+        frame, mask = storage[offset:][:256].view(8, 32), flags[mask_offset:][:256].view(8, 32)
+        oracle.check(backend, frame, grid=2, mask=mask)
+
+
 @st.composite
 def views(draw, shape, dtype):
     """A random view of `shape` that ends where its storage does, or a little before."""

@@ -117,6 +117,15 @@ def export(example):
     return torch.export.export(Model(), example, dynamic_shapes=shapes)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_decomposed_program(strict):
+    example = inputs()
+    program = torch.export.export(Model(), example, strict=strict)
+    program = program.run_decompositions(torchframes.export.decompositions())
+    assert "torchframes" not in program.graph_module.code
+    check_model(program.module()(*example), *example)
+
+
 def test_an_exported_named_tuple_saves(tmp_path):
     frames, _ = inputs()
     program = torch.export.export(torchframes.transforms.TileStats(2), (frames,))

@@ -81,6 +81,13 @@ def test_bad_arguments_raise_at_construction(arguments, error, message):
         TileStats(**arguments)
 
 
+@pytest.mark.parametrize("copy", [lambda module: module, torch.jit.script])
+def test_the_mask_moves_with_the_module(copy):
+    module = copy(TileMeans(4, mask=PLANES[0] > 100)).to("meta")
+    assert module(PLANES.to("meta")).shape == (3, 4, 4)
+    assert list(module.state_dict()) == ["mask"]
+
+
 def test_repr():
     assert repr(TileMeans()) == "TileMeans(grid=(32, 32))"
     assert repr(TileStats(tile=8, correction=1)) == "TileStats(tile=(8, 8), correction=1)"

@@ -1,6 +1,6 @@
 """The ops as modules, for models and for torchvision's `Compose`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,8 @@ class _Transform(nn.Module):
 class _TileTransform(_Transform):
     grid: list[int] | None
     tile: list[int] | None
-    mask: Tensor | None
+    if TYPE_CHECKING:  # TorchScript would not move a buffer that is declared optional
+        mask: Tensor | None
 
     def __init__(self, grid: Pair = None, tile: Pair = None, mask: Tensor | None = None) -> None:
         super().__init__()

@@ -104,6 +104,10 @@ def describe_device(device: torch.device) -> Device:
     return Device(arch, properties.multi_processor_count)
 
 
+def _bools_as_bytes(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return tensor.view(torch.uint8) if tensor is not None and tensor.dtype is torch.bool else tensor
+
+
 class Launch:
     """A kernel with its grid and every argument but the tensors, ready to run many times.
 
@@ -134,6 +138,7 @@ class Launch:
             self._launch_through_triton(tensors)
 
     def _launch_through_triton(self, tensors: Sequence[torch.Tensor | None]) -> None:
+        tensors = [_bools_as_bytes(tensor) for tensor in tensors]
         given = [tensor for tensor in tensors if tensor is not None]
         with _triton_lock, torch.cuda.device_of(given[0]):
             compiled = self.function[(self.programs,)](*tensors, **self.arguments, **self.options)

@@ -7,6 +7,7 @@ import torch
 
 # Pixels this many elements apart, or fewer, are read as one dense run: RGB, RGBA, YUYV, Bayer.
 MAX_PIXEL_STRIDE = 4
+WIDEST_LOAD = 16  # bytes
 
 
 class Dim(NamedTuple):
@@ -53,6 +54,21 @@ def value_range(dtype: torch.dtype) -> tuple[float, float]:
 def sums_exactly(dtype: torch.dtype) -> bool:
     """Whether sums and sums of squares of this dtype are kept as integers."""
     return not dtype.is_floating_point and dtype.itemsize <= 2
+
+
+Placement = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int, bool]
+
+
+def placement(tensor: torch.Tensor) -> Placement:
+    """All that a plan may know of a tensor.
+
+    The last two are its address within a wide load, and whether its storage is ragged: whether it
+    starts or ends in the middle of one.
+    """
+    storage = tensor.untyped_storage()
+    ragged = (storage.data_ptr() | storage.nbytes()) % WIDEST_LOAD != 0
+    address = tensor.data_ptr() % WIDEST_LOAD
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address, ragged
 
 
 def merge_dims(dims: Iterable[Dim]) -> tuple[Dim, ...]:

@@ -9,8 +9,18 @@ import torch
 
 from . import tiles
 from .launch import Launch, describe_device, fraction
-from .layout import UNIT, Dim, Tiling, ceil_div, describe, sums_exactly, value_range
-from .tile_shapes import WIDEST_LOAD, Cut, Job, Memory, choose_cut
+from .layout import (
+    UNIT,
+    Dim,
+    Placement,
+    Tiling,
+    ceil_div,
+    describe,
+    placement,
+    sums_exactly,
+    value_range,
+)
+from .tile_shapes import Cut, Job, Memory, choose_cut
 
 MAX_SLOTS = 2**31 - 2**10  # pieces in one launch, whose indices are 32-bit
 OUT_STRIDES = [f"out_{name}_stride" for name in ("outer", "inner", "channel", "row", "col")]
@@ -128,11 +138,6 @@ class Plan:
     def __call__(
         self, frames: torch.Tensor, mask: torch.Tensor | None, outs: Sequence[torch.Tensor]
     ) -> None:
-        if frames.dtype is torch.bool:
-            frames = frames.view(torch.uint8)
-            outs = [out.view(torch.uint8) if out.dtype is torch.bool else out for out in outs]
-        if mask is not None:
-            mask = mask.view(torch.uint8)
         unused = NO_OUTS[len(outs) :]
         if self.merge is None:
             self.reduce(frames, mask, None, *outs, *unused)
@@ -144,22 +149,23 @@ class Plan:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    shape: torch.Size,
-    strides: tuple[int, ...],
-    mask_strides: tuple[int, ...] | None,
-    out_strides: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    memory: tuple[int, bool, int | None],
+    frames: Placement,
+    mask: Placement | None,
     tilings: tuple[Tiling, Tiling],
+    out_strides: tuple[int, ...],
     stats: bool,
     correction: int,
 ) -> Plan | None:
     """None if the batch is too much for one launch."""
+    shape, strides, dtype, device, address, ragged = frames
+    mask_strides = mask_address = None
+    if mask is not None:
+        _, mask_strides, _, _, mask_address, mask_ragged = mask
+        mask_address = None if mask_ragged else mask_address
     layout = describe(shape, strides, mask_strides, out_strides)
     rows, cols = tilings[::-1] if layout.transposed else tilings
-    masked = mask_strides is not None
-    job = Job(layout, rows, cols, dtype, Memory(*memory), masked, stats, describe_device(device))
+    memory = Memory(address, ragged, mask_address)
+    job = Job(layout, rows, cols, dtype, memory, mask is not None, stats, describe_device(device))
     cut = choose_cut(job)
     slots = job.tile_count * layout.channels.size * cut.row_parts * cut.col_parts
     if len(layout.batch) > 2 or slots > MAX_SLOTS:
@@ -167,9 +173,16 @@ def _plan(
     return Plan(job, cut, correction)
 
 
-def _is_ragged(tensor: torch.Tensor) -> bool:
-    storage = tensor.untyped_storage()
-    return bool((storage.data_ptr() | storage.nbytes()) % WIDEST_LOAD)
+def find_plan(
+    frames: torch.Tensor,
+    mask: torch.Tensor | None,
+    tilings: tuple[Tiling, Tiling],
+    outs: Sequence[torch.Tensor],
+    correction: int,
+) -> Plan | None:
+    """What `reduce_tiles` runs for tensors placed as these are, if one plan does it all."""
+    places = placement(frames), None if mask is None else placement(mask)
+    return _plan(*places, tilings, outs[0].stride(), len(outs) > 1, correction)
 
 
 def _reduce_in_slices(
@@ -198,15 +211,7 @@ def reduce_tiles(
 
     `mask` has the frames' shape. Nothing may be empty.
     """
-    mask_strides = mask_address = None
-    if mask is not None:
-        mask_strides = mask.stride()
-        mask_address = None if _is_ragged(mask) else mask.data_ptr() % WIDEST_LOAD
-    memory = frames.data_ptr() % WIDEST_LOAD, _is_ragged(frames), mask_address
-    plan = _plan(
-        frames.shape, frames.stride(), mask_strides, outs[0].stride(), frames.dtype, frames.device,
-        memory, tilings, len(outs) > 1, correction,
-    )  # fmt: skip
+    plan = find_plan(frames, mask, tilings, outs, correction)
     if plan is None:
         _reduce_in_slices(frames, mask, tilings, outs, correction)
     else:

@@ -11,9 +11,8 @@ import torch
 
 from . import moments
 from .launch import Device
-from .layout import UNIT, Layout, Tiling, ceil_div
+from .layout import UNIT, WIDEST_LOAD, Layout, Tiling, ceil_div
 
-WIDEST_LOAD = 16  # bytes
 MAX_STEPS = 256  # rows that one lane adds before its narrow sums could overflow
 CROWD = 512  # lanes a processor, from which memory and not latency sets the time
 SCRATCH_SHARE = 128  # a piece reads at least this many times the scratch that it writes

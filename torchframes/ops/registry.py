@@ -36,8 +36,13 @@ def gpu_kernels(name: str) -> ModuleType:
         raise ModuleNotFoundError(message, name="triton") from error
 
 
+def is_exporting() -> bool:
+    # In torch 2.11 the public function is true under torch.compile too.
+    return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
+
+
 def _has_tangent(args: tuple[Any, ...]) -> bool:
-    return forward_ad._current_level >= 0 and any(
+    return any(
         isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None for arg in args
     )
 
@@ -82,9 +87,12 @@ def _define(
     name = _library.define(schema, tags=_TAGS)
     op = getattr(torch.ops.torchframes, name).default
     ends_in_kernel: dict[int, bool] = {}
+    any_requires_grad = torch._C._any_requires_grad
 
     def autograd(keyset: Any, *args: Any) -> Any:
-        if (torch._C._any_requires_grad(*args) and torch.is_grad_enabled()) or _has_tangent(args):
+        if any_requires_grad(*args) and torch.is_grad_enabled():
+            return differentiate(op, keyset, args)
+        if forward_ad._current_level >= 0 and _has_tangent(args):
             return differentiate(op, keyset, args)
         # A second trip through the dispatcher would cost as much as a whole native op.
         keys = keyset.raw_repr()

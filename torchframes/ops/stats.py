@@ -33,10 +33,12 @@ def mean_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+def stats_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    return mean_dtype(dtype), mean_dtype(dtype), dtype, dtype, torch.int64
+
+
 def empty_stats(frames: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
-    real = mean_dtype(frames.dtype)
-    dtypes = real, real, frames.dtype, frames.dtype, torch.int64
-    return tuple(frames.new_empty(shape, dtype=dtype) for dtype in dtypes)
+    return tuple(frames.new_empty(shape, dtype=dtype) for dtype in stats_dtypes(frames.dtype))
 
 
 def _widest_float(tensor: Tensor) -> torch.dtype:

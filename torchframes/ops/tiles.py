@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import cpu_kernels
-from . import checks, registry, stats, tiling
+from ..triton_kernels.layout import placement
+from . import checks, prepared, registry, stats, tiling
 from .batching import batch_first, batch_mask
 from .stats import Stats
 from .tiling import Pair, Tilings, as_pair
@@ -17,8 +18,6 @@ Sizes = Sequence[int] | None
 Grads = Sequence[Tensor | None]
 
 TILE_DIMS = (-3, -1)  # of `tiling.gather`
-
-_resolve_known_sizes = functools.lru_cache(maxsize=1024)(tiling.resolve)
 
 
 def _check(
@@ -30,21 +29,8 @@ def _check(
     return resolved
 
 
-def _check_real(
-    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None
-) -> tuple[Tilings, tuple[int, ...]]:
-    """`_check`, remembered: a camera sends the same sizes every time."""
-    grid = None if grid is None else tuple(grid)
-    tile = None if tile is None else tuple(tile)
-    resolved = _resolve_known_sizes(frames.shape, frames.dtype, grid, tile)
-    if mask is not None:
-        checks.check_mask(mask, frames)
-    return resolved
-
-
 def _check_out(out: Tensor, frames: Tensor, shape: Sequence[int]) -> None:
-    sizes = zip(out.shape, shape, strict=False)
-    if out.dim() != len(shape) or any(checks.known(got != wanted) for got, wanted in sizes):
+    if out.shape != tuple(shape):
         raise ValueError(
             f"out has the shape {checks.shown(out.shape)}, but the result has "
             f"{checks.shown(shape)}; out is never resized"
@@ -58,12 +44,49 @@ def _check_out(out: Tensor, frames: Tensor, shape: Sequence[int]) -> None:
 
 
 def _reduce(
-    frames: Tensor, mask: Tensor | None, tilings: Tilings, outs: Sequence[Tensor], correction: int
+    frames: Tensor, mask: Tensor | None, outs: Sequence[Tensor], tilings: Tilings, correction: int
 ) -> None:
     if frames.numel():
         kernels = registry.gpu_kernels("tile_plan") if frames.is_cuda else cpu_kernels.load("tiles")
         mask = None if mask is None else mask.expand(frames.shape)
         kernels.reduce_tiles(frames, mask, tilings, outs, correction)
+
+
+def _prepare(
+    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, results: int, correction: int
+) -> prepared.Prepared:
+    tilings, shape = _check(frames, grid, tile, mask)
+    checks.check_correction(correction)
+    dtypes = stats.stats_dtypes(frames.dtype)[:results]
+    allocators = [prepared.allocator(shape, dtype, frames.device) for dtype in dtypes]
+    plan = None
+    if frames.is_cuda and frames.numel():
+        mask = None if mask is None else mask.expand(frames.shape)
+        outs = [torch.empty(shape, device="meta")] * results
+        plan = registry.gpu_kernels("tile_plan").find_plan(frames, mask, tilings, outs, correction)
+    run = plan or functools.partial(_reduce, tilings=tilings, correction=correction)
+    return prepared.Prepared(allocators, run)
+
+
+def _compute(
+    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, results: int, correction: int
+) -> list[Tensor]:
+    """The first `results` of `Stats`: one, or all."""
+    pairs = grid is not None and tuple(grid), tile is not None and tuple(tile)
+    key = (
+        "tiles",
+        placement(frames),
+        mask is not None and placement(mask),
+        pairs,
+        results,
+        correction,
+    )
+    allocators, run = prepared.calls.get(key) or prepared.remember(
+        key, _prepare(frames, grid, tile, mask, results, correction)
+    )
+    outs = [allocate() for allocate in allocators]
+    run(frames, mask, outs)
+    return outs
 
 
 def _gather(frames: Tensor, mask: Tensor | None, tilings: Tilings) -> tuple[Tensor, Tensor]:
@@ -92,10 +115,7 @@ def _batch_arguments(
 def _means(
     frames: Tensor, grid: Sizes = None, tile: Sizes = None, mask: Tensor | None = None
 ) -> Tensor:
-    tilings, shape = _check_real(frames, grid, tile, mask)
-    means = frames.new_empty(shape, dtype=stats.mean_dtype(frames.dtype))
-    _reduce(frames, mask, tilings, (means,), 0)
-    return means
+    return _compute(frames, grid, tile, mask, 1, 0)[0]
 
 
 def _plain_means(
@@ -157,11 +177,11 @@ registry.define(
 
 
 def _means_into(frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor) -> None:
-    tilings, shape = _check_real(frames, grid, tile, mask)
+    tilings, shape = _check(frames, grid, tile, mask)
     _check_out(out, frames, shape)
     checks.check_writable("out", out, frames=frames, mask=mask)
     torch.autograd.graph.increment_version(out)
-    _reduce(frames, mask, tilings, (out,), 0)
+    _reduce(frames, mask, (out,), tilings, 0)
 
 
 def _fake_means_into(
@@ -214,11 +234,7 @@ def _stats(
     mask: Tensor | None = None,
     correction: int = 0,
 ) -> tuple[Tensor, ...]:
-    tilings, shape = _check_real(frames, grid, tile, mask)
-    checks.check_correction(correction)
-    results = stats.empty_stats(frames, shape)
-    _reduce(frames, mask, tilings, results, correction)
-    return results
+    return tuple(_compute(frames, grid, tile, mask, len(Stats._fields), correction))
 
 
 def _plain_stats(
@@ -310,10 +326,11 @@ def tile_means(
     grids, tiles = as_pair("grid", grid), as_pair("tile", tile)
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames, mask=mask, out=out)
-        if out is not None and torch.compiler.is_exporting():
+        if out is not None and registry.is_exporting():
             # Export cannot decompose an op that writes to an argument.
-            _fake_means_into(frames, grids, tiles, mask, out)
-            return out.copy_(torch.ops.torchframes.tile_means(frames, grids, tiles, mask))
+            exported = torch.ops.torchframes.tile_means(frames, grids, tiles, mask)
+            _check_out(out, frames, exported.shape)
+            return out.copy_(exported)
     if out is None:
         means: Tensor = torch.ops.torchframes.tile_means(frames, grids, tiles, mask)
         return means

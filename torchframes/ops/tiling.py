@@ -36,6 +36,8 @@ def _is_integer(value: object) -> bool:
 
 
 def _python_pair(name: str, value: Any) -> list[Any]:
+    if type(value) is int:
+        return [value, value]
     is_sequence = isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
     sizes = list(value) if is_sequence else [value, value]
     if not all(_is_integer(size) for size in sizes):

@@ -1,0 +1,46 @@
+"""Remembers what a call worked out, for the next call on frames that lie the same way.
+
+On one frame the checks, the plan and the allocation take longer than the GPU does.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MAX_CALLS = 1024
+
+# What compiled models allocate with, in a third of the time of `torch.empty`. It is private.
+_empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+
+class Prepared(NamedTuple):
+    """A call whose arguments have passed their checks."""
+
+    allocators: list[Callable[[], Tensor]]
+    run: Callable[..., None]
+
+
+calls: dict[Hashable, Prepared] = {}
+
+
+def remember(key: Hashable, call: Prepared) -> Prepared:
+    """`key` must hold everything that the checks and the plan looked at."""
+    if len(calls) >= MAX_CALLS:
+        calls.clear()
+    calls[key] = call
+    return call
+
+
+def allocator(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """Makes contiguous, uninitialised results."""
+    anywhere = functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    if device.type != "cuda" or _empty_on_current_gpu is None:
+        return anywhere
+    quickly, current_device, index = _empty_on_current_gpu, torch._C._cuda_getDevice, device.index
+    arguments = tuple(shape), anywhere(device="meta").stride(), dtype
+    return lambda: quickly(*arguments) if current_device() == index else anywhere()
