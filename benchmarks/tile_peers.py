@@ -51,7 +51,8 @@ def eager_torch(example: Tensor, grid: Grid, stats: bool) -> Peer:
     dims = (-3, -1)
 
     def means(frames: Tensor) -> list[Any]:
-        return [split_cols(split_rows(frames.float())).sum(dims) / area]
+        wide = torch.int32 if frames.dtype == torch.uint8 else torch.float32
+        return [split_cols(split_rows(frames.to(wide))).sum(dims, dtype=wide) / area]
 
     def statistics(frames: Tensor) -> list[Any]:
         blocks = _blocks(frames.float(), grid)
@@ -71,6 +72,8 @@ def _array_peer(arrays: Any, example: Tensor, grid: Grid, stats: bool) -> Peer:
     rows, cols = edges(height, grid[0]), edges(width, grid[1])
     area = arrays.asarray(np.outer(np.diff(rows), np.diff(cols)))
     wide = "float32" if example.is_floating_point() else "uint32"
+    if arrays is np and example.dtype == torch.uint8 and height <= 256 * grid[0]:
+        wide = "uint16"
 
     def sums(values: Any, dtype: str) -> Any:
         """Rows first, which reads memory in order."""

@@ -100,7 +100,10 @@ def use_triton(monkeypatch, crowded):
 def activate(name, monkeypatch):
     triton = name.startswith("triton")
     device = use_triton(monkeypatch, crowded=name != "triton") if triton else "cpu"
-    # This mode fills new tensors with NaN or the largest integer, so unwritten results show.
+    # This mode has `torch.empty` give NaN or the largest integer, so unwritten results show.
+    if device == "cpu":
+        monkeypatch.setattr(prepared, "_guards", None)
+        monkeypatch.setattr(prepared, "calls", {})
     torch._C._set_deterministic_algorithms(True)
     yield Backend(name, device)
     torch._C._set_deterministic_algorithms(False)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 MAX_CALLS = 1024
 
-# What compiled models allocate with, in a third of the time of `torch.empty`. It is private.
-_empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+# Has the functions that compiled models allocate with, in a third of `torch.empty`'s time.
+_guards = getattr(torch._C._dynamo, "guards", None)
 
 
 class Prepared(NamedTuple):
@@ -39,8 +39,11 @@ def allocator(
 ) -> Callable[[], Tensor]:
     """Makes contiguous, uninitialised results."""
     anywhere = functools.partial(torch.empty, shape, dtype=dtype, device=device)
-    if device.type != "cuda" or _empty_on_current_gpu is None:
+    quickly = getattr(_guards, f"_empty_strided_{device.type}", None)
+    if quickly is None:
         return anywhere
-    quickly, current_device, index = _empty_on_current_gpu, torch._C._cuda_getDevice, device.index
     arguments = tuple(shape), anywhere(device="meta").stride(), dtype
+    if device.type == "cpu":
+        return functools.partial(quickly, *arguments)
+    current_device, index = torch._C._cuda_getDevice, device.index
     return lambda: quickly(*arguments) if current_device() == index else anywhere()
