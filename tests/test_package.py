@@ -66,7 +66,8 @@ def test_the_demo(tmp_path):
 def test_the_examples_in_the_docs_run(page, tmp_path):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))
     assert blocks
-    run_python("import os, sys; os.chdir(sys.argv[1])\n" + "".join(blocks), tmp_path)
+    (tmp_path / "page.py").write_text("".join(blocks), encoding="utf-8")
+    run_python("import os, sys; os.chdir(sys.argv[1]); import page", tmp_path)
 
 
 def test_the_docs_show_the_stored_results():
