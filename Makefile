@@ -4,6 +4,8 @@ PYTHON ?= .venv/bin/python
 INSTALL ?= yes
 PYTEST_ARGS ?=
 RUN = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+# Without this pip may replace an installed torch, to suit the latest torchvision.
+KEEP_TORCH = $(shell $(PYTHON) -m pip list --format freeze 2>/dev/null | grep '^torch==')
 
 .PHONY: demo test test-gpu sanitize lint bench
 
@@ -33,10 +35,10 @@ bench: install-bench
 
 install-%: $(filter .venv/bin/python,$(PYTHON))
 ifeq ($(INSTALL),yes)
-	$(PYTHON) -m pip install --disable-pip-version-check --quiet --editable ".[$*]"
+	$(PYTHON) -m pip install --disable-pip-version-check --quiet --editable ".[$*]" $(KEEP_TORCH)
 endif
 	@:
 
 .PRECIOUS: .venv/bin/python
 .venv/bin/python:
-	python3 -m venv .venv
+	python3 -m venv .venv || { rm -rf .venv; exit 1; }

@@ -71,7 +71,7 @@ def test_message_under_compile(name, dynamic):
 
 @pytest.mark.parametrize("grid", [2.5, "32", True, (2, 2.0), (None, 2), torch.tensor(2.0)], ids=str)
 def test_a_grid_that_is_no_integer(grid):
-    with pytest.raises(TypeError, match="grid must be a positive integer or a pair"):
+    with pytest.raises(TypeError, match="grid must be a positive pair of integers"):
         torchframes.tile_means(torch.ones(40, 40), grid)
 
 
@@ -89,6 +89,19 @@ def test_an_array_names_as_frames(function):
 def test_negative_correction(device):
     with pytest.raises(ValueError, match="correction must be 0 or more, got -1"):
         torchframes.tile_stats(torch.ones(32, 32, device=device), correction=-1)
+
+
+@pytest.mark.parametrize("correction", [0.5, None, True, torch.tensor(True)], ids=str)
+def test_a_correction_that_is_no_integer(correction):
+    with pytest.raises(TypeError, match="correction must be an integer"):
+        torchframes.tile_stats(torch.ones(32, 32), correction=correction)
+
+
+@pytest.mark.parametrize("name", ["frames", "mask", "out"])
+def test_sparse_tensors(name):
+    dense = {"frames": torch.ones(32, 32), "mask": torch.ones(32) > 0, "out": torch.ones(32, 32)}
+    with pytest.raises(TypeError, match=f"{name} must be dense"):
+        torchframes.tile_means(**{**dense, name: dense[name].to_sparse()})
 
 
 def test_too_many_tiles():

@@ -103,6 +103,41 @@ def test_gradient_under_compile(device):
     )
 
 
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_forward_mode_under_compile(compiler):
+    frames = random_frames((4, 6), torch.float64)
+
+    def tangents(function, frames):
+        with forward_ad.dual_level():
+            dual = forward_ad.unpack_dual(function(forward_ad.make_dual(frames, frames.flip(0))))
+        return dual.tangent, torch.func.jvp(function, (frames,), (frames.flip(0),))[1]
+
+    compiled = torch.compile(tangents, backend=compiler, fullgraph=True)
+    ours = compiled(lambda x: stacked_stats(x, grid=2) + x[:2, :2], frames)
+    torch.testing.assert_close(ours, tangents(lambda x: reference(x) + x[:2, :2], frames))
+
+
+def test_a_masked_nan_stays_out_of_second_derivatives():
+    frames = random_frames((4, 6), torch.float64)
+    mask = torch.arange(24).view(4, 6) > 0
+
+    def hessian(frames):
+        return torch.autograd.functional.hessian(
+            lambda x: stacked_stats(x, grid=2, mask=mask).square().sum(), frames
+        )
+
+    torch.testing.assert_close(hessian(frames.where(mask, torch.nan)), hessian(frames))
+
+
+def test_means_do_not_keep_the_frames():
+    leaf = torch.ones(4, 4, requires_grad=True)
+    frames = leaf * 1
+    means = torchframes.tile_means(frames, 2)
+    frames.add_(1)
+    means.sum().backward()
+    assert leaf.grad.unique().tolist() == [0.25]
+
+
 def test_out_refuses_gradients():
     frames, out = torch.ones(4, 4), torch.zeros(2, 2)
     with pytest.raises(RuntimeError, match="has no gradient"):

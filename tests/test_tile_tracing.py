@@ -85,6 +85,39 @@ def test_scripted_functions(grid):
     oracle.assert_stats(torch.jit.script(torchframes.tile_stats)(frames, grid), expected, frames)
 
 
+def test_trace_with_a_size_taken_from_the_frames():
+    frames, _ = inputs()
+    with pytest.warns(torch.jit.TracerWarning):
+        traced = torch.jit.trace(lambda x: torchframes.tile_means(x, tile=(1, x.shape[2])), frames)
+    oracle.assert_means(traced(frames), oracle.tile_stats(frames, (20, 1))[0], frames)
+
+
+def test_fx_symbolic_trace():
+    frames, _ = inputs()
+    model = torch.nn.Sequential(torchframes.transforms.TileStats(2))
+    oracle.assert_stats(
+        torch.fx.symbolic_trace(model)(frames), oracle.tile_stats(frames, 2), frames
+    )
+    rows = torch.fx.symbolic_trace(lambda x: torchframes.tile_means(x, (x.shape[1], 1)))
+    oracle.assert_means(rows(frames), oracle.tile_stats(frames, (20, 1))[0], frames)
+
+
+def test_saved_stats_load_with_weights_only(tmp_path):
+    frames, _ = inputs()
+    torch.save(torchframes.tile_stats(frames, 2), tmp_path / "stats")
+    assert b"torchframes\nStats" in (tmp_path / "stats").read_bytes()
+    oracle.assert_stats(torch.load(tmp_path / "stats"), oracle.tile_stats(frames, 2), frames)
+
+
+def test_an_exported_grid_takes_tiles_of_one_pixel():
+    shapes = [[torch.export.Dim.DYNAMIC] * 3]
+    model = torchframes.transforms.TileMeans(4)
+    program = torch.export.export(model, inputs()[:1], dynamic_shapes=shapes)
+    module = program.run_decompositions(torchframes.export.decompositions()).module()
+    frames = random_frames((2, 4, 4))
+    assert torch.equal(module(frames), frames.float())
+
+
 def test_one_compile_serves_every_size(device):
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(Model(), backend=counter, fullgraph=True, dynamic=True)

@@ -33,7 +33,7 @@ def _is_bare_array(value: object) -> bool:
 def _as_tensor(value: Any) -> Tensor:
     if _is_pil_image(value):
         return as_frames(value, layout="HWC")  # (C, H, W) for grey images too, as in torchvision
-    return value if isinstance(value, Tensor) and _is_bare_array(value) else as_frames(value)
+    return value if isinstance(value, Tensor) else as_frames(value)
 
 
 def map_frames(function: Callable[[Tensor], Any], sample: Any) -> Any:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from ._samples import map_frames
 from .ops import checks, tiles, tiling
@@ -18,7 +19,7 @@ class _Transform(nn.Module):
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         call = super().__call__
-        if named or (len(inputs) == 1 and type(inputs[0]) is Tensor):
+        if named or (len(inputs) == 1 and isinstance(inputs[0], (Tensor, Proxy))):
             return call(*inputs, **named)
         return map_frames(call, inputs[0] if len(inputs) == 1 else inputs)
 
@@ -58,8 +59,8 @@ class TileStats(_TileTransform):
         self, grid: Pair = None, tile: Pair = None, mask: Tensor | None = None, correction: int = 0
     ) -> None:
         super().__init__(grid, tile, mask)
-        checks.check_correction(correction)
-        self.correction = correction
+        self.correction: int = checks.as_integer("correction", correction)
+        checks.check_correction(self.correction)
 
     def forward(self, frames: Tensor) -> Stats:
         return tiles.tile_stats(frames, self.grid, self.tile, self.mask, self.correction)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 FRAME_DTYPES = (
     torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32,
@@ -30,9 +31,28 @@ def shown(sizes: Iterable[int]) -> tuple[int, ...]:
 
 def check_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
-        if not isinstance(value, Tensor) and (value is not None or name == "frames"):
+        if not isinstance(value, (Tensor, Proxy)) and (value is not None or name == "frames"):
             fix = "as_frames(data)" if name == "frames" else f"torch.as_tensor({name})"
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}; pass {fix}")
+
+
+def is_integer(value: object) -> bool:
+    if isinstance(value, Tensor):  # a size, while tracing
+        return value.dim() == 0 and value.dtype in (torch.int32, torch.int64)
+    is_index = isinstance(value, (int, Proxy)) or hasattr(value, "__index__")
+    return is_index and not isinstance(value, (bool, np.bool_))
+
+
+def as_integer(name: str, value: Any) -> Any:
+    """A Python integer, unless it stands for one in a graph."""
+    if not is_integer(value):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return value if isinstance(value, (int, torch.SymInt, Proxy)) else int(value)
+
+
+def check_strided(name: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be dense, got {tensor.layout}; pass {name}.to_dense()")
 
 
 def check_frames(shape: Sequence[int], dtype: torch.dtype) -> None:
@@ -72,6 +92,7 @@ def check_mask_shape(mask_shape: Sequence[int], shape: Sequence[int]) -> None:
 def check_mask(mask: Tensor, frames: Tensor) -> None:
     if mask.dtype != torch.bool:
         raise TypeError(f"mask must have the dtype torch.bool, got {mask.dtype}; pass mask != 0")
+    check_strided("mask", mask)
     check_device("mask", mask, frames)
     check_mask_shape(mask.shape, frames.shape)
 

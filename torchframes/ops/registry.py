@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 Function = Callable[..., Any]
 
@@ -42,9 +41,13 @@ def is_exporting() -> bool:
 
 
 def _has_tangent(args: tuple[Any, ...]) -> bool:
-    return any(
-        isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None for arg in args
-    )
+    # Compiled code enters the one dual level without telling `forward_ad`, so ask each tensor.
+    for arg in args:
+        if isinstance(arg, Tensor) and arg.is_floating_point() and arg.layout is torch.strided:
+            _, tangent = torch._unpack_dual(arg, 0)
+            if tangent is not None:
+                return True
+    return False
 
 
 def _below_autograd(op: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
@@ -56,12 +59,16 @@ class _Recorded(torch.autograd.Function):
     """An op whose first argument has a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, op: Any, keyset: Any, backward: Function, *args: Any) -> Any:
+    def forward(
+        ctx: Any, op: Any, keyset: Any, backward: Function, linear: bool, *args: Any
+    ) -> Any:
         results = _below_autograd(op, keyset, args)
         ctx.backward_function = backward
         ctx.others = {i: arg for i, arg in enumerate(args) if not isinstance(arg, Tensor)}
         ctx.arg_count = len(args)
         tensors = [arg if isinstance(arg, Tensor) else None for arg in args]
+        if linear:  # its backward needs no values, so the frames may be changed or freed
+            tensors[0] = args[0].new_empty(()).expand(args[0].shape)
         ctx.save_for_backward(*tensors, *(results if isinstance(results, tuple) else ()))
         ctx.set_materialize_grads(False)
         return results
@@ -73,7 +80,7 @@ class _Recorded(torch.autograd.Function):
         gradient = None
         if any(grad is not None for grad in grads):
             gradient = ctx.backward_function(grads, saved[count:], *args)
-        return None, None, None, gradient, *[None] * (count - 1)
+        return None, None, None, None, gradient, *[None] * (count - 1)
 
 
 def _define(
@@ -90,9 +97,7 @@ def _define(
     any_requires_grad = torch._C._any_requires_grad
 
     def autograd(keyset: Any, *args: Any) -> Any:
-        if any_requires_grad(*args) and torch.is_grad_enabled():
-            return differentiate(op, keyset, args)
-        if forward_ad._current_level >= 0 and _has_tangent(args):
+        if (any_requires_grad(*args) and torch.is_grad_enabled()) or _has_tangent(args):
             return differentiate(op, keyset, args)
         # A second trip through the dispatcher would cost as much as a whole native op.
         keys = keyset.raw_repr()
@@ -118,14 +123,16 @@ def define(
     fake: Function,
     batched: Function,
     backward: Function | None,
+    linear: bool = False,
 ) -> None:
     """Register `torch.ops.torchframes.NAME`.
 
     `compiled` serves CPU and CUDA tensors. `plain` is the same op in torch alone, for other
     devices, export, and forward-mode and `torch.func` differentiation. `batched` is the vmap rule.
     `backward(grads, results, *args)` gives the gradient of the first argument, where a gradient
-    may be None and `results` is empty for an op with one result. An op that writes to an argument
-    has no `backward`, and refuses inputs that need one.
+    may be None and `results` is empty for an op with one result. A `linear` op's gets frames of
+    the right shape only. An op that writes to an argument has no `backward`, and refuses inputs
+    that need one.
     """
 
     def differentiate(op: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
@@ -136,6 +143,6 @@ def define(
             )
         if torch._C._are_functorch_transforms_active() or _has_tangent(args):
             return plain(*args)
-        return _Recorded.apply(op, keyset, backward, *args)
+        return _Recorded.apply(op, keyset, backward, linear, *args)
 
     _define(schema, compiled, plain, fake, batched, differentiate)

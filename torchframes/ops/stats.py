@@ -25,7 +25,9 @@ class Stats(NamedTuple):
     count: Tensor  # type: ignore[assignment]
 
 
-# Saved exported programs refer to the tuple by this name.
+# Pickles, scripted models and exported programs all store the public name.
+Stats.__module__ = "torchframes"
+torch.serialization.add_safe_globals([Stats])
 _pytree._register_namedtuple(Stats, serialized_type_name="torchframes.Stats")
 
 
@@ -109,7 +111,8 @@ def stats_gradient(
         # A result that the loss does not use must not send it NaN.
         still = (std == 0) | (count == 0) | ((std_grad == 0) & ~std.isfinite())
         divisor = torch.where(still, 1, std * (count - correction).clamp(min=0))
-        deviations = torch.where(spread(still), 0, frames - spread(mean))
+        unused = spread(still) if mask is None else spread(still) | ~mask
+        deviations = torch.where(unused, 0, frames - spread(mean))
         gradient = gradient + spread(std_grad / divisor) * deviations
     for extreme, grad in ((low, low_grad), (high, high_grad)):
         if grad is not None:

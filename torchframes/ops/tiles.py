@@ -23,6 +23,7 @@ TILE_DIMS = (-3, -1)  # of `tiling.gather`
 def _check(
     frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None
 ) -> tuple[Tilings, tuple[int, ...]]:
+    checks.check_strided("frames", frames)
     resolved = tiling.resolve(frames.shape, frames.dtype, grid, tile)
     if mask is not None:
         checks.check_mask(mask, frames)
@@ -30,6 +31,7 @@ def _check(
 
 
 def _check_out(out: Tensor, frames: Tensor, shape: Sequence[int]) -> None:
+    checks.check_strided("out", out)
     if out.shape != tuple(shape):
         raise ValueError(
             f"out has the shape {checks.shown(out.shape)}, but the result has "
@@ -170,6 +172,7 @@ registry.define(
     fake=_fake_means,
     batched=_batched_means,
     backward=_means_backward,
+    linear=True,
 )
 
 
@@ -352,7 +355,8 @@ def tile_stats(
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames, mask=mask)
-    mean, std, low, high, count = torch.ops.torchframes.tile_stats(
+        correction = checks.as_integer("correction", correction)
+    results = torch.ops.torchframes.tile_stats(
         frames, as_pair("grid", grid), as_pair("tile", tile), mask, correction
     )
-    return Stats(mean, std, low, high, count)
+    return Stats(results[0], results[1], results[2], results[3], results[4])

@@ -1,14 +1,14 @@
 """From `grid` and `tile` arguments to tiles, and between pixels and tiles in plain torch."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..triton_kernels.layout import Tiling, ceil_div
-from .checks import check_frames, known, shown
+from .checks import as_integer, check_frames, is_integer, known, shown
 
 Pair = int | tuple[int, int] | list[int] | None
 Tilings = tuple[Tiling, Tiling]
@@ -24,25 +24,19 @@ _smaller: Callable[..., int] = torch.sym_min  # type: ignore[assignment]
 
 def _not_a_pair(name: str, value: object) -> str:
     return (
-        f"{name} must be a positive integer or a pair of them, (rows, columns), "
-        f"such as {name}=(8, 16); got {value!r}"
+        f"{name} must be a positive pair of integers, (rows, columns), such as {name}=(8, 16); "
+        f"got {value!r}"
     )
 
 
-def _is_integer(value: object) -> bool:
-    if isinstance(value, Tensor):  # a size, while tracing
-        return value.dim() == 0 and not value.is_floating_point()
-    return not isinstance(value, bool) and (isinstance(value, int) or hasattr(value, "__index__"))
-
-
-def _python_pair(name: str, value: Any) -> list[Any]:
+def _python_pair(name: str, value: Any) -> list[int]:
     if type(value) is int:
         return [value, value]
-    is_sequence = isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
-    sizes = list(value) if is_sequence else [value, value]
-    if not all(_is_integer(size) for size in sizes):
+    has_items = isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0
+    sizes = list(value) if has_items or isinstance(value, (tuple, list)) else [value, value]
+    if not all(is_integer(size) for size in sizes):
         raise TypeError(_not_a_pair(name, value))
-    return [n if isinstance(n, (int, torch.SymInt, Tensor)) else operator.index(n) for n in sizes]
+    return [as_integer(name, size) for size in sizes]
 
 
 def as_pair(name: str, value: Pair) -> list[int] | None:
@@ -121,7 +115,8 @@ def gather(pixels: Tensor, tilings: Tilings) -> tuple[Tensor, Tensor]:
     for dim, tiling in zip((-2, -1), tilings, strict=True):
         size = pixels.shape[dim]
         edges = _edges(tiling, size, pixels.device)
-        index = edges[:-1, None] + torch.arange(tiling.largest, device=pixels.device)
+        # At least 2, or export would tell tiles of one pixel from all others.
+        index = edges[:-1, None] + torch.arange(_larger(tiling.largest, 2), device=pixels.device)
         inside.append(index < edges[1:, None])
         index = index.clamp(max=size - 1)
         pixels = pixels[..., index, :] if dim == -2 else pixels[..., index]
