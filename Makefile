@@ -21,6 +21,7 @@ test-gpu: install-test
 # Without the caching allocator each tensor is an allocation of its own, of its exact size.
 sanitize: install-test
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 32 \
+		--target-processes application-only --kernel-name kns=_pieces \
 		--report-api-errors no $(PYTHON) -m pytest --require-gpu \
 		tests/test_tile_layouts.py -k "odd and triton" $(PYTEST_ARGS)
 

@@ -15,6 +15,7 @@ from .layout import UNIT, WIDEST_LOAD, Layout, Tiling, ceil_div
 
 MAX_STEPS = 256  # rows that one lane adds before its narrow sums could overflow
 CROWD = 512  # lanes a processor, from which memory and not latency sets the time
+SMALL_PIXELS = 2**26
 SCRATCH_SHARE = 128  # a piece reads at least this many times the scratch that it writes
 
 ALL_LANES = (1, 2, 4, 8, 16, 32)
@@ -174,13 +175,15 @@ def _choose_shape(job: Job) -> Shape:
         unroll, registers = 4, None
     elif lanes > ALL_LANES[-1]:
         unroll, registers = 4, 64
-    elif not crowded or (row_lanes == 1 and 8 < height <= 16):
+    elif not crowded or (-ceil_div(height, row_lanes) % 16 < 8 and layout.channels.size == 1):
         unroll, registers = 16, 96
     else:
         unroll, registers = 8, 64
     if registers and layout.channels.size > 1:
         registers += 16
-    guarded = vector > 1 and (job.memory.ragged or drifts or not crowded)
+    # A guard that is not needed costs little, and saves small inputs a second kernel.
+    small = job.frame_count * layout.rows.size * layout.cols.size < SMALL_PIXELS
+    guarded = vector > 1 and (job.memory.ragged or drifts or (small and not crowded))
     return Shape(vector, lanes, row_lanes, unroll, registers, guarded, _packs(job, vector), drifts)
 
 

@@ -98,14 +98,23 @@ class Kernel(Generic[Variant, Arguments]):
         self._function = function
         self._compiled: dict[Variant, Callable[..., None]] = {}
 
-    def __call__(self, variant: Variant, *args: Arguments.args, **_: Arguments.kwargs) -> None:
-        compiled = self._compiled.get(variant)
-        if compiled is None:
+    def bind(self, variant: Variant) -> Callable[Arguments, None]:
+        """The kernel for one variant, which is looked up or compiled at its first call only."""
+        compiled = None
+
+        def call(*args: Arguments.args, **_: Arguments.kwargs) -> None:
+            nonlocal compiled
+            compiled = compiled or self._find(variant, *args)
+            compiled(variant, *args)
+
+        return call
+
+    def _find(self, variant: Variant, *args: object) -> Callable[..., None]:
+        if variant not in self._compiled:
             with compile_lock:
                 if variant not in self._compiled:
                     self._compiled[variant] = self._compile(variant, *args)
-                compiled = self._compiled[variant]
-        compiled(variant, *args)
+        return self._compiled[variant]
 
     def _compile(self, variant: Variant, *args: object) -> Callable[..., None]:
         # Numba names cache files after the function. It would not notice an edit in another file,

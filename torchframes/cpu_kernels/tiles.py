@@ -4,7 +4,7 @@ Each unit of work is walked in strips. A strip's rows are added into sums for ea
 columns are then cut into pieces. Pieces of a large tile are merged at the end, in a fixed order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -216,6 +216,41 @@ def _reduce_units(
             frame_start, mask_start, out_start = _frame_offsets(walk.batch, frame)
 
 
+def find_plan(
+    frames: torch.Tensor,
+    mask: torch.Tensor | None,
+    tilings: tuple[Tiling, Tiling],
+    outs: Sequence[torch.Tensor],
+    correction: int,
+) -> Callable[[torch.Tensor, torch.Tensor | None, Sequence[torch.Tensor]], None]:
+    """What `reduce_tiles` runs, for any frames, mask and outputs with the strides of these."""
+    how, walk, units, scratch_bytes, partial_bytes = plan_tiles(
+        frames.dtype,
+        frames.shape,
+        frames.stride(),
+        None if mask is None else mask.stride(),
+        outs[0].stride(),
+        tilings,
+        len(outs) > 1,
+    )
+    reduce_units, elements = _reduce_units.bind(how), frames.numel()
+
+    def run(frames: torch.Tensor, mask: torch.Tensor | None, outs: Sequence[torch.Tensor]) -> None:
+        partials = np.zeros(partial_bytes, np.uint8) if partial_bytes else _NO_BYTES
+
+        def reduce_share(start: int, stop: int) -> None:
+            inputs = frames.data_ptr(), 0 if mask is None else mask.data_ptr()
+            outputs = Outputs(*[out.data_ptr() for out in outs])
+            scratch = np.empty(scratch_bytes, np.uint8)
+            reduce_units(walk, *inputs, outputs, correction, partials, scratch, start, stop)
+
+        run_shared(reduce_share, units, elements)
+        if partial_bytes:
+            reduce_share(units, units)
+
+    return run
+
+
 def reduce_tiles(
     frames: torch.Tensor,
     mask: torch.Tensor | None,
@@ -227,23 +262,4 @@ def reduce_tiles(
 
     The frames are not empty, and `mask` is expanded to their shape. Nothing is checked here.
     """
-    how, walk, units, scratch_bytes, partial_bytes = plan_tiles(
-        frames.dtype,
-        frames.shape,
-        frames.stride(),
-        None if mask is None else mask.stride(),
-        outs[0].stride(),
-        tilings,
-        len(outs) > 1,
-    )
-    partials = np.zeros(partial_bytes, np.uint8) if partial_bytes else _NO_BYTES
-
-    def reduce_share(start: int, stop: int) -> None:
-        inputs = frames.data_ptr(), 0 if mask is None else mask.data_ptr()
-        outputs = Outputs(*[out.data_ptr() for out in outs])
-        scratch = np.empty(scratch_bytes, np.uint8)
-        _reduce_units(how, walk, *inputs, outputs, correction, partials, scratch, start, stop)
-
-    run_shared(reduce_share, units, frames.numel())
-    if partial_bytes:
-        reduce_share(units, units)
+    find_plan(frames, mask, tilings, outs, correction)(frames, mask, outs)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -45,13 +46,16 @@ def _check_out(out: Tensor, frames: Tensor, shape: Sequence[int]) -> None:
     checks.check_device("out", out, frames)
 
 
+def _kernels(frames: Tensor) -> ModuleType:
+    return registry.gpu_kernels("tile_plan") if frames.is_cuda else cpu_kernels.load("tiles")
+
+
 def _reduce(
     frames: Tensor, mask: Tensor | None, outs: Sequence[Tensor], tilings: Tilings, correction: int
 ) -> None:
     if frames.numel():
-        kernels = registry.gpu_kernels("tile_plan") if frames.is_cuda else cpu_kernels.load("tiles")
         mask = None if mask is None else mask.expand(frames.shape)
-        kernels.reduce_tiles(frames, mask, tilings, outs, correction)
+        _kernels(frames).reduce_tiles(frames, mask, tilings, outs, correction)
 
 
 def _prepare(
@@ -62,10 +66,10 @@ def _prepare(
     dtypes = stats.stats_dtypes(frames.dtype)[:results]
     allocators = [prepared.allocator(shape, dtype, frames.device) for dtype in dtypes]
     plan = None
-    if frames.is_cuda and frames.numel():
+    if frames.numel():
         mask = None if mask is None else mask.expand(frames.shape)
         outs = [torch.empty(shape, device="meta")] * results
-        plan = registry.gpu_kernels("tile_plan").find_plan(frames, mask, tilings, outs, correction)
+        plan = _kernels(frames).find_plan(frames, mask, tilings, outs, correction)
     run = plan or functools.partial(_reduce, tilings=tilings, correction=correction)
     return prepared.Prepared(allocators, run)
 
