@@ -165,6 +165,8 @@ def _choose_shape(job: Job) -> Shape:
     elif lanes <= 4 and height > MAX_STEPS:
         row_lanes = 32
 
+    small = job.frame_count * layout.rows.size * layout.cols.size < SMALL_PIXELS
+    fills_16_steps = -ceil_div(height, row_lanes) % 16 < 8
     # Light loops keep more loads in flight. Heavy ones need the registers, and more threads.
     registers: int | None
     if lanes * row_lanes > 512:
@@ -175,14 +177,13 @@ def _choose_shape(job: Job) -> Shape:
         unroll, registers = 4, None
     elif lanes > ALL_LANES[-1]:
         unroll, registers = 4, 64
-    elif not crowded or (-ceil_div(height, row_lanes) % 16 < 8 and layout.channels.size == 1):
+    elif not crowded or (fills_16_steps and not small and layout.channels.size == 1):
         unroll, registers = 16, 96
     else:
         unroll, registers = 8, 64
     if registers and layout.channels.size > 1:
         registers += 16
     # A guard that is not needed costs little, and saves small inputs a second kernel.
-    small = job.frame_count * layout.rows.size * layout.cols.size < SMALL_PIXELS
     guarded = vector > 1 and (job.memory.ragged or drifts or (small and not crowded))
     return Shape(vector, lanes, row_lanes, unroll, registers, guarded, _packs(job, vector), drifts)
 
