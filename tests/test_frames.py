@@ -11,73 +11,26 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from arrays import (
+    COLOUR,
+    FLAT,
+    GRAY,
+    UNVIEWABLE,
+    VIEWABLE,
+    assert_same,
+    encode,
+    is_view,
+    noise,
+    read_only,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchframes import _interop
 from torchframes.frames import as_frames
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::FutureWarning")
 
 NUMPY_DTYPES = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8", "c16"]
-
-
-def noise(shape, dtype="u1"):
-    rng = np.random.default_rng(0)
-    dtype = np.dtype(dtype)
-    if dtype.kind in "iu":
-        native = dtype.newbyteorder("=")
-        return rng.integers(np.iinfo(native).min, np.iinfo(native).max, shape, native).astype(dtype)
-    values = rng.normal(size=shape)
-    if dtype.kind == "c":
-        values = values + 1j * rng.normal(size=shape)
-    return values > 0 if dtype.kind == "b" else values.astype(dtype)
-
-
-def assert_same(frames, expected):
-    assert type(frames) is torch.Tensor
-    native = np.asarray(expected).astype(expected.dtype.newbyteorder("="))
-    np.testing.assert_array_equal(frames.cpu().numpy(), native, strict=True)
-
-
-def is_view(frames, source):
-    return np.shares_memory(frames.numpy(), source)
-
-
-def misaligned(values):
-    memory = np.zeros(values.nbytes + 1, np.uint8)[1:].view(values.dtype).reshape(values.shape)
-    memory[...] = values
-    return memory
-
-
-def packed_field(values):
-    records = np.zeros(values.shape, [("value", values.dtype), ("flag", "u1")])
-    records["value"] = values
-    return records["value"]
-
-
-def read_only(values):
-    values.flags.writeable = False
-    return values
-
-
-VIEWABLE = {
-    "contiguous": lambda a: a,
-    "cropped": lambda a: a[1:, 1:4, 2:],
-    "stepped": lambda a: a[:, ::2, ::3],
-    "transposed": lambda a: a.transpose(0, 2, 1),
-    "broadcast": lambda a: np.broadcast_to(a[0], (4, *a.shape[1:])),
-    "read-only": read_only,
-    "one frame, reversed": lambda a: a[:1][::-1],
-}
-UNVIEWABLE = {
-    "mirrored": lambda a: a[..., ::-1],
-    "flipped crop": lambda a: a[::-1, 4:0:-2, 1:],
-    "big-endian": lambda a: a.astype(a.dtype.newbyteorder(">")),
-    "big-endian, flipped": lambda a: a.astype(a.dtype.newbyteorder(">"))[:, ::-1],
-    "misaligned": misaligned,
-    "odd strides": packed_field,
-}
 
 
 class TestTensors:
@@ -333,24 +286,6 @@ class TestFlatData:
         assert mask.view(torch.uint8).tolist() == [[[0, 1]]]
 
 
-def encode(luma, pixel_format, pitch=None):
-    """Frames written row by row as the format lays them out, with 128 as all the chroma."""
-    content = b""
-    for frame in luma:
-        pairs_down, pairs_across = -(-frame.shape[0] // 2), -(-frame.shape[1] // 2)
-        rows = [row.tobytes() for row in frame]
-        if pixel_format in ("yuyv", "uyvy"):
-            order = 1 if pixel_format == "yuyv" else -1
-            rows = [row.ljust(2 * pairs_across, b"\0") for row in rows]
-            rows = [b"".join(bytes([value, 128])[::order] for value in row) for row in rows]
-        if pixel_format in ("nv12", "p010"):
-            rows += [b"\x80" * 2 * pairs_across * frame.itemsize] * pairs_down
-        content += b"".join(row.ljust(pitch or 0, b"\xff") for row in rows)
-        if pixel_format == "i420":
-            content += (b"\x80" * pairs_across).ljust((pitch or 0) // 2, b"\xff") * 2 * pairs_down
-    return content
-
-
 class TestPixelFormats:
     @pytest.mark.parametrize("pitch", [None, 32])
     @pytest.mark.parametrize("shape", [(4, 6), (5, 7), (1, 1)])
@@ -398,9 +333,6 @@ class TestPixelFormats:
         stored = mapped.reshape(9, 288, 320)
         assert_same(frames, np.stack([cv2.cvtColor(f, cv2.COLOR_YUV2GRAY_I420) for f in stored]))
         assert is_view(frames, mapped)
-
-
-GRAY, COLOUR, FLAT = noise((6, 8)), noise((6, 6, 3)), bytes(48)
 
 
 @pytest.mark.parametrize(
@@ -456,183 +388,3 @@ GRAY, COLOUR, FLAT = noise((6, 8)), noise((6, 6, 3)), bytes(48)
 def test_bad_arguments(data, options, error, message):
     with pytest.raises(error, match=message):
         as_frames(data, **options)
-
-
-class DLPackOnly:
-    def __init__(self, source):
-        self.source = source
-
-    def __dlpack__(self, **options):
-        return self.source.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.source.__dlpack_device__()
-
-
-class CudaArray:
-    def __init__(self, source, interface, **changes):
-        self.source = source
-        self.__cuda_array_interface__ = {**interface, **changes}
-
-
-class TestDLPack:
-    def test_view(self):
-        source = noise((4, 6), "u2")[:, 1::2]
-        assert_same(as_frames(DLPackOnly(source)), source)
-        assert is_view(as_frames(DLPackOnly(source)), source)
-
-    def test_flipped(self):
-        source = noise((4, 6), "u2")[::-1]
-        assert_same(as_frames(DLPackOnly(source)), source)
-
-    def test_bfloat16_even_beside_a_cuda_array_interface(self):
-        source = torch.ones(2, 3, dtype=torch.bfloat16)
-        wrapper = DLPackOnly(source)
-        wrapper.__cuda_array_interface__ = {"typestr": "<V2"}
-        frames = as_frames(wrapper)
-        assert (frames.dtype, frames.data_ptr()) == (torch.bfloat16, source.data_ptr())
-
-    def test_flipped_on_a_device_is_refused(self):
-        wrapper = DLPackOnly(SimpleNamespace(__dlpack_device__=lambda: (2, 0)))
-        wrapper.strides = (-4, 1)
-        with pytest.raises(ValueError, match=r"\(-4, 1\).*contiguous copy"):
-            as_frames(wrapper)
-
-
-class TestCudaArrayInterfaceOnHostMemory:
-    """Everything but CUDA itself: host memory and recorded waits stand in for it."""
-
-    @pytest.fixture(autouse=True)
-    def host_memory(self, monkeypatch):
-        def as_tensor(exporter):
-            interface = exporter.__cuda_array_interface__
-            assert interface["data"][1] is False
-            return torch.from_numpy(
-                np.asarray(_interop._Exporter(exporter, "__array_interface__", interface))
-            )
-
-        monkeypatch.setattr(torch, "as_tensor", as_tensor)
-
-    @pytest.mark.parametrize("dtype", ["?", "u1", "u2", "f4", "c8"])
-    @pytest.mark.parametrize("name", [*VIEWABLE, *UNVIEWABLE])
-    def test_any_strides_and_byte_order(self, name, dtype):
-        source = {**VIEWABLE, **UNVIEWABLE}[name](noise((3, 5, 7), dtype))
-        frames = as_frames(CudaArray(source, source.__array_interface__))
-        assert_same(frames, source)
-        assert is_view(frames, source) == is_view(as_frames(source), source)
-
-    def test_owner_lives_exactly_as_long_as_the_view(self):
-        source = noise((4, 5))
-        wrapper = CudaArray(source, source.__array_interface__)
-        owner, frames = weakref.ref(wrapper), as_frames(wrapper)
-        del wrapper
-        assert owner() is not None
-        del frames
-        assert owner() is None
-
-    def test_mask_is_refused(self):
-        with pytest.raises(TypeError, match="mask="):
-            as_frames(CudaArray(GRAY, GRAY.__array_interface__, mask=GRAY))
-
-    @pytest.mark.parametrize(
-        ("current", "producer", "step", "expected_waits"),
-        [
-            (0, None, 1, []),
-            (0, 1, 1, []),
-            (64, 64, -1, []),
-            (64, 1, 1, [(64, 0)]),
-            (0, 2, 1, [(0, 2)]),
-            (0, 64, 1, [(0, 64)]),
-            (0, 64, -1, [(0, 64), (64, 0)]),
-        ],
-    )
-    def test_streams(self, monkeypatch, current, producer, step, expected_waits):
-        waits = []
-
-        def stream(handle, device=None):
-            return SimpleNamespace(
-                cuda_stream=handle,
-                wait_stream=lambda other: waits.append((handle, other.cuda_stream)),
-            )
-
-        monkeypatch.setattr(torch.cuda, "ExternalStream", stream)
-        monkeypatch.setattr(torch.cuda, "default_stream", lambda device: stream(0))
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream(current))
-        as_frames(CudaArray(GRAY, GRAY[::step].__array_interface__, stream=producer))
-        assert waits == expected_waits
-
-
-def uploaded(source):
-    """A CUDA array with the offset, strides, byte order and read-only flag of a NumPy view."""
-    base = source
-    while base.base is not None:
-        base = base.base
-    memory = torch.frombuffer(bytearray(base.tobytes()), dtype=torch.uint8).cuda()
-    address, is_read_only = source.__array_interface__["data"]
-    data = (memory.data_ptr() + address - base.ctypes.data, is_read_only)
-    return CudaArray(memory, source.__array_interface__, data=data)
-
-
-@pytest.mark.cuda
-class TestCuda:
-    @pytest.mark.parametrize("name", [*VIEWABLE, *UNVIEWABLE])
-    def test_any_strides_and_byte_order(self, name):
-        source = {**VIEWABLE, **UNVIEWABLE}[name](noise((3, 5, 7), "u2"))
-        wrapper = uploaded(source)
-        frames = as_frames(wrapper)
-        assert frames.is_cuda
-        assert_same(frames, source)
-        shared = frames.data_ptr() == wrapper.__cuda_array_interface__["data"][0]
-        assert shared == (name in VIEWABLE)
-
-    def test_default_device_causes_no_copy(self):
-        wrapper = uploaded(GRAY)
-        with torch.device("cpu"):
-            assert as_frames(wrapper).data_ptr() == wrapper.source.data_ptr()
-
-    def test_owner_stays_alive(self):
-        wrapper = uploaded(GRAY)
-        owner, frames = weakref.ref(wrapper), as_frames(wrapper)
-        del wrapper
-        gc.collect()
-        assert owner() is not None
-        assert_same(frames, GRAY)
-
-    @pytest.mark.parametrize("legacy", [False, True])
-    def test_waits_for_the_producer(self, legacy):
-        memory = torch.empty(4, 5, device="cuda").fill_(0)  # loads the kernel, which would wait
-        producer = torch.cuda.default_stream() if legacy else torch.cuda.Stream()
-        consumer = torch.cuda.Stream()
-        handle = 1 if legacy else producer.cuda_stream
-        wrapper = CudaArray(memory, memory.__cuda_array_interface__, version=3, stream=handle)
-        torch.cuda.synchronize()
-        with torch.cuda.stream(producer):
-            torch.cuda._sleep(200_000_000)
-            memory.fill_(7)
-        with torch.cuda.stream(consumer):
-            assert as_frames(wrapper).cpu().eq(7).all()
-
-    def test_per_thread_stream(self):
-        wrapper = uploaded(GRAY)
-        wrapper.__cuda_array_interface__["stream"] = 2
-        assert_same(as_frames(wrapper), GRAY)
-
-    def test_cupy(self):
-        cupy = pytest.importorskip("cupy")
-        source = noise((4, 6, 3), "u2")
-        on_device = cupy.asarray(source)
-        for wrapper in (on_device, DLPackOnly(on_device)):
-            frames = as_frames(wrapper, layout="HWC")
-            assert frames.data_ptr() == on_device.data.ptr
-            assert_same(frames, source.transpose(2, 0, 1))
-        assert_same(as_frames(on_device[::-1, :, ::-1]), source[::-1, :, ::-1])
-        assert as_frames(on_device[:0]).is_cuda
-        assert_same(as_frames(on_device[:0]), source[:0])
-
-    @pytest.mark.parametrize("dtype", ["<u2", ">u2"])
-    def test_flat_bytes(self, dtype):
-        luma = noise((2, 5, 7), dtype)
-        flat = torch.frombuffer(bytearray(encode(luma, "p010", 32)), dtype=torch.uint8).cuda()
-        frames = as_frames(flat, shape=(5, 7), pitch=32, pixel_format="p010", dtype=dtype)
-        assert frames.is_cuda
-        assert_same(frames, luma)

@@ -88,8 +88,8 @@ class PackedLaunch(threading.local):
         self._compiled = compiled  # keeps the module loaded
         self._state: tuple[Any, ...] = device, slots, config, _launch_function(), arguments
 
-    def __call__(self, tensors: Sequence[torch.Tensor | None]) -> bool:
-        """Launch on the current stream, or do nothing and return False."""
+    def run(self, tensors: Sequence[torch.Tensor | None]) -> bool:
+        """Launch on the current stream, or do nothing and return False. A None is skipped."""
         device, slots, config, launch, arguments = self._state
         if torch._C._cuda_getDevice() != device:
             return False

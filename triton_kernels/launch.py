@@ -130,11 +130,11 @@ class Launch:
         self.options = {"num_warps": warps}
         if registers and arguments["ARCH"]:
             self.options["maxnreg"] = registers
-        self._packed: driver.PackedLaunch | None = None
+        self.packed: driver.PackedLaunch | None = None
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         """Run on the current stream of the first tensor's device."""
-        if self._packed is None or not self._packed(tensors):
+        if self.packed is None or not self.packed.run(tensors):
             self._launch_through_triton(tensors)
 
     def _launch_through_triton(self, tensors: Sequence[torch.Tensor | None]) -> None:
@@ -142,10 +142,10 @@ class Launch:
         given = [tensor for tensor in tensors if tensor is not None]
         with _triton_lock, torch.cuda.device_of(given[0]):
             compiled = self.function[(self.programs,)](*tensors, **self.arguments, **self.options)
-        if self._packed is None and self.arguments["ARCH"] and driver.can_launch(compiled):
+        if self.packed is None and self.arguments["ARCH"] and driver.can_launch(compiled):
             parameters = self.function.params[len(tensors) :]
             integers = [self.arguments[p.name] for p in parameters if not p.is_constexpr]
             overlaps = self.arguments["ARCH"] >= OVERLAP_ARCH.value
-            self._packed = driver.PackedLaunch(
+            self.packed = driver.PackedLaunch(
                 compiled, given[0].get_device(), self.programs, len(given), integers, overlaps
             )

@@ -138,6 +138,10 @@ class Plan:
     def __call__(
         self, frames: torch.Tensor, mask: torch.Tensor | None, outs: Sequence[torch.Tensor]
     ) -> None:
+        # The usual call, by the shortest way: on one frame each Python call shows in the time.
+        packed = self.reduce.packed
+        if packed is not None and self.merge is None and packed.run((frames, mask, *outs)):
+            return
         unused = NO_OUTS[len(outs) :]
         if self.merge is None:
             self.reduce(frames, mask, None, *outs, *unused)

@@ -11,7 +11,7 @@ import torch
 
 from . import moments
 from .launch import Device
-from .layout import UNIT, WIDEST_LOAD, Layout, Tiling, ceil_div
+from .layout import UNIT, WIDEST_LOAD, Layout, Tiling, ceil_div, sums_exactly
 
 MAX_STEPS = 256  # rows that one lane adds before its narrow sums could overflow
 CROWD = 512  # lanes a processor, from which memory and not latency sets the time
@@ -51,6 +51,10 @@ class Job(NamedTuple):
     def tile_count(self) -> int:
         """Interleaved channels share their tiles."""
         return self.frame_count * self.row_tiling.tiles * self.col_tiling.tiles
+
+    @property
+    def small(self) -> bool:
+        return self.frame_count * self.layout.rows.size * self.layout.cols.size < SMALL_PIXELS
 
     @property
     def fields(self) -> int:
@@ -141,6 +145,28 @@ def _lanes(job: Job, vector: int, menu: tuple[int, ...]) -> int:
     return lanes
 
 
+def _choose_loop(
+    job: Job, lanes: int, row_lanes: int, drifts: bool, crowded: bool
+) -> tuple[int, int | None]:
+    """The rows to unroll, and the registers for a thread.
+
+    Light loops keep more loads in flight. Heavy ones need the registers, and more threads.
+    """
+    steps = ceil_div(job.row_tiling.largest, row_lanes)
+    if lanes * row_lanes > 512:
+        return 1, None
+    if job.stats or job.masked or drifts:
+        return 4, 64 if sums_exactly(job.dtype) else 80
+    if row_lanes == 1 and steps <= 4:
+        return 4, None
+    if lanes > ALL_LANES[-1]:
+        return 4, 64
+    fills_16_rows = -steps % 16 < 8
+    if not crowded or (fills_16_rows and not job.small and job.layout.channels.size == 1):
+        return 16, 96
+    return 8, 64
+
+
 def _choose_shape(job: Job) -> Shape:
     layout, height = job.layout, job.row_tiling.largest
     pitch = layout.rows.frames if height > 1 else 0  # one row takes no step
@@ -148,6 +174,7 @@ def _choose_shape(job: Job) -> Shape:
     crowded = job.tile_count * _lanes(job, vector, ALL_LANES) >= CROWD * job.device.processors
     row_lanes = 1 if crowded and height <= MAX_STEPS else 4
 
+    # Narrower loads are better if they leave fewer lanes idle, or if only they suit the pitch.
     half = vector // 2
     if crowded and vector * job.dtype.itemsize == WIDEST_LOAD and pitch % half == 0:
         idle = _lanes(job, vector, ALL_LANES) >= _lanes(job, half, ALL_LANES)
@@ -165,26 +192,11 @@ def _choose_shape(job: Job) -> Shape:
     elif lanes <= 4 and height > MAX_STEPS:
         row_lanes = 32
 
-    small = job.frame_count * layout.rows.size * layout.cols.size < SMALL_PIXELS
-    fills_16_steps = -ceil_div(height, row_lanes) % 16 < 8
-    # Light loops keep more loads in flight. Heavy ones need the registers, and more threads.
-    registers: int | None
-    if lanes * row_lanes > 512:
-        unroll, registers = 1, None
-    elif job.stats or job.masked or drifts:
-        unroll, registers = 4, 80 if job.dtype.itemsize > 2 or job.dtype.is_floating_point else 64
-    elif row_lanes == 1 and height <= 4:
-        unroll, registers = 4, None
-    elif lanes > ALL_LANES[-1]:
-        unroll, registers = 4, 64
-    elif not crowded or (fills_16_steps and not small and layout.channels.size == 1):
-        unroll, registers = 16, 96
-    else:
-        unroll, registers = 8, 64
+    unroll, registers = _choose_loop(job, lanes, row_lanes, drifts, crowded)
     if registers and layout.channels.size > 1:
         registers += 16
-    # A guard that is not needed costs little, and saves small inputs a second kernel.
-    guarded = vector > 1 and (job.memory.ragged or drifts or (small and not crowded))
+    # A guard that is not needed costs little, and spares small inputs another compile.
+    guarded = vector > 1 and (job.memory.ragged or drifts or (job.small and not crowded))
     return Shape(vector, lanes, row_lanes, unroll, registers, guarded, _packs(job, vector), drifts)
 
 

@@ -50,6 +50,10 @@ def _has_tangent(args: tuple[Any, ...]) -> bool:
     return False
 
 
+def _needs_derivative(args: tuple[Any, ...]) -> bool:
+    return (torch._C._any_requires_grad(*args) and torch.is_grad_enabled()) or _has_tangent(args)
+
+
 def _below_autograd(op: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
@@ -94,10 +98,10 @@ def _define(
     name = _library.define(schema, tags=_TAGS)
     op = getattr(torch.ops.torchframes, name).default
     ends_in_kernel: dict[int, bool] = {}
-    any_requires_grad = torch._C._any_requires_grad
+    writes = op._schema.is_mutable  # otherwise only the first argument can have a derivative
 
     def autograd(keyset: Any, *args: Any) -> Any:
-        if (any_requires_grad(*args) and torch.is_grad_enabled()) or _has_tangent(args):
+        if (writes or args[0].dtype.is_floating_point) and _needs_derivative(args):
             return differentiate(op, keyset, args)
         # A second trip through the dispatcher would cost as much as a whole native op.
         keys = keyset.raw_repr()

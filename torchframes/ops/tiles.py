@@ -90,7 +90,7 @@ def _compute(
     allocators, run = prepared.calls.get(key) or prepared.remember(
         key, _prepare(frames, grid, tile, mask, results, correction)
     )
-    outs = [allocate() for allocate in allocators]
+    outs = [allocators[0]()] if results == 1 else [allocate() for allocate in allocators]
     run(frames, mask, outs)
     return outs
 
