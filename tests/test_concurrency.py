@@ -44,6 +44,9 @@ import sys, threading, torch, torchframes
 from concurrent.futures import ThreadPoolExecutor
 device, barrier = sys.argv[1], threading.Barrier(16)
 sys.setswitchinterval(1e-6)
+if device == "cpu":  # so that the callers share the kernels' own threads too
+    from torchframes.cpu_kernels import threads
+    threads.MIN_SHARE = 2**16
 
 def work(i):
     frame = torch.full((1200, 1024), i, dtype=torch.uint8, device=device)

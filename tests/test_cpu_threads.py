@@ -70,7 +70,8 @@ def set_threads():
     [((2100, 2100), (1, 1)), ((5, 900, 1000), (7, 9)), ((1, 4_400_000), (1, 2))],
     ids=["one tile", "batch", "one row"],
 )
-def test_every_thread_count_gives_the_same_bits(shape, grid, set_threads):
+def test_every_thread_count_gives_the_same_bits(shape, grid, set_threads, monkeypatch):
+    monkeypatch.setattr("torchframes.cpu_kernels.threads.MIN_SHARE", 2**18)
     frames = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     tilings = Tiling(grid[0], shape[-2]), Tiling(grid[1], shape[-1])
     dtypes = [torch.float64] * 4 + [torch.int64]

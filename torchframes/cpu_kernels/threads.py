@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-MIN_SHARE = 2**19  # elements; a smaller share takes less time than waking a thread
+MIN_SHARE = 2**21  # elements; a smaller share takes less time than waking a thread
 
 
 class _Pool:
