@@ -24,7 +24,7 @@ def planned(frames, arch=90, with_stats=False, mask=None, **pair):
     ):
         mask = None if mask is None else mask.expand(frames.shape)
         tile_plan.reduce_tiles(frames, mask, tilings, outs, 0)
-    return [(call[0], call[1:]) for call in found]
+    return [(call, [launch._bools_as_bytes(t) for t in tensors]) for call, *tensors in found]
 
 
 def specialisation(call, tensors):
