@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils import _pytree
 
+from ._interop import is_pil_image
 from .frames import as_frames
 
 
@@ -17,12 +18,8 @@ def _is_instance(value: object, module: str, *names: str) -> bool:
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in names))
 
 
-def _is_pil_image(value: object) -> bool:
-    return _is_instance(value, "PIL.Image", "Image")
-
-
 def _is_marked_as_image(value: object) -> bool:
-    return _is_pil_image(value) or _is_instance(value, "torchvision.tv_tensors", "Image", "Video")
+    return is_pil_image(value) or _is_instance(value, "torchvision.tv_tensors", "Image", "Video")
 
 
 def _is_bare_array(value: object) -> bool:
@@ -31,7 +28,7 @@ def _is_bare_array(value: object) -> bool:
 
 
 def _as_tensor(value: Any) -> Tensor:
-    if _is_pil_image(value):
+    if is_pil_image(value):
         return as_frames(value, layout="HWC")  # (C, H, W) for grey images too, as in torchvision
     return value if isinstance(value, Tensor) else as_frames(value)
 

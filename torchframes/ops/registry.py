@@ -87,38 +87,6 @@ class _Recorded(torch.autograd.Function):
         return None, None, None, None, gradient, *[None] * (count - 1)
 
 
-def _define(
-    schema: str,
-    compiled: Function,
-    plain: Function,
-    fake: Function,
-    batched: Function,
-    differentiate: Function,
-) -> None:
-    name = _library.define(schema, tags=_TAGS)
-    op = getattr(torch.ops.torchframes, name).default
-    ends_in_kernel: dict[int, bool] = {}
-    writes = op._schema.is_mutable  # otherwise only the first argument can have a derivative
-
-    def autograd(keyset: Any, *args: Any) -> Any:
-        if (writes or args[0].dtype.is_floating_point) and _needs_derivative(args):
-            return differentiate(op, keyset, args)
-        # A second trip through the dispatcher would cost as much as a whole native op.
-        keys = keyset.raw_repr()
-        if keys not in ends_in_kernel:
-            below = keyset & torch._C._after_autograd_keyset
-            ends_in_kernel[keys] = below.highestPriorityTypeId() in _KERNEL_KEYS
-        return compiled(*args) if ends_in_kernel[keys] else _below_autograd(op, keyset, args)
-
-    for key in _KERNEL_KEYS:
-        _library.impl(name, compiled, key.name)
-    _library.impl(name, plain, "CompositeExplicitAutograd")
-    _library.impl(name, autograd, "Autograd", with_keyset=True)
-    torch.library.register_fake(op, fake, lib=_library)
-    torch.library.register_vmap(op, batched, lib=_library)
-    plain_forms[op] = plain
-
-
 def define(
     schema: str,
     *,
@@ -138,8 +106,12 @@ def define(
     the right shape only. An op that writes to an argument has no `backward`, and refuses inputs
     that need one.
     """
+    name = _library.define(schema, tags=_TAGS)
+    op = getattr(torch.ops.torchframes, name).default
+    ends_in_kernel: dict[int, bool] = {}
+    writes = op._schema.is_mutable  # otherwise only the first argument can have a derivative
 
-    def differentiate(op: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
+    def differentiate(keyset: Any, args: tuple[Any, ...]) -> Any:
         if backward is None:
             raise RuntimeError(
                 f"{op.name()} writes in place and has no gradient, but an argument needs one; "
@@ -149,4 +121,20 @@ def define(
             return plain(*args)
         return _Recorded.apply(op, keyset, backward, linear, *args)
 
-    _define(schema, compiled, plain, fake, batched, differentiate)
+    def autograd(keyset: Any, *args: Any) -> Any:
+        if (writes or args[0].dtype.is_floating_point) and _needs_derivative(args):
+            return differentiate(keyset, args)
+        # A second trip through the dispatcher would cost as much as a whole native op.
+        keys = keyset.raw_repr()
+        if keys not in ends_in_kernel:
+            below = keyset & torch._C._after_autograd_keyset
+            ends_in_kernel[keys] = below.highestPriorityTypeId() in _KERNEL_KEYS
+        return compiled(*args) if ends_in_kernel[keys] else _below_autograd(op, keyset, args)
+
+    for key in _KERNEL_KEYS:
+        _library.impl(name, compiled, key.name)
+    _library.impl(name, plain, "CompositeExplicitAutograd")
+    _library.impl(name, autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_vmap(op, batched, lib=_library)
+    plain_forms[op] = plain
