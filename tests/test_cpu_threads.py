@@ -24,8 +24,9 @@ from torchframes import cpu_kernels
 from torchframes.triton_kernels.layout import Tiling
 
 def mean_of_frame(value):
-    frame, out = torch.from_numpy(numpy.full((2048, 1024), value, "u1")), torch.empty(1, 1)
-    tilings = Tiling(1, 2048), Tiling(1, 1024)
+    height = 2 * cpu_kernels.load("threads").MIN_SHARE // 1024  # enough for two threads
+    frame, out = torch.from_numpy(numpy.full((height, 1024), value, "u1")), torch.empty(1, 1)
+    tilings = Tiling(1, height), Tiling(1, 1024)
     cpu_kernels.load("tiles").reduce_tiles(frame, None, tilings, [out], 0)
     return out.item()
 
