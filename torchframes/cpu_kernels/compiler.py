@@ -88,6 +88,24 @@ def _sources_digest() -> str:
 _SOURCES = _sources_digest()
 
 
+def _specialised(
+    function: Callable[..., None], variant: Constants, *args: object
+) -> tuple[FunctionType, tuple[Any, ...]]:
+    """A copy of a function with a name for this variant alone, and the types of its arguments."""
+    # Numba names cache files after the function. It would not notice an edit in another file,
+    # and processes that add different variants to one index can swap their code.
+    renamed = FunctionType(function.__code__, function.__globals__)
+    renamed.__qualname__ += "_" + _digest(_SOURCES + repr(variant))
+    return renamed, tuple(numba.typeof(argument) for argument in (variant, *args))
+
+
+def _with_disk_cache(build: Callable[[bool], Any]) -> Any:
+    try:
+        return build(True)
+    except Exception:  # no folder to write, a full disk, a damaged file; other errors recur
+        return build(False)
+
+
 class Kernel(Generic[Variant, Arguments]):
     """Decorates a function of `Constants` and other arguments, to run compiled without the GIL.
 
@@ -117,14 +135,32 @@ class Kernel(Generic[Variant, Arguments]):
         return self._compiled[variant]
 
     def _compile(self, variant: Variant, *args: object) -> Callable[..., None]:
-        # Numba names cache files after the function. It would not notice an edit in another file,
-        # and processes that add different variants to one index can swap their code.
-        function = FunctionType(self._function.__code__, self._function.__globals__)
-        function.__qualname__ += "_" + _digest(_SOURCES + repr(variant))
-        signature = tuple(numba.typeof(argument) for argument in (variant, *args))
+        function, signature = _specialised(self._function, variant, *args)
         jit = functools.partial(numba.njit, function, nogil=True, **_OPTIONS)
-        try:
-            compiled = jit(cache=True).compile(signature)
-        except Exception:  # no folder to write, a full disk, a damaged file; other errors recur
-            compiled = jit().compile(signature)
+        compiled = _with_disk_cache(lambda cache: jit(cache=cache).compile(signature))
         return cast(Callable[..., None], compiled)
+
+
+class Callback(Generic[Variant, Arguments]):
+    """Like `Kernel`, for a function that kernels reach by its address, with `pointers.call`.
+
+    The caller is then compiled once, and not again for each variant of what it calls.
+    """
+
+    def __init__(self, function: Callable[Concatenate[Variant, Arguments], None]) -> None:
+        self._function = function
+        self._compiled: dict[Variant, Any] = {}
+
+    def address(self, variant: Variant, *examples: Arguments.args, **_: Arguments.kwargs) -> int:
+        """Where one variant is, compiled for arguments of the types of `examples`."""
+        if variant not in self._compiled:
+            with compile_lock:
+                if variant not in self._compiled:
+                    self._compiled[variant] = self._compile(variant, *examples)
+        return int(self._compiled[variant].address)
+
+    def _compile(self, variant: Variant, *examples: object) -> Any:
+        function, signature = _specialised(self._function, variant, *examples)
+        options = {**_OPTIONS, "no_cfunc_wrapper": False}
+        jit = functools.partial(numba.cfunc, types.none(*signature), **options)
+        return _with_disk_cache(lambda cache: jit(cache=cache)(function))

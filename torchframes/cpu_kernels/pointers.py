@@ -58,6 +58,71 @@ def store(address: Any, index: Any, vector: VectorType) -> tuple[Any, Emit]:
 
 
 @primitive
+def store_after(address: Any, index: Any, vector: VectorType, skipped: Any) -> tuple[Any, Emit]:
+    """Like `store`, but the first `skipped` lanes are written back as they were."""
+
+    def emit(e: Emitter) -> None:
+        builder, place = e.builder, _pointer(e, vector.dtype, vector)
+        none = builder.icmp_signed("==", e.argument(3, types.int32), cgutils.int32_t(0))
+        with builder.if_else(none, likely=True) as (whole, partial):
+            with whole:
+                builder.store(e.values[2], place, align=1)
+            with partial:
+                numbers = VectorType(types.int8, vector.lanes)
+                lanes = e.llvm(numbers)(list(range(vector.lanes)))
+                kept = builder.icmp_signed("<", lanes, e.argument(3, numbers))
+                mixed = builder.select(kept, builder.load(place, align=1), e.values[2])
+                builder.store(mixed, place, align=1)
+
+    return types.none, emit
+
+
+@primitive
+def load_every(address: Any, index: Any, dtype: Any, lanes: Any, step: Any) -> tuple[Any, Emit]:
+    """Elements `step` apart. It also reads the gap after the last one."""
+    vector = VectorType(dtype.instance_type, lanes.literal_value)
+    span = VectorType(vector.dtype, vector.lanes * step.literal_value)
+    wanted = list(range(0, span.lanes, step.literal_value))
+    return vector, lambda e: e.shuffle(
+        e.builder.load(_pointer(e, vector.dtype, span), align=1), wanted
+    )
+
+
+@primitive
+def transpose(
+    source: Any, index: Any, pitch: Any, target: Any, target_pitch: Any, dtype: Any, side: Any
+) -> tuple[Any, Emit]:
+    """Copy a square, whose side is a power of two, so that its rows become columns."""
+    row = VectorType(dtype.instance_type, side.literal_value)
+    half = row.lanes // 2
+
+    def emit(e: Emitter) -> None:
+        builder = e.builder
+
+        def rows_from(corner: Any, step: Any) -> list[Any]:
+            places = (
+                builder.gep(corner, [builder.mul(step, step.type(i))]) for i in range(2 * half)
+            )
+            return [builder.bitcast(place, e.llvm(row).as_pointer()) for place in places]
+
+        corner = _pointer(e, row.dtype, row.dtype)
+        rows = [builder.load(at, align=1) for at in rows_from(corner, e.argument(2, types.intp))]
+        zipped = [lane + other for lane in range(row.lanes) for other in (0, row.lanes)]
+        order = ir.VectorType(cgutils.int32_t, row.lanes)
+        for _ in range(half.bit_length()):
+            rows = [
+                builder.shuffle_vector(upper, lower, order(lanes))
+                for upper, lower in zip(rows[:half], rows[half:], strict=True)
+                for lanes in (zipped[: row.lanes], zipped[row.lanes :])
+            ]
+        corner = builder.inttoptr(e.argument(3, types.intp), corner.type)
+        for value, at in zip(rows, rows_from(corner, e.argument(4, types.intp)), strict=True):
+            builder.store(value, at, align=1)
+
+    return types.none, emit
+
+
+@primitive
 def prefetch(address: Any, index: Any, dtype: Any) -> tuple[Any, Emit]:
     """Start to bring a cache line in. An address outside the tensor does no harm."""
 
@@ -67,5 +132,17 @@ def prefetch(address: Any, index: Any, dtype: Any) -> tuple[Any, Emit]:
         signature = ir.FunctionType(ir.VoidType(), [place.type, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(e.builder.module, signature, "llvm.prefetch.p0")
         e.builder.call(function, [place, reading, locality, data])
+
+    return types.none, emit
+
+
+@primitive
+def call(address: Any, *arguments: Any) -> tuple[Any, Emit]:
+    """Run a `Callback`. Nothing checks that the arguments have the types it was compiled for."""
+
+    def emit(e: Emitter) -> None:
+        values = [cgutils.voidptr_t(None), *e.values[1:]]  # constants have no value at run time
+        signature = ir.FunctionType(cgutils.voidptr_t, [value.type for value in values])
+        e.builder.call(e.builder.inttoptr(e.values[0], signature.as_pointer()), values)
 
     return types.none, emit

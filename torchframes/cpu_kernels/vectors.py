@@ -3,7 +3,7 @@
 LLVM fits a vector of any length to the CPU's registers. Its loop vectoriser would instead give a
 loop the lane count of its widest type, and cannot keep sums in registers from row to row.
 
-Vectors take `+ - * & ^ >> == != <`, with a vector of the same type or a scalar on the right.
+Vectors take `+ - * / & | ^ >> == != < >`, with a like vector or a scalar on the right.
 Unlike Numba's scalars they keep their dtype, and integers wrap.
 """
 
@@ -67,12 +67,12 @@ class Emitter:
 
     def arithmetic(self, name: str, dtype: Number, left: Any, right: Any) -> Any:
         builder, floating = self.builder, isinstance(dtype, types.Float)
-        if name in ("add", "sub", "mul"):
+        if name in ("add", "sub", "mul", "div"):
             return getattr(builder, "f" + name if floating else name)(left, right)
         if name in ("min", "max"):
             less = self.arithmetic("<", dtype, left, right)
             return builder.select(less, *((left, right) if name == "min" else (right, left)))
-        if name in ("and_", "xor"):
+        if name in ("and_", "or_", "xor"):
             return getattr(builder, name)(left, right)
         if name == ">>":
             return (builder.ashr if dtype.signed else builder.lshr)(left, right)
@@ -135,7 +135,8 @@ def _binary(name: str) -> Callable[..., Any]:
     def define(left: Any, right: Any) -> tuple[Any, Emit] | None:
         if not isinstance(left, VectorType) or (isinstance(right, VectorType) and right != left):
             return None
-        result = VectorType(types.boolean, left.lanes) if name in ("==", "!=", "<") else left
+        compares = name in ("==", "!=", "<", ">")
+        result = VectorType(types.boolean, left.lanes) if compares else left
         return result, lambda e: e.arithmetic(name, left.dtype, e.values[0], e.argument(1, left))
 
     return define
@@ -145,12 +146,15 @@ for _name, *_operators in (
     ("add", operator.add, operator.iadd),
     ("sub", operator.sub, operator.isub),
     ("mul", operator.mul),
+    ("div", operator.truediv),  # of floats
     ("and_", operator.and_),
+    ("or_", operator.or_),
     ("xor", operator.xor),
     (">>", operator.rshift),
     ("==", operator.eq),
     ("!=", operator.ne),
     ("<", operator.lt),
+    (">", operator.gt),
 ):
     for _operator in _operators:
         _register(_operator, _binary(_name), VectorType, types.Any)
@@ -203,3 +207,19 @@ def where(condition: VectorType, chosen: VectorType, otherwise: Any) -> tuple[An
 def convert(vector: VectorType, dtype: Any) -> tuple[Any, Emit]:
     result = VectorType(dtype.instance_type, vector.lanes)
     return result, lambda e: e.convert(e.values[0], vector.dtype, result.dtype)
+
+
+@primitive
+def multiply_add(left: VectorType, right: Any, addend: VectorType) -> tuple[Any, Emit]:
+    """`left * right + addend`, rounded once."""
+
+    def emit(e: Emitter) -> Any:
+        operands = [e.argument(index, left) for index in range(3)]
+        if not isinstance(left.dtype, types.Float):
+            return e.builder.add(e.builder.mul(*operands[:2]), operands[2])
+        signature = ir.FunctionType(e.llvm(left), [e.llvm(left)] * 3)
+        name = f"llvm.fma.v{left.lanes}f{left.dtype.bitwidth}"
+        function = cgutils.get_or_insert_function(e.builder.module, signature, name)
+        return e.builder.call(function, operands)
+
+    return left, emit

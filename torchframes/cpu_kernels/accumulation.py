@@ -1,0 +1,61 @@
+"""Sums, moments, statistics and window means over time, in one read of the frames.
+
+Each planner looks only at the shapes, strides and dtypes of its tensors. The function that it
+returns takes any tensors that lie the same way, from any thread, and uses only their addresses.
+Frames are `(T, ..., H, W)`, and a planned mask is expanded to their shape. Nothing is checked here.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .pixel_moments import SUMS_BYTES, add_to_moments, reduce_to_stats, tracking_of
+from .stack_plan import Op
+from .stack_walk import Targets, plan_walk
+from .totals import add_to_total, addition_of
+from .windows import average_windows, scratch_bytes, window_of
+
+
+def plan_add(
+    total: Tensor, frames: Tensor, mask: Tensor | None, shifted: bool, blend: bool
+) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], None]:
+    """`run(total, frames, mask, shifts, alpha)` adds each frame, or blends it in by `alpha`."""
+    op = Op(add_to_total, addition_of(frames.dtype, total.dtype, blend), "updated")
+    walk = plan_walk(op, [total], frames, mask, shifted)
+    return lambda total, frames, mask, shifts, alpha: walk((total,), frames, mask, shifts, alpha)
+
+
+def plan_moments(
+    state: Targets, frames: Tensor, mask: Tensor | None, shifted: bool
+) -> Callable[[Targets, Tensor, Tensor | None, Tensor | None], None]:
+    """`run(state, frames, mask, shifts)` adds the frames to those moments that are not None.
+
+    `state` is `(count, pivot, total, squares, low, high)`, all with the same strides.
+    """
+    if all(field is None for field in state):
+        return lambda *_: None
+    _, _, total, squares, low, high = state
+    sums = None if total is None else total.dtype
+    how = tracking_of(frames.dtype, sums, squares is not None, low is not None or high is not None)
+    walk = plan_walk(Op(add_to_moments, how, "updated"), state, frames, mask, shifted)
+    return lambda state, frames, mask, shifts: walk(state, frames, mask, shifts, 0)
+
+
+def plan_stats(
+    outs: Sequence[Tensor], frames: Tensor, mask: Tensor | None, correction: int
+) -> Callable[[Sequence[Tensor], Tensor, Tensor | None], None]:
+    """`run(outs, frames, mask)` fills `(mean, std, min, max, count)`."""
+    how = tracking_of(frames.dtype, torch.int64, True, True)
+    op = Op(reduce_to_stats, how, "written", SUMS_BYTES + 2 * frames.element_size())
+    walk = plan_walk(op, outs, frames, mask)
+    correction = min(correction, len(frames))  # so that a float holds it
+    return lambda outs, frames, mask: walk(outs, frames, mask, None, correction)
+
+
+def plan_window_mean(out: Tensor, frames: Tensor, size: int) -> Callable[[Tensor, Tensor], None]:
+    """`run(out, frames)` fills a contiguous `out` with the mean of every `size` frames."""
+    how = window_of(frames.dtype)
+    op = Op(average_windows, how, "series", scratch_bytes(how, len(frames), size))
+    walk = plan_walk(op, [out[0]], frames, None)
+    return lambda out, frames: walk((out,), frames, None, None, size)

@@ -1,0 +1,82 @@
+"""Copies a block that fits in cache between any two layouts."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numba.core import types
+
+from ..triton_kernels.layout import MAX_PIXEL_STRIDE
+from .compiler import Callback, Constants
+from .pointers import load, load_every, prefetch, read, store, transpose, write
+from .vectors import Number, full
+
+_SQUARE_BYTES = 16  # across; wider registers shuffle each half on its own
+_VECTOR_BYTES = 32
+
+
+@dataclass(frozen=True)
+class _Element(Constants):
+    bits: Number
+    itemsize: int
+    side: int  # of a square that is transposed in registers
+    lanes: int
+
+
+class Block(NamedTuple):
+    """The address of a block's corner, and its strides in elements."""
+
+    address: int
+    rows: int
+    cols: int
+
+
+@Callback
+def _copy(element: _Element, target: Block, source: Block, height: int, width: int) -> None:
+    bits, side, lanes = element.bits, element.side, element.lanes
+    to, to_rows, to_cols = target
+    origin, pitch, step = source
+    # The inner loop follows the target, unless that would make it short.
+    if height > width if min(height, width) < side else to_rows < to_cols:
+        to_rows, to_cols, pitch, step, height, width = to_cols, to_rows, step, pitch, width, height
+
+    if to_cols == 1 and pitch == 1 and step > 1 and min(height, width) >= side:
+        # Here and below, the last square or vector moves back so as to end with the block.
+        for across in range(0, width, side):
+            left = min(across, width - side)
+            for down in range(0, height, side):
+                top = min(down, height - side)
+                if down * element.itemsize % 64 == 0:
+                    for column in range(left + side, left + 2 * side):
+                        prefetch(origin, column * step + top, bits)
+                corner = to + (top * to_rows + left) * element.itemsize
+                transpose(origin, left * step + top, step, corner, to_rows, bits, side)
+        return
+
+    last = width - lanes - (step > 1)  # the gap after a row's last element may not be readable
+    vectors_end = last + lanes if to_cols == 1 and step <= MAX_PIXEL_STRIDE and last >= 0 else 0
+    for row in range(height):
+        for slot in range(0, vectors_end, lanes):
+            column = min(slot, last)
+            at = row * pitch + column * step
+            prefetch(origin, at + pitch, bits)
+            if step == 1:
+                vector = load(origin, at, bits, lanes)
+            elif step == 2:
+                vector = load_every(origin, at, bits, lanes, 2)
+            elif step == 3:
+                vector = load_every(origin, at, bits, lanes, 3)
+            elif step == 4:
+                vector = load_every(origin, at, bits, lanes, 4)
+            else:
+                vector = full(read(origin, at, bits), bits, lanes)
+            store(to, row * to_rows + column, vector)
+        for column in range(vectors_end, width):
+            value = read(origin, row * pitch + column * step, bits)
+            write(to, row * to_rows + column * to_cols, bits, value)
+
+
+def copier(itemsize: int) -> int:
+    """The address of a callback `(target: Block, source: Block, height, width)`."""
+    bits = types.Integer.from_bitwidth(8 * itemsize)
+    element = _Element(bits, itemsize, _SQUARE_BYTES // itemsize, _VECTOR_BYTES // itemsize)
+    return _copy.address(element, Block(0, 0, 0), Block(0, 0, 0), 0, 0)

@@ -1,0 +1,63 @@
+"""Adds or blends frames into a total, which stays in registers for a group of frames."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from numba.core import types
+
+from .compiler import Callback
+from .dtypes import Pixel, decode, encode, pixel_of
+from .pointers import load, prefetch, store_after
+from .vectors import Number, convert, full, multiply_add, where
+from .visits import Reading, Visit, fetch, place
+
+_TOTAL_PREFETCH_BYTES = 2048
+
+
+@dataclass(frozen=True)
+class Addition(Reading):
+    total: Pixel
+    working: Number  # that frames are added in
+    blend: bool
+
+
+@functools.cache
+def addition_of(frames: torch.dtype, total: torch.dtype, blend: bool) -> Addition:
+    working: Number = types.float64 if total == torch.float64 else types.float32
+    if not total.is_floating_point:
+        # Sums wrap, so signed and unsigned totals share their code.
+        total = getattr(torch, f"int{8 * total.itemsize}")
+        width = 8 * min(2 * frames.itemsize, total.itemsize)
+        working = types.Integer.from_bitwidth(width, signed=frames.is_signed)
+    lanes = min(64, 1024 // working.bitwidth)
+    return Addition(pixel_of(frames), lanes, pixel_of(total), working, blend)
+
+
+@Callback
+def add_to_total(how: Addition, visit: Visit, alpha: float) -> None:
+    pixel, total, working = how.pixel, how.total, how.working
+    totals = visit.targets[0]
+    for row in range(visit.height):
+        for slot in range(0, visit.width, how.lanes):
+            column, ahead = place(how, visit, row, slot)
+            at = row * visit.target_pitch + column
+            for line in range(0, how.lanes * total.itemsize, 64):
+                prefetch(totals + _TOTAL_PREFETCH_BYTES + line, at, total.bits)
+            bits = load(totals, at, total.bits, how.lanes)
+            group_sum = full(0, working, how.lanes)
+            for frame in range(visit.frames):
+                pixels, use = fetch(how, visit, frame, row, column, ahead)
+                value = decode(pixel, pixels, working)
+                if total.floating:
+                    before = decode(total, bits, working)
+                    if how.blend:
+                        after = multiply_add(value - before, alpha, before)
+                    else:
+                        after = before + decode(total, encode(total, value), working)
+                    bits = where(use, encode(total, after), bits)
+                else:
+                    group_sum += where(use, value, 0)
+            if not total.floating:
+                bits += convert(group_sum, total.bits)
+            store_after(totals, at, bits, slot - column)
