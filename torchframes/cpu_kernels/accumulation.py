@@ -49,7 +49,6 @@ def plan_stats(
     how = tracking_of(frames.dtype, torch.int64, True, True)
     op = Op(reduce_to_stats, how, "written", SUMS_BYTES + 2 * frames.element_size())
     walk = plan_walk(op, outs, frames, mask)
-    correction = min(correction, len(frames))  # so that a float holds it
     return lambda outs, frames, mask: walk(outs, frames, mask, None, correction)
 
 

@@ -8,6 +8,7 @@ from numba.core import types
 from ..triton_kernels.layout import MAX_PIXEL_STRIDE
 from .compiler import Callback, Constants
 from .pointers import load, load_every, prefetch, read, store, transpose, write
+from .tile_plan import CACHE_LINE
 from .vectors import Number, full
 
 _SQUARE_BYTES = 16  # across; wider registers shuffle each half on its own
@@ -45,7 +46,7 @@ def _copy(element: _Element, target: Block, source: Block, height: int, width: i
             left = min(across, width - side)
             for down in range(0, height, side):
                 top = min(down, height - side)
-                if down * element.itemsize % 64 == 0:
+                if down * element.itemsize % CACHE_LINE == 0:
                     for column in range(left + side, left + 2 * side):
                         prefetch(origin, column * step + top, bits)
                 corner = to + (top * to_rows + left) * element.itemsize

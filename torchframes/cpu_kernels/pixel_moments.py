@@ -10,12 +10,12 @@ from numba.core import types
 from .columns import Columns, Reduction, reduction_of
 from .compiler import Callback, inline
 from .dtypes import decode, rank
-from .moments import Moments, Outputs, store_results
-from .pointers import load, read, store, store_after, write
-from .vectors import Number, convert, full, lane_sum, maximum, minimum, where
+from .pointers import load, store, store_after, write
+from .vectors import Number, convert, floor, full, maximum, minimum, square_root, where
 from .visits import Reading, Visit, fetch, place
 
 SUMS_BYTES = 32  # of a pixel's total, squares, count and pivot
+_RESULT_LANES = 8  # no more than any `Tracking.lanes`
 
 
 @dataclass(frozen=True)
@@ -151,23 +151,38 @@ def add_to_moments(how: Tracking, visit: Visit, _: float) -> None:
 
 
 @inline
-def _write_stats(how: Tracking, visit: Visit, state: Columns, correction: int) -> None:
-    pixel, wide = how.pixel, how.reduction.wide
+def _write_stats(how: Tracking, visit: Visit, state: Columns, correction: float) -> None:
+    """The arithmetic of `moments.store_results`, on vectors: there is a result for every pixel."""
+    bits, wide, result = how.pixel.bits, how.reduction.wide, how.reduction.mean
     means, stds, lows, highs, counts, _ = visit.targets
-    outs = Outputs(means, stds, lows, highs, counts)
     for row in range(visit.height):
-        for column in range(visit.width):
-            at = row * visit.width + column
-            moments = Moments(
-                read(state.counts, at, types.int64) if state.counts else visit.stack_frames,
-                read(state.pivots, at, wide) if how.reduction.pivoted else wide(0),
-                read(state.totals, at, wide),
-                read(state.squares, at, wide),
-                types.int64(lane_sum(rank(pixel, load(state.lows, at, pixel.bits, 1)))),
-                types.int64(lane_sum(rank(pixel, load(state.highs, at, pixel.bits, 1)))),
-            )
-            index = row * visit.target_pitch + column
-            store_results(how.reduction, outs, index, moments, correction)
+        for slot in range(0, visit.width, _RESULT_LANES):
+            column = max(min(slot, visit.width - _RESULT_LANES), 0)
+            at, index = row * visit.width + column, row * visit.target_pitch + column
+            count = full(visit.stack_frames, types.int64, _RESULT_LANES)
+            if how.masked:
+                count = load(state.counts, at, types.int64, _RESULT_LANES)
+            total = load(state.totals, at, wide, _RESULT_LANES)
+            squares = load(state.squares, at, wide, _RESULT_LANES)
+            used, summed = convert(count, types.float64), convert(total, types.float64)
+            mean = summed / used
+            if how.pixel.exact:
+                # Move the pivot to an integer next to the mean, which also undoes any wrap.
+                rounded = convert(convert(mean, result), types.float64)
+                nearest = where(used > 0, floor(rounded + 0.5), 0)
+                pivot = convert(convert(nearest, types.int32), wide)
+                squares -= pivot * (total + total - pivot * convert(count, wide))
+                remainder = summed - nearest * used
+                spread = convert(squares, types.float64) - remainder * (remainder / used)
+            else:
+                spread = convert(squares, types.float64) - summed * mean
+                mean += load(state.pivots, at, types.float64, _RESULT_LANES)
+            variance = maximum(spread, 0) / maximum(used - correction, 0)
+            store(means, index, convert(mean, result))
+            store(stds, index, convert(square_root(variance), result))
+            store(lows, index, load(state.lows, at, bits, _RESULT_LANES))
+            store(highs, index, load(state.highs, at, bits, _RESULT_LANES))
+            store(counts, index, count)
 
 
 @Callback
@@ -188,4 +203,4 @@ def reduce_to_stats(how: Tracking, visit: Visit, correction: float) -> None:
             store(state.highs, at, rank(pixel, full(pixel.lowest, pixel.bits, 1)))
     add_frames(how, visit, state, visit.width)
     if visit.start + visit.frames == visit.stack_frames:
-        _write_stats(how, visit, state, int(correction))
+        _write_stats(how, visit, state, correction)

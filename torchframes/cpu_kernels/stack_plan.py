@@ -22,10 +22,10 @@ from .visits import Reading, Visit
 
 GROUP_FRAMES = 8  # read side by side, between two updates of the targets
 INTERLEAVED_GROUP_FRAMES = 64  # the same where time is innermost, so as to use whole cache lines
-PATCH_BYTES = 2**17  # of the targets and scratch of one patch
+PATCH_BYTES = 3 * 2**17  # of the targets and scratch of one patch
 MIN_PATCH = 1024  # pixels, so that frames still stream from memory
 MAX_OWN_BYTES = 2**21  # of an op's own scratch, for which a patch shrinks below that
-MIN_PATCHES = 16  # so that small frames also make work for many threads
+MIN_PATCHES = 8  # so that small frames also make work for many threads
 COVER_BYTES = 48  # of one frame's `Cover`
 
 

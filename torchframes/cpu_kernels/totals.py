@@ -9,6 +9,7 @@ from numba.core import types
 from .compiler import Callback
 from .dtypes import Pixel, decode, encode, pixel_of
 from .pointers import load, prefetch, store_after
+from .tile_plan import CACHE_LINE
 from .vectors import Number, convert, full, multiply_add, where
 from .visits import Reading, Visit, fetch, place
 
@@ -30,20 +31,23 @@ def addition_of(frames: torch.dtype, total: torch.dtype, blend: bool) -> Additio
         total = getattr(torch, f"int{8 * total.itemsize}")
         width = 8 * min(2 * frames.itemsize, total.itemsize)
         working = types.Integer.from_bitwidth(width, signed=frames.is_signed)
-    lanes = min(64, 1024 // working.bitwidth)
+    lanes = min(64, 2048 // working.bitwidth)
     return Addition(pixel_of(frames), lanes, pixel_of(total), working, blend)
 
 
 @Callback
 def add_to_total(how: Addition, visit: Visit, alpha: float) -> None:
     pixel, total, working = how.pixel, how.total, how.working
-    totals = visit.targets[0]
+    totals, lead = visit.targets[0], min(_TOTAL_PREFETCH_BYTES // total.itemsize, visit.width)
     for row in range(visit.height):
         for slot in range(0, visit.width, how.lanes):
             column, ahead = place(how, visit, row, slot)
             at = row * visit.target_pitch + column
-            for line in range(0, how.lanes * total.itemsize, 64):
-                prefetch(totals + _TOTAL_PREFETCH_BYTES + line, at, total.bits)
+            coming = at + lead
+            if slot + lead >= visit.width and row + 1 < visit.height:
+                coming += visit.target_pitch - visit.width
+            for line in range(0, how.lanes * total.itemsize, CACHE_LINE):
+                prefetch(totals + line, coming, total.bits)
             bits = load(totals, at, total.bits, how.lanes)
             group_sum = full(0, working, how.lanes)
             for frame in range(visit.frames):

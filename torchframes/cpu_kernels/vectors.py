@@ -209,6 +209,24 @@ def convert(vector: VectorType, dtype: Any) -> tuple[Any, Emit]:
     return result, lambda e: e.convert(e.values[0], vector.dtype, result.dtype)
 
 
+def _float_intrinsic(e: Emitter, name: str, operands: list[Any]) -> Any:
+    vector = e.llvm(e.result)
+    name = f"llvm.{name}.v{e.result.lanes}f{e.result.dtype.bitwidth}"
+    signature = ir.FunctionType(vector, [vector] * len(operands))
+    function = cgutils.get_or_insert_function(e.builder.module, signature, name)
+    return e.builder.call(function, operands)
+
+
+@primitive
+def floor(vector: VectorType) -> tuple[Any, Emit]:
+    return vector, lambda e: _float_intrinsic(e, "floor", [e.values[0]])
+
+
+@primitive
+def square_root(vector: VectorType) -> tuple[Any, Emit]:
+    return vector, lambda e: _float_intrinsic(e, "sqrt", [e.values[0]])
+
+
 @primitive
 def multiply_add(left: VectorType, right: Any, addend: VectorType) -> tuple[Any, Emit]:
     """`left * right + addend`, rounded once."""
@@ -217,9 +235,6 @@ def multiply_add(left: VectorType, right: Any, addend: VectorType) -> tuple[Any,
         operands = [e.argument(index, left) for index in range(3)]
         if not isinstance(left.dtype, types.Float):
             return e.builder.add(e.builder.mul(*operands[:2]), operands[2])
-        signature = ir.FunctionType(e.llvm(left), [e.llvm(left)] * 3)
-        name = f"llvm.fma.v{left.lanes}f{left.dtype.bitwidth}"
-        function = cgutils.get_or_insert_function(e.builder.module, signature, name)
-        return e.builder.call(function, operands)
+        return _float_intrinsic(e, "fma", operands)
 
     return left, emit

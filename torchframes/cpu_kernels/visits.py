@@ -8,6 +8,7 @@ from numba.core import types
 from .compiler import Constants, inline
 from .dtypes import Pixel
 from .pointers import load, prefetch, read
+from .tile_plan import CACHE_LINE
 from .vectors import full
 
 MAX_TARGETS = 6
@@ -65,7 +66,7 @@ def fetch(
 ) -> tuple[Any, Any]:
     """A vector of one frame's `Pixel.bits`, and which of its lanes to use."""
     pixels, at = read(visit.pixels, frame, types.int64), row * visit.pitch + column
-    for line in range(0, how.lanes, 64 // how.pixel.itemsize):
+    for line in range(0, how.lanes, CACHE_LINE // how.pixel.itemsize):
         prefetch(pixels, at + ahead + line, how.pixel.bits)
     use = full(1, types.uint8, how.lanes)
     if how.masked:
