@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from test_cpu_threads import run_python
 
 from torchframes import cpu_kernels
 from torchframes.triton_kernels.layout import value_range
@@ -126,3 +127,16 @@ def test_a_long_stack_of_bright_pixels_does_not_wrap(kernels):
     mean, std, *_ = stats_of(kernels, frames)
     assert (mean == 65535).all()
     assert (std == 0).all()
+
+
+def test_a_cpu_without_float16_instructions_rounds_as_torch_does():
+    code = """
+        values = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
+        ties = (values[1:] + values[:-1]) / 2
+        frames = torch.cat([values, ties, ties * 1.0001, torch.tensor([65520, 1e9])])[None, None]
+        total = torch.zeros(frames.shape[1:], dtype=torch.float16)
+        run = cpu_kernels.load("accumulation").plan_add(total, frames, None, False, False)
+        run(total, frames, None, None, 0)
+        numpy.testing.assert_array_equal(total, frames[0].half())
+    """
+    run_python(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")

@@ -24,6 +24,9 @@ from .visits import ANY_VISIT, MAX_TARGETS, Visit
 Targets = Sequence[torch.Tensor | None]
 Run = Callable[[Targets, torch.Tensor, torch.Tensor | None, torch.Tensor | None, float], None]
 
+_COLS, _ROWS = range(2)  # the first of `Walk.axes`
+_SIZE, _FRAMES, _MASK, _TARGET, _SHIFT, _SCALE, _STEP, _PARTS, _PERIOD = range(9)  # their fields
+_ITEMSIZE, _COPY, _PLACE = range(3)  # those of `Walk.targets`
 _FLAGS = np.array([0, 1], np.uint8)
 
 
@@ -65,8 +68,8 @@ class Cover(NamedTuple):
 def _span(walk: Walk, axis: int, patch: int) -> tuple[int, int]:
     """Where a patch starts along one axis, and its length."""
     axes = walk.axes
-    size, step, parts, period = axes[axis, 0], axes[axis, 6], axes[axis, 7], axes[axis, 8]
-    index = patch // period % parts
+    size, step, parts = axes[axis, _SIZE], axes[axis, _STEP], axes[axis, _PARTS]
+    index = patch // axes[axis, _PERIOD] % parts
     return index * step, step if index + 1 < parts else size - index * step
 
 
@@ -76,18 +79,18 @@ def _shifted(walk: Walk, patch: int, shifts: int, cover: Cover) -> Cover:
     frames, mask, top, bottom, left, right = cover
     axes, missed = walk.axes, False
     for axis in range(len(axes)):
-        size, scale = axes[axis, 0], axes[axis, 5]
+        size, scale = axes[axis, _SIZE], axes[axis, _SCALE]
         if scale:
             reach = size // scale
-            shift = scale * max(-reach, min(read(shifts, axes[axis, 4], types.int64), reach))
+            shift = scale * max(-reach, min(read(shifts, axes[axis, _SHIFT], types.int64), reach))
             start, length = _span(walk, axis, patch)
             first, end = max(shift - start, 0), min(size + shift - start, length)
-            frames -= shift * axes[axis, 1]
-            mask -= shift * axes[axis, 2]
+            frames -= shift * axes[axis, _FRAMES]
+            mask -= shift * axes[axis, _MASK]
             missed |= first >= end
-            if axis == 0:
+            if axis == _COLS:
                 left, right = first, end
-            elif axis == 1:
+            elif axis == _ROWS:
                 top, bottom = first, end
     return Cover(frames, mask, top, 0 if missed else bottom, left, right)
 
@@ -180,10 +183,12 @@ def _move_targets(
 ) -> None:
     """Copy the patch that begins at element `start` of each target to scratch, or back."""
     for index in range(len(walk.targets)):
-        size, copy = walk.targets[index, 0], walk.targets[index, 1]
+        size, copy = walk.targets[index, _ITEMSIZE], walk.targets[index, _COPY]
         if size:
-            home = Block(targets[index] + start * size, walk.axes[1, 3], walk.axes[0, 3])
-            staged = Block(scratch + walk.targets[index, 2], walk.line, 1)
+            home = Block(
+                targets[index] + start * size, walk.axes[_ROWS, _TARGET], walk.axes[_COLS, _TARGET]
+            )
+            staged = Block(scratch + walk.targets[index, _PLACE], walk.line, 1)
             call(copy, staged if inward else home, home if inward else staged, height, width)
 
 
@@ -200,16 +205,16 @@ def _walk_patches(
 ) -> None:
     scratch = (address_of(buffer) + CACHE_LINE - 1) & -CACHE_LINE
     axes, frames, mask = walk.axes, walk.frames, walk.mask
-    target_pitch = walk.line if walk.stages_targets else axes[1, 3]
+    target_pitch = walk.line if walk.stages_targets else axes[_ROWS, _TARGET]
 
     for patch in range(first_patch, end_patch):
         frames_start = mask_start = target_start = 0
         for axis in range(len(axes)):
             position = _span(walk, axis, patch)[0]
-            frames_start += position * axes[axis, 1]
-            mask_start += position * axes[axis, 2]
-            target_start += position * axes[axis, 3]
-        width, height = _span(walk, 0, patch)[1], _span(walk, 1, patch)[1]
+            frames_start += position * axes[axis, _FRAMES]
+            mask_start += position * axes[axis, _MASK]
+            target_start += position * axes[axis, _TARGET]
+        width, height = _span(walk, _COLS, patch)[1], _span(walk, _ROWS, patch)[1]
         if walk.loads_targets:
             _move_targets(walk, targets, scratch, target_start, height, width, True)
 
@@ -241,7 +246,10 @@ def _walk_patches(
                     continue
                 corner, corners = part.top * target_pitch + part.left, targets
                 for index in range(len(walk.targets)):
-                    size, address = walk.targets[index, 0], scratch + walk.targets[index, 2]
+                    size, address = (
+                        walk.targets[index, _ITEMSIZE],
+                        scratch + walk.targets[index, _PLACE],
+                    )
                     if not walk.stages_targets:
                         address = targets[index] + target_start * size
                     corners = tuple_setitem(corners, index, address + corner * size if size else 0)
