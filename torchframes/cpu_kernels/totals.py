@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from numba.core import types
 
-from .compiler import Callback
+from .compiler import Callback, inline
 from .dtypes import Pixel, decode, encode, pixel_of
 from .pointers import load, prefetch, store_after
 from .tile_plan import CACHE_LINE
@@ -35,8 +35,8 @@ def addition_of(frames: torch.dtype, total: torch.dtype, blend: bool) -> Additio
     return Addition(pixel_of(frames), lanes, pixel_of(total), working, blend)
 
 
-@Callback
-def add_to_total(how: Addition, visit: Visit, alpha: float) -> None:
+@inline
+def _add_frames(how: Addition, visit: Visit, frames: int, alpha: float) -> None:
     pixel, total, working = how.pixel, how.total, how.working
     totals, lead = visit.targets[0], min(_TOTAL_PREFETCH_BYTES // total.itemsize, visit.width)
     for row in range(visit.height):
@@ -50,7 +50,7 @@ def add_to_total(how: Addition, visit: Visit, alpha: float) -> None:
                 prefetch(totals + line, coming, total.bits)
             bits = load(totals, at, total.bits, how.lanes)
             group_sum = full(0, working, how.lanes)
-            for frame in range(visit.frames):
+            for frame in range(frames):
                 pixels, use = fetch(how, visit, frame, row, column, ahead)
                 value = decode(pixel, pixels, working)
                 if total.floating:
@@ -65,3 +65,12 @@ def add_to_total(how: Addition, visit: Visit, alpha: float) -> None:
             if not total.floating:
                 bits += convert(group_sum, total.bits)
             store_after(totals, at, bits, slot - column)
+
+
+@Callback
+def add_to_total(how: Addition, visit: Visit, alpha: float) -> None:
+    # A known count removes the loop over frames, whose set-up costs as much as one frame.
+    if visit.frames == 1:
+        _add_frames(how, visit, types.int64(1), alpha)
+    else:
+        _add_frames(how, visit, visit.frames, alpha)
