@@ -71,6 +71,6 @@ def _add_frames(how: Addition, visit: Visit, frames: int, alpha: float) -> None:
 def add_to_total(how: Addition, visit: Visit, alpha: float) -> None:
     # A known count removes the loop over frames, whose set-up costs as much as one frame.
     if visit.frames == 1:
-        _add_frames(how, visit, types.int64(1), alpha)
+        _add_frames(how, visit, int(types.int64(1)), alpha)
     else:
         _add_frames(how, visit, visit.frames, alpha)
