@@ -6,15 +6,19 @@ Frames are `(T, ..., H, W)`, and a planned mask is expanded to their shape. Noth
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..triton_kernels.layout import LONGEST_NARROW_SUM, sums_exactly
 from .pixel_moments import SUMS_BYTES, add_to_moments, reduce_to_stats, tracking_of
 from .stack_plan import Op
 from .stack_walk import Targets, plan_walk
-from .totals import add_to_total, addition_of
+from .totals import add_to_total, addition_of, settle_sums
 from .windows import average_windows, scratch_bytes, window_of
+
+_SETTLE_LANES = 16  # no more than any `Addition.lanes`
 
 
 def plan_add(
@@ -22,6 +26,11 @@ def plan_add(
 ) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], None]:
     """`run(total, frames, mask, shifts, alpha)` adds each frame, or blends it in by `alpha`."""
     op = Op(add_to_total, addition_of(frames.dtype, total.dtype, blend), "updated")
+    if total.is_floating_point() and sums_exactly(frames.dtype) and len(frames) > 1 and not blend:
+        sums = torch.int32 if len(frames) <= LONGEST_NARROW_SUM else torch.int64
+        settling = replace(addition_of(sums, total.dtype, False), lanes=_SETTLE_LANES)
+        how = addition_of(frames.dtype, sums, False)
+        op = Op(add_to_total, how, "updated", sums.itemsize, Op(settle_sums, settling, "updated"))
     walk = plan_walk(op, [total], frames, mask, shifted)
     return lambda total, frames, mask, shifts, alpha: walk((total,), frames, mask, shifts, alpha)
 

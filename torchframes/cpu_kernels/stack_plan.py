@@ -37,6 +37,9 @@ class Op(NamedTuple):
     # A "series" has a result for each frame, so it is never staged, even if narrower than a vector.
     targets: Literal["updated", "written", "series"]
     own_bytes: int = 0  # of scratch, for each pixel
+    # With this, `body` adds to zeroed scratch instead of the one target. After the last frame
+    # `settle` visits the target, with that scratch as its `Visit.scratch`.
+    settle: "Op | None" = None
 
 
 class Axis(NamedTuple):
@@ -95,6 +98,7 @@ class Walk(NamedTuple):
     stages_targets: int
     covers: int  # places in scratch
     own: int
+    own_bytes: int
 
 
 class Plan(NamedTuple):
@@ -263,5 +267,6 @@ def plan_stack(
         stages_targets=int(_TARGET in staged),
         covers=scratch.take(COVER_BYTES * group),
         own=scratch.take(slab * op.own_bytes),
+        own_bytes=op.own_bytes,
     )
     return Plan(walk, math.prod(cut.parts for cut in cuts), scratch.size + CACHE_LINE)

@@ -42,6 +42,7 @@ class Addresses(NamedTuple):
     false: int  # of one false flag
     op: int  # a callback `(Visit, argument)`
     border_op: int  # its masked variant, for pixels that only some frames cover
+    settle: int  # or 0
 
 
 class Rectangle(NamedTuple):
@@ -205,6 +206,7 @@ def _walk_patches(
 ) -> None:
     scratch = (address_of(buffer) + CACHE_LINE - 1) & -CACHE_LINE
     axes, frames, mask = walk.axes, walk.frames, walk.mask
+    own = scratch + walk.own
     target_pitch = walk.line if walk.stages_targets else axes[_ROWS, _TARGET]
 
     for patch in range(first_patch, end_patch):
@@ -217,6 +219,13 @@ def _walk_patches(
         width, height = _span(walk, _COLS, patch)[1], _span(walk, _ROWS, patch)[1]
         if walk.loads_targets:
             _move_targets(walk, targets, scratch, target_start, height, width, True)
+        homes = targets
+        for index in range(len(walk.targets)):
+            home = targets[index] + target_start * walk.targets[index, _ITEMSIZE]
+            staged = scratch + walk.targets[index, _PLACE]
+            homes = tuple_setitem(homes, index, staged if walk.stages_targets else home)
+        for byte in range(walk.slab * walk.own_bytes if addresses.settle else 0):
+            write(own, byte, types.uint8, 0)
 
         for start in range(0, walk.stack_frames, walk.group):
             count = min(walk.group, walk.stack_frames - start)
@@ -244,14 +253,12 @@ def _walk_patches(
                     )
                 if present == 0:
                     continue
-                corner, corners = part.top * target_pitch + part.left, targets
+                pitch = walk.line if addresses.settle else target_pitch
+                corner, corners = part.top * pitch + part.left, targets
                 for index in range(len(walk.targets)):
-                    size, address = (
-                        walk.targets[index, _ITEMSIZE],
-                        scratch + walk.targets[index, _PLACE],
-                    )
-                    if not walk.stages_targets:
-                        address = targets[index] + target_start * size
+                    size, address = walk.targets[index, _ITEMSIZE], homes[index]
+                    if addresses.settle:
+                        size, address = walk.own_bytes, own
                     corners = tuple_setitem(corners, index, address + corner * size if size else 0)
                 onward = walk.group * frames.time
                 if start + count == walk.stack_frames:
@@ -264,16 +271,20 @@ def _walk_patches(
                     stack_frames=walk.stack_frames,
                     stack_pixels=walk.stack_pixels,
                     targets=corners,
-                    target_pitch=target_pitch,
+                    target_pitch=pitch,
                     pixels=scratch + frames.table,
                     pitch=walk.line if border or frames.staged else frames.rows,
                     onward=0 if border or frames.staged else onward,
                     flags=scratch + mask.table,
                     flag_pitch=walk.line if border or mask.staged else mask.rows,
-                    scratch=scratch + walk.own,
+                    scratch=own,
                 )
                 call(addresses.border_op if border else addresses.op, visit, argument)
 
+        if addresses.settle:
+            rows, cols = (1, height * width) if walk.flat else (height, width)
+            whole = Visit(rows, cols, 0, 0, 0, 0, homes, target_pitch, 0, walk.line, 0, 0, 0, own)
+            call(addresses.settle, whole, argument)
         if walk.stages_targets:
             _move_targets(walk, targets, scratch, target_start, height, width, False)
 
@@ -301,6 +312,7 @@ def plan_walk(
         return op.body.address(replace(op.how, masked=masked), ANY_VISIT, 0.0)
 
     ops = compiled(mask is not None), compiled(True) if mask is not None or shifted else 0
+    settle = op.settle.body.address(op.settle.how, ANY_VISIT, 0.0) if op.settle else 0
     walk_patches, elements = _walk_patches.bind(_AnyOp()), frames.numel()
     false, absent = _FLAGS.ctypes.data, (0,) * (MAX_TARGETS - len(targets))
 
@@ -315,7 +327,7 @@ def plan_walk(
             inputs = frames.data_ptr(), _address(mask, false + 1), _address(shifts)
             outputs = (*map(_address, targets), *absent)
             scratch = np.empty(scratch_bytes, np.uint8)
-            addresses = Addresses(*inputs, false, *ops)
+            addresses = Addresses(*inputs, false, *ops, settle)
             walk_patches(walk, addresses, outputs, float(argument), scratch, start, stop)
 
         run_shared(walk_share, patches, elements)

@@ -57,6 +57,8 @@ def _add_frames(how: Addition, visit: Visit, frames: int, alpha: float) -> None:
                     before = decode(total, bits, working)
                     if how.blend:
                         after = multiply_add(value - before, alpha, before)
+                    elif pixel.exact:
+                        after = before + value
                     else:
                         after = before + decode(total, encode(total, value), working)
                     bits = where(use, encode(total, after), bits)
@@ -74,3 +76,17 @@ def add_to_total(how: Addition, visit: Visit, alpha: float) -> None:
         _add_frames(how, visit, int(types.int64(1)), alpha)
     else:
         _add_frames(how, visit, visit.frames, alpha)
+
+
+@Callback
+def settle_sums(how: Addition, visit: Visit, _: float) -> None:
+    """Add the exact sums in scratch, which are of `how.pixel`, to a float total."""
+    totals, total = visit.targets[0], how.total
+    for row in range(visit.height):
+        for slot in range(0, visit.width, how.lanes):
+            column = place(how, visit, row, slot)[0]
+            at = row * visit.target_pitch + column
+            sums = load(visit.scratch, row * visit.pitch + column, how.pixel.bits, how.lanes)
+            before = decode(total, load(totals, at, total.bits, how.lanes), types.float64)
+            after = before + decode(how.pixel, sums, types.float64)
+            store_after(totals, at, encode(total, after), slot - column)
