@@ -1,5 +1,6 @@
 """What the Triton back end would launch on a given GPU, found and compiled without one."""
 
+import re
 from unittest import mock
 
 import torch
@@ -9,22 +10,28 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from torchframes.ops import stats, tiling
-from torchframes.triton_kernels import launch, tile_plan
+from torchframes.triton_kernels import accumulation, driver, launch, tile_plan
+
+
+def recorded(call, arch=90):
+    """The `Launch` objects of `call()`, each with its tensors. No tensor is read."""
+    found, device = [], launch.Device(arch, 132)
+    with (
+        mock.patch.object(launch.Launch, "run", lambda *run: found.append(run[:2])),
+        mock.patch.object(tile_plan, "describe_device", return_value=device),
+        mock.patch.object(accumulation, "describe_device", return_value=device),
+        mock.patch.object(tile_plan, "_plan", tile_plan._plan.__wrapped__),
+    ):
+        call()
+    return [(call, [launch._bools_as_bytes(t) for t in tensors]) for call, tensors in found]
 
 
 def planned(frames, arch=90, with_stats=False, mask=None, **pair):
-    """The `Launch` objects of one call, each with its tensors. The frames are never read."""
+    """What a tile op launches."""
     tilings, shape = tiling.resolve(frames.shape, frames.dtype, pair.get("grid"), pair.get("tile"))
     outs = stats.empty_stats(frames, shape)[: 5 if with_stats else 1]
-    found = []
-    with (
-        mock.patch.object(launch.Launch, "__call__", lambda *call: found.append(call)),
-        mock.patch.object(tile_plan, "describe_device", return_value=launch.Device(arch, 132)),
-        mock.patch.object(tile_plan, "_plan", tile_plan._plan.__wrapped__),
-    ):
-        mask = None if mask is None else mask.expand(frames.shape)
-        tile_plan.reduce_tiles(frames, mask, tilings, outs, 0)
-    return [(call, [launch._bools_as_bytes(t) for t in tensors]) for call, *tensors in found]
+    mask = None if mask is None else mask.expand(frames.shape)
+    return recorded(lambda: tile_plan.reduce_tiles(frames, mask, tilings, outs, 0), arch)
 
 
 def specialisation(call, tensors):
@@ -46,3 +53,20 @@ def compile_for(target, call, tensors):
             signature[parameter.name] = mangle_type(value) if is_tensor else parameter.annotation
     gpu = GPUTarget("hip", target, 64) if target == "gfx942" else GPUTarget("cuda", int(target), 32)
     return triton.compile(ASTSource(call.function, signature, constants), gpu, call.options)
+
+
+def compile_and_check(target, call, tensors):
+    """Gives the PTX, or nothing for AMD."""
+    compiled = compile_for(target, call, tensors)
+    if target == "gfx942":
+        assert compiled.asm["hsaco"]
+        return ""
+    assert compiled.asm["cubin"]
+    # `PackedLaunch` relies on this list of parameters.
+    ptx = compiled.asm["ptx"]
+    integers = [name for name in call.arguments if name.islower()]
+    expected = sum(t is not None for t in tensors) + len(integers) + driver.SCRATCH_POINTERS
+    assert len(re.findall(r"^\s*\.param .*_param_\d+", ptx, re.MULTILINE)) == expected
+    if int(target) >= 90:
+        assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global")
+    return ptx

@@ -2,7 +2,6 @@
 
 import math
 import random
-import re
 
 import backends
 import oracle
@@ -40,18 +39,8 @@ def compile_every_branch(target):
     arch = 0 if target == "gfx942" else int(target)
     for number, (frames, arguments) in enumerate(jobs):
         for call, tensors in launches.planned(frames, arch, **arguments):
-            compiled = launches.compile_for(target, call, tensors)
-            assert compiled.asm["cubin" if arch else "hsaco"]
-            if not arch:
-                continue
-            # `PackedLaunch` relies on this list of parameters.
-            ptx = compiled.asm["ptx"]
-            integers = [name for name in call.arguments if name.islower()]
-            expected = sum(t is not None for t in tensors) + len(integers) + driver.SCRATCH_POINTERS
-            assert len(re.findall(r"^\s*\.param .*_param_\d+", ptx, re.MULTILINE)) == expected
-            if arch >= 90:
-                assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global")
-            if number == 0:
+            ptx = launches.compile_and_check(target, call, tensors)
+            if arch and number == 0:
                 assert "ld.global.v4" in ptx
 
 

@@ -88,7 +88,7 @@ class PackedLaunch(threading.local):
         self._compiled = compiled  # keeps the module loaded
         self._state: tuple[Any, ...] = device, slots, config, _launch_function(), arguments
 
-    def run(self, tensors: Sequence[torch.Tensor | None]) -> bool:
+    def run(self, tensors: Sequence[torch.Tensor | None], leading: Sequence[int] = ()) -> bool:
         """Launch on the current stream, or do nothing and return False. A None is skipped."""
         device, slots, config, launch, arguments = self._state
         if torch._C._cuda_getDevice() != device:
@@ -98,5 +98,7 @@ class PackedLaunch(threading.local):
             if tensor is not None:
                 slots[slot] = tensor.data_ptr()
                 slot += 1
+        if leading:
+            slots[slot : slot + len(leading)] = leading
         config.stream = torch._C._cuda_getCurrentRawStream(device)
         return not launch(*arguments)

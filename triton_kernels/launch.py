@@ -132,16 +132,23 @@ class Launch:
             self.options["maxnreg"] = registers
         self.packed: driver.PackedLaunch | None = None
 
-    def __call__(self, *tensors: torch.Tensor | None) -> None:
-        """Run on the current stream of the first tensor's device."""
-        if self.packed is None or not self.packed.run(tensors):
-            self._launch_through_triton(tensors)
+    def run(self, tensors: Sequence[torch.Tensor | None], leading: Sequence[int] = ()) -> None:
+        """Run on the current stream of the first tensor's device.
 
-    def _launch_through_triton(self, tensors: Sequence[torch.Tensor | None]) -> None:
+        `leading` replaces the kernel's first integers. Every call must give as many.
+        """
+        if self.packed is None or not self.packed.run(tensors, leading):
+            self._launch_through_triton(tensors, leading)
+
+    def _launch_through_triton(
+        self, tensors: Sequence[torch.Tensor | None], leading: Sequence[int]
+    ) -> None:
         tensors = [_bools_as_bytes(tensor) for tensor in tensors]
         given = [tensor for tensor in tensors if tensor is not None]
+        replaced = zip(self.function.arg_names[len(tensors) :], leading, strict=False)
+        arguments = {**self.arguments, **dict(replaced), **self.options}
         with _triton_lock, torch.cuda.device_of(given[0]):
-            compiled = self.function[(self.programs,)](*tensors, **self.arguments, **self.options)
+            compiled = self.function[(self.programs,)](*tensors, **arguments)
         if self.packed is None and self.arguments["ARCH"] and driver.can_launch(compiled):
             parameters = self.function.params[len(tensors) :]
             integers = [self.arguments[p.name] for p in parameters if not p.is_constexpr]

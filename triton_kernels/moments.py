@@ -15,8 +15,8 @@ FIELDS_WITHOUT_STATS = tl.constexpr(2)
 class Moments(NamedTuple):
     """`total` and `squares` sum `value - pivot` and its square.
 
-    For 8- and 16-bit integers the pivot is 0 and the sums are exact. Other dtypes take a pivot
-    from the data, so that the variance does not cancel.
+    For 8- and 16-bit integers the pivot is 0 and the sums are exact. Other dtypes take a finite
+    pivot from the data, so that the variance does not cancel.
     """
 
     count: tl.tensor
@@ -57,19 +57,59 @@ def start(
 
 
 @triton.jit
-def add(moments: Moments, value: tl.tensor, use: tl.tensor, STATS: tl.constexpr) -> Moments:
+def widen(moments: Moments) -> Moments:
+    """The same moments, with room for any number of values."""
+    count, pivot, total, squares, low, high = moments
+    if not total.dtype.is_floating():
+        total, squares = total.to(tl.int64), squares.to(tl.int64)
+    return Moments(count.to(tl.int64), pivot, total, squares, low, high)
+
+
+@triton.jit
+def add(
+    moments: Moments,
+    value: tl.tensor,
+    use: tl.tensor,
+    STATS: tl.constexpr,
+    PIVOTS: tl.constexpr = True,
+) -> Moments:
     """Add `value` where `use` holds. It must be 0 elsewhere."""
     count, pivot, total, squares, low, high = moments
     value = value.to(low.dtype)
     term = value.to(total.dtype)
     if STATS:
-        if total.dtype.is_floating():
-            pivot = tl.where(count == 0, term, pivot)
+        if PIVOTS and total.dtype.is_floating():
+            finite = tl.abs(value) < float("inf") if value.dtype.is_floating() else True
+            pivot = tl.where((count == 0) & finite, term, pivot)
             term = tl.where(use, term - pivot, 0.0)
         squares += term.to(squares.dtype) * term.to(squares.dtype)
         low = tl.where(use, tl.minimum(low, value, tl.PropagateNan.ALL), low)
         high = tl.where(use, tl.maximum(high, value, tl.PropagateNan.ALL), high)
-    return Moments(count + use.to(tl.int32), pivot, total + term, squares, low, high)
+    return Moments(count + use.to(count.dtype), pivot, total + term, squares, low, high)
+
+
+@triton.jit
+def merge(first: Moments, second: Moments, PIVOTS: tl.constexpr) -> Moments:
+    """Of the two pivots, keep the one nearer the mean. It is still a value from the data."""
+    count, pivot, total, squares, low, high = first
+    other_count, other_pivot, other_total, other_squares, other_low, other_high = second
+    if PIVOTS:
+        apart = other_pivot - pivot
+        both = total + other_total
+        nearer = tl.abs(both - count * apart) < tl.abs(both + other_count * apart)
+        switch = (count == 0) | (nearer & (other_count > 0))
+        moved = tl.where(switch, -apart, apart)
+        moved_count = tl.where(switch, count, other_count)
+        moved_total = tl.where(switch, total, other_total)
+        moved = tl.where(moved_count > 0, moved, 0.0)
+        pivot = tl.where(switch, other_pivot, pivot)
+        squares += moved * (2 * moved_total + moved_count * moved)
+        total += moved_count * moved
+    low = tl.minimum(low, other_low, tl.PropagateNan.ALL)
+    high = tl.maximum(high, other_high, tl.PropagateNan.ALL)
+    return Moments(
+        count + other_count, pivot, total + other_total, squares + other_squares, low, high
+    )
 
 
 @triton.jit
@@ -198,7 +238,7 @@ def store_results(
     if STATS:
         size = count.to(tl.float64)
         if total.dtype.is_floating():
-            # An infinite pivot makes NaN of the sums, but the extremes still tell the mean.
+            # Merging can make NaN of infinite sums, but the extremes still tell the mean.
             infinite = (low == float("-inf")) | (high == float("inf"))
             mean = tl.where(infinite, low.to(tl.float64) + high, pivot + total / size)
             mean = mean.to(outs[0].dtype.element_ty)

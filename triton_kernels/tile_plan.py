@@ -144,11 +144,11 @@ class Plan:
             return
         unused = NO_OUTS[len(outs) :]
         if self.merge is None:
-            self.reduce(frames, mask, None, *outs, *unused)
+            self.reduce.run((frames, mask, None, *outs, *unused))
         else:
             partials = frames.new_empty(self.scratch, dtype=torch.int64)
-            self.reduce(frames, mask, partials, *NO_OUTS)
-            self.merge(frames, partials, *outs, *unused)
+            self.reduce.run((frames, mask, partials, *NO_OUTS))
+            self.merge.run((frames, partials, *outs, *unused))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,0 +1,88 @@
+"""Chooses by rule the shape of a program that walks a stack, and the parts that time is cut in."""
+
+import math
+
+from .layout import WIDEST_LOAD, ceil_div, sums_exactly
+from .stack_forms import WARP, WORD_BYTES, Job, Shape, access, count_blocks, direction
+from .stack_layout import FRAMES, MASK, OUT
+
+SHORTEST_PART = 128  # frames; a shorter part is not worth its scratch
+LONGEST_GROUP = 64  # frames of a window that registers hold in float32
+FEW_FRAMES = 4  # fewer are not unrolled
+
+MERGE_SHAPE = Shape(vector=1, vectors=1, unroll=8, warps=2)
+
+
+def _widest_vector(job: Job, wanted: int) -> int:
+    """The most elements, up to `wanted`, that one load takes from the frames and the mask alike."""
+    follows = MASK in job.memories and not job.mask_is_still and direction(job, MASK) == "cols"
+    sources = (FRAMES, MASK) if follows else (FRAMES,)
+    if direction(job, FRAMES) == "cols":
+        for most in WIDEST_LOAD, WORD_BYTES:
+            vector = min(wanted, most // job.dtype.itemsize)
+            if all(access(job, tensor, vector)[1] == vector for tensor in sources):
+                return vector
+    return 1
+
+
+def _sums_shape(job: Job) -> Shape:
+    few, vector = job.walk.time.size < FEW_FRAMES, _widest_vector(job, 8)
+    if job.walk.shifted:  # rows share the work of finding where a frame lands
+        return Shape(vector, 4 if vector > 1 else 8, 1 if few else 4, 2, 128)
+    if direction(job, OUT) == "rows":  # both sides of the block must be long
+        vector = _widest_vector(job, 8 if few else 16)
+        vectors = min(16, max(16, 32 // job.dtype.itemsize) // vector)
+        return Shape(vector, vectors, 1, 4) if few else Shape(vector, vectors, 4, 8, 96)
+    vectors = max(2 if access(job, FRAMES, vector)[0] == "words" else 1, 4 // vector)
+    return Shape(vector, vectors, 1, 8) if few else Shape(vector, vectors, 8, 4, 48 + 16 * vectors)
+
+
+def _moments_shape(job: Job) -> Shape:
+    vector = _widest_vector(job, 4 if sums_exactly(job.dtype) else 2)
+    unroll = 16 if job.dtype.itemsize == 1 and not job.varies else 8
+    return Shape(
+        vector, max(1, 2 // vector), 1 if job.walk.time.size < FEW_FRAMES else unroll, 4, 64
+    )
+
+
+def _slide_shape(job: Job) -> Shape:
+    vector = _widest_vector(job, 4)
+    shape = Shape(vector, 4 // vector, 4, 8 if direction(job, OUT) == "rows" else 4, crowd=4096)
+    if job.window <= 16:
+        return shape
+    # Fewer threads, each with more loads in flight, leave the cache room for their windows.
+    shape = shape._replace(unroll=8, registers=64, crowd=512)
+    return shape if _parts_wanted(job, shape) > 1 else shape._replace(unroll=16, registers=128)
+
+
+def _spans_shape(job: Job) -> Shape:
+    longest = LONGEST_GROUP // (2 if job.wide else 1)
+    group = max(4, 1 << (job.window - 1).bit_length()) if job.window <= longest else longest // 2
+    return Shape(
+        _widest_vector(job, min(4, max(1, longest // 4 // group))), 1, group, 4, crowd=4096
+    )
+
+
+def choose_shape(job: Job) -> Shape:
+    if job.name == "spans":
+        return _spans_shape(job)
+    if any(direction(job, tensor) == "time" for tensor in job.memories):
+        return Shape(1, 1, 16 if job.dtype.itemsize <= 2 else 8, 4)
+    if job.name == "slide":
+        return _slide_shape(job)
+    return _moments_shape(job) if job.name in ("moments", "stats") else _sums_shape(job)
+
+
+def _parts_wanted(job: Job, shape: Shape) -> int:
+    threads = math.prod(count_blocks(job, shape)) * WARP * shape.warps
+    return shape.crowd * job.device.processors // threads
+
+
+def choose_part_length(job: Job, shape: Shape, length: int) -> int:
+    """The frames, or windows, for each program: few enough to fill the GPU."""
+    lead_in = job.window * (2 if job.name == "slide" else 4)  # each part reads one window more
+    parts = min(_parts_wanted(job, shape), length // max(SHORTEST_PART, lead_in))
+    if job.in_order or parts <= 1:
+        return length
+    step = job.window if job.name == "spans" else shape.unroll
+    return ceil_div(ceil_div(length, parts), step) * step

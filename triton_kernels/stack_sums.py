@@ -1,0 +1,113 @@
+"""Adds frames to a total, or blends them into an average.
+
+The job "sum" adds integers, "add" floats in order, and "blend" is the running mean.
+"""
+
+import triton
+import triton.language as tl
+
+from .stack_access import Block, aligned, read, read_used, turn, unless_masked
+
+
+@triton.jit
+def _add_frames(
+    sums: tl.tuple,
+    stack: tl.tuple,
+    block: Block,
+    time: tl.tensor,
+    alpha: tl.tensor,
+    FORM: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> tl.tuple:
+    """`sums` are the total, and for a blend the weight that frames have in it."""
+    total, weight = sums
+    values, uses = read_used(stack, block, time, FORM, COUNT)
+    real: tl.constexpr = weight.dtype
+    for i in tl.static_range(COUNT):
+        value = values[i] != 0 if FORM.highest == 1 else values[i]
+        if FORM.job == "sum":
+            total += value.to(total.dtype)
+        else:
+            before, term = total.to(real), value.to(real)
+            if FORM.job == "blend":
+                after = tl.fma(alpha, term - before, before)
+                weight = tl.where(uses[i], tl.fma(alpha, 1 - weight, weight), weight)
+            else:
+                after = before + term.to(total.dtype).to(real)
+            total = tl.where(uses[i], after.to(total.dtype), total)
+    return total, weight
+
+
+@triton.jit
+def _add_exact(total: tl.tensor, exact: tl.tensor, fits_float32: tl.tensor) -> tl.tensor:
+    if not total.dtype.is_floating() or total.dtype.is_fp64():
+        total += exact.to(total.dtype)
+    elif fits_float32:  # the same result without float64, which most GPUs are slow at
+        total = (total.to(tl.float32) + exact.to(tl.float32)).to(total.dtype)
+    else:
+        total = (total.to(tl.float64) + exact.to(tl.float64)).to(tl.float32).to(total.dtype)
+    return total
+
+
+@triton.jit
+def add_up(
+    stack: tl.tuple,
+    block: Block,
+    first: tl.tensor,
+    last: tl.tensor,
+    target: tl.tuple,
+    alpha_bits: tl.tensor,
+    fits_float32: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    totals, weights, offsets, live = target
+    dtype: tl.constexpr = totals.dtype.element_ty
+    places = aligned(totals, FORM.out_vector) + offsets
+    zero = tl.zeros((FORM.rows, FORM.cols), tl.float64 if dtype.is_fp64() else tl.float32)
+    # An exact sum of many frames reads the total last, to spare the registers.
+    READS_LAST: tl.constexpr = FORM.job == "sum" and FORM.unroll > 1
+    before = zero.to(dtype)
+    if not FORM.partial and not READS_LAST:
+        before = turn(tl.load(places, live), FORM.out_along)
+    start = before
+    if FORM.job == "sum":
+        start = zero.to(tl.int64 if FORM.wide else tl.int32)
+    alpha = alpha_bits.to(tl.int64).to(tl.float64, bitcast=True).to(zero.dtype)
+    no_weight = zero if FORM.varies else tl.zeros((1, 1), zero.dtype)
+    sums = start, no_weight
+    rest = last - (last - first) % FORM.unroll
+    for time in range(first, rest, FORM.unroll):
+        sums = _add_frames(sums, stack, block, time, alpha, FORM, FORM.unroll)
+    if FORM.unroll > 1:
+        for time in range(rest, last):
+            sums = _add_frames(sums, stack, block, time, alpha, FORM, 1)
+    total, weight = unless_masked(stack, block, sums, (start, no_weight), FORM)
+    if not FORM.partial and READS_LAST:
+        before = turn(tl.load(places, live), FORM.out_along)
+    if FORM.job == "sum":
+        total = _add_exact(before, total, fits_float32)
+    tl.store(places, turn(total, FORM.out_along), live)
+    if weights is not None:
+        tl.store(aligned(weights, FORM.out_vector) + offsets, turn(weight, FORM.out_along), live)
+
+
+@triton.jit
+def chain_blends(
+    blends: tl.tensor,
+    weights: tl.tensor,
+    view: tl.tuple,
+    block: Block,
+    parts: tl.tensor,
+    places: tl.tensor,
+    live: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    """Each part has blended its frames into 0, and takes its weight from what came before."""
+    total = turn(tl.load(places, live), FORM.out_along)
+    for first in range(0, parts, FORM.unroll):
+        count = parts - first
+        blend, _ = read(blends, view, block, None, first, count, FORM, FORM.unroll, "cols", 1)
+        weight, _ = read(weights, view, block, None, first, count, FORM, FORM.unroll, "cols", 1)
+        for i in tl.static_range(FORM.unroll):
+            total = tl.where(weight[i] != 0, tl.fma(-weight[i], total, total), total) + blend[i]
+    tl.store(places, turn(total, FORM.out_along), live)
