@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from ._samples import map_frames
-from .ops import checks, tiles, tiling
+from .ops import accumulation_stats, checks, tiles, tiling
 from .ops.stats import Stats
 from .ops.tiling import Pair
 
-__all__ = ["TileMeans", "TileStats"]
+__all__ = ["FrameStats", "TileMeans", "TileStats", "WindowMean"]
 
 
 class _Transform(nn.Module):
@@ -67,3 +67,38 @@ class TileStats(_TileTransform):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, correction={self.correction}"
+
+
+class FrameStats(_Transform):
+    """`torchframes.frame_stats`. The mask is a buffer, so it moves with the module."""
+
+    if TYPE_CHECKING:
+        mask: Tensor | None
+
+    def __init__(self, mask: Tensor | None = None, correction: int = 0) -> None:
+        super().__init__()
+        checks.check_tensors(mask=mask)
+        self.register_buffer("mask", mask)
+        self.correction: int = checks.as_integer("correction", correction)
+        checks.check_correction(self.correction)
+
+    def forward(self, frames: Tensor) -> Stats:
+        return accumulation_stats.frame_stats(frames, self.mask, self.correction)
+
+    def extra_repr(self) -> str:
+        return f"correction={self.correction}"
+
+
+class WindowMean(_Transform):
+    """`torchframes.window_mean`."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size: int = checks.as_integer("size", size)
+        accumulation_stats.check_window_size(self.size)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return accumulation_stats.window_mean(frames, self.size)
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}"

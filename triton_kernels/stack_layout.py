@@ -37,9 +37,11 @@ class Walk(NamedTuple):
     def with_strides(self, tensor: int, strides: Sequence[int]) -> "Walk":
         """The same walk over another tensor, which every launch uses from its start."""
         name = Dim._fields[tensor]
-        dims = [dim._replace(**{name: s}) for dim, s in zip(self.dims, strides, strict=True)]
+        time, outer, rows, cols, channels = (
+            dim._replace(**{name: stride}) for dim, stride in zip(self.dims, strides, strict=True)
+        )
         extra = tuple(dim._replace(**{name: 0}) for dim in self.extra)
-        return self._replace(**dict(zip(self._fields, dims, strict=False)), extra=extra)
+        return Walk(time, outer, rows, cols, channels, extra, self.shifts)
 
 
 def spacing(dim: Dim, tensor: int) -> float:

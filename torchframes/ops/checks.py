@@ -4,7 +4,7 @@ They run on real and on fake tensors. A test of symbolic sizes is left to run ti
 deciding it while tracing would tie a compiled or exported graph to those sizes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +17,7 @@ FRAME_DTYPES = (
     torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32,
     torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64,
 )  # fmt: skip
+OPTIONAL = ("mask", "out")
 OVERLAP_SEARCH_LIMIT: Any = 10_000  # steps, after which interleaved tensors count as overlapping
 
 
@@ -31,7 +32,7 @@ def shown(sizes: Iterable[int]) -> tuple[int, ...]:
 
 def check_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
-        if not isinstance(value, (Tensor, Proxy)) and (value is not None or name == "frames"):
+        if not isinstance(value, (Tensor, Proxy)) and (value is not None or name not in OPTIONAL):
             fix = "as_frames(data)" if name == "frames" else f"torch.as_tensor({name})"
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}; pass {fix}")
 
@@ -114,10 +115,11 @@ def _overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def _end_address(tensor: Tensor) -> int:
+def _extent(tensor: Tensor) -> int:
+    """The bytes from the start of the first element to the end of the last."""
     sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
     reach = sum((size - 1) * stride for size, stride in sizes_and_strides)
-    return tensor.data_ptr() + (reach + 1) * tensor.itemsize
+    return (reach + 1) * tensor.itemsize
 
 
 def _addresses(tensor: Tensor) -> np.ndarray:
@@ -133,23 +135,34 @@ def _addresses(tensor: Tensor) -> np.ndarray:
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
-    if _end_address(first) <= second.data_ptr() or _end_address(second) <= first.data_ptr():
-        return False
     try:
         return np.shares_memory(_addresses(first), _addresses(second), OVERLAP_SEARCH_LIMIT)
     except np.exceptions.TooHardError:
         return True
 
 
-def check_writable(name: str, target: Tensor, **inputs: Tensor | None) -> None:
-    """Refuse a target that a kernel would write twice, or while it reads the same bytes."""
-    if target.numel() == 0:
-        return
-    if _overlaps_itself(target):
+def overlap_check(name: str, target: Tensor, **inputs: Tensor | None) -> Callable[..., None]:
+    """Refuse a target that a kernel would write twice.
+
+    The result takes tensors that lie as these do, in order, and refuses a target that a kernel
+    would write while it reads the same bytes.
+    """
+    if target.numel() and _overlaps_itself(target):
         raise ValueError(
             f"{name} overlaps itself (shape {shown(target.shape)}, strides {target.stride()}); "
             f"pass {name}.clone()"
         )
-    for other, tensor in inputs.items():
-        if tensor is not None and tensor.numel() and _overlap(target, tensor):
-            raise ValueError(f"{name} shares memory with {other}; give it memory of its own")
+    extent = _extent(target)
+    sources = [
+        (i, other, _extent(tensor))
+        for i, (other, tensor) in enumerate(inputs.items())
+        if tensor is not None and tensor.numel() and target.numel()
+    ]
+
+    def check(target: Tensor, *tensors: Tensor) -> None:
+        start = target.data_ptr()
+        for i, other, length in sources:
+            if -length < tensors[i].data_ptr() - start < extent and _overlap(target, tensors[i]):
+                raise ValueError(f"{name} shares memory with {other}; give it memory of its own")
+
+    return check

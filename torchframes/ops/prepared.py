@@ -5,28 +5,22 @@ On one frame the checks, the plan and the allocation take longer than the GPU do
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 MAX_CALLS = 1024
+Call = TypeVar("Call")
 
 # Has the functions that compiled models allocate with, in a third of `torch.empty`'s time.
 _guards = getattr(torch._C._dynamo, "guards", None)
 
 
-class Prepared(NamedTuple):
-    """A call whose arguments have passed their checks."""
-
-    allocators: list[Callable[[], Tensor]]
-    run: Callable[..., None]
+calls: dict[Hashable, Any] = {}  # what each op keeps of arguments that have passed its checks
 
 
-calls: dict[Hashable, Prepared] = {}
-
-
-def remember(key: Hashable, call: Prepared) -> Prepared:
+def remember(key: Hashable, call: Call) -> Call:
     """`key` must hold everything that the checks and the plan looked at."""
     if len(calls) >= MAX_CALLS:
         calls.clear()

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .batching import batch_first
+
 Function = Callable[..., Any]
 
 _library = torch.library.Library("torchframes", "DEF")
@@ -20,6 +22,7 @@ _library = torch.library.Library("torchframes", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 _KERNEL_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 
+_kernel_keysets: dict[int, bool] = {}
 plain_forms: dict[Any, Function] = {}
 
 
@@ -52,6 +55,15 @@ def _has_tangent(args: tuple[Any, ...]) -> bool:
 
 def _needs_derivative(args: tuple[Any, ...]) -> bool:
     return (torch._C._any_requires_grad(*args) and torch.is_grad_enabled()) or _has_tangent(args)
+
+
+def _ends_in_kernel(keyset: Any) -> bool:
+    """Whether nothing lies between autograd and the CPU or CUDA kernel."""
+    keys = keyset.raw_repr()
+    if keys not in _kernel_keysets:
+        below = keyset & torch._C._after_autograd_keyset
+        _kernel_keysets[keys] = below.highestPriorityTypeId() in _KERNEL_KEYS
+    return _kernel_keysets[keys]
 
 
 def _below_autograd(op: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
@@ -108,14 +120,13 @@ def define(
     """
     name = _library.define(schema, tags=_TAGS)
     op = getattr(torch.ops.torchframes, name).default
-    ends_in_kernel: dict[int, bool] = {}
     writes = op._schema.is_mutable  # otherwise only the first argument can have a derivative
 
     def differentiate(keyset: Any, args: tuple[Any, ...]) -> Any:
         if backward is None:
             raise RuntimeError(
                 f"{op.name()} writes in place and has no gradient, but an argument needs one; "
-                "use the form that returns a new tensor, or detach the arguments"
+                "use an op that returns a new tensor, or detach the arguments"
             )
         if torch._C._are_functorch_transforms_active() or _has_tangent(args):
             return plain(*args)
@@ -125,11 +136,7 @@ def define(
         if (writes or args[0].dtype.is_floating_point) and _needs_derivative(args):
             return differentiate(keyset, args)
         # A second trip through the dispatcher would cost as much as a whole native op.
-        keys = keyset.raw_repr()
-        if keys not in ends_in_kernel:
-            below = keyset & torch._C._after_autograd_keyset
-            ends_in_kernel[keys] = below.highestPriorityTypeId() in _KERNEL_KEYS
-        return compiled(*args) if ends_in_kernel[keys] else _below_autograd(op, keyset, args)
+        return compiled(*args) if _ends_in_kernel(keyset) else _below_autograd(op, keyset, args)
 
     for key in _KERNEL_KEYS:
         _library.impl(name, compiled, key.name)
@@ -138,3 +145,75 @@ def define(
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_vmap(op, batched, lib=_library)
     plain_forms[op] = plain
+
+
+def define_in_place(
+    signature: str, *, compiled: Function, plain: Function, check: Function, batched: Function
+) -> None:
+    """Register an op `NAME_` that changes and returns its first argument.
+
+    `compiled` and `batched` change it, `plain` gives its new value, and `check` raises what they
+    would. The compiler cannot take an op that returns an argument, and export cannot decompose one
+    that writes at all. So they trace `_NAME_into`, which returns nothing, and `_NAME_copy`, which
+    returns a new tensor. Saved models name all three.
+    """
+    name, parameters = signature.split("_(")
+
+    def returning_nothing(function: Function) -> Function:
+        def call(*args: Any) -> None:
+            function(*args)
+
+        return call
+
+    def on_copy(target: Tensor, *args: Any) -> Tensor:
+        copy = target.clone(memory_format=torch.contiguous_format)
+        compiled(copy, *args)
+        return copy
+
+    def fake_copy(target: Tensor, *args: Any) -> Tensor:
+        check(target, *args)
+        return target.new_empty(target.shape)
+
+    def batched_copy(info: Any, dims: Any, target: Tensor, *args: Any) -> tuple[Tensor, int]:
+        copy = batch_first(target, dims[0], info.batch_size).clone()
+        batched(info, (0, *dims[1:]), copy, *args)
+        return copy, 0
+
+    define(
+        f"_{name}_into({parameters} -> ()",
+        compiled=compiled,
+        plain=returning_nothing(lambda target, *args: target.copy_(plain(target, *args))),
+        fake=returning_nothing(check),
+        batched=lambda *args: (batched(*args), None),
+        backward=None,
+    )
+    define(
+        f"_{name}_copy({parameters.replace('(a!)', '')} -> Tensor",
+        compiled=on_copy,
+        plain=lambda *args: plain(*args).contiguous(),
+        fake=fake_copy,
+        batched=batched_copy,
+        backward=None,
+    )
+    into, copy = (getattr(torch.ops.torchframes, f"_{name}_{form}") for form in ("into", "copy"))
+
+    def through_copy(*args: Any) -> Any:
+        return args[0].copy_(copy.default(*args))
+
+    def in_place(keyset: Any, *args: Any) -> Any:
+        if _ends_in_kernel(keyset) and not _needs_derivative(args):
+            compiled(*args)
+        elif is_exporting() or args[0].is_neg():  # torch writes to lazy views only by a result
+            through_copy(*args)
+        else:
+            into.default(*args)
+        return args[0]
+
+    def batched_in_place(info: Any, dims: Any, *args: Any) -> tuple[Tensor, int]:
+        batched(info, dims, *args)
+        return args[0], dims[0]
+
+    _library.define(f"{signature} -> Tensor(a!)", tags=_TAGS)
+    _library.impl(f"{name}_", in_place, "CompositeImplicitAutograd", with_keyset=True)
+    _library.impl(f"{name}_", through_copy, "Functionalize")
+    torch.library.register_vmap(f"torchframes::{name}_", batched_in_place, lib=_library)

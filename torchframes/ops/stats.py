@@ -54,6 +54,10 @@ def widen(frames: Tensor) -> Tensor:
     return frames.to(_widest_float(frames) if frames.is_floating_point() else torch.int64)
 
 
+def widen_to_float(frames: Tensor) -> Tensor:
+    return widen(frames).to(_widest_float(frames))
+
+
 def _sum(values: Tensor, use: Tensor, dims: tuple[int, ...]) -> Tensor:
     return torch.where(use, values.to(_widest_float(values)), 0).sum(dims, keepdim=True)
 

@@ -1,7 +1,7 @@
 """`tile_means` and `tile_stats`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -60,7 +60,7 @@ def _reduce(
 
 def _prepare(
     frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, results: int, correction: int
-) -> prepared.Prepared:
+) -> tuple[list[Callable[[], Tensor]], Callable[..., None]]:
     tilings, shape = _check(frames, grid, tile, mask)
     checks.check_correction(correction)
     dtypes = stats.stats_dtypes(frames.dtype)[:results]
@@ -71,7 +71,7 @@ def _prepare(
         outs = [torch.empty(shape, device="meta")] * results
         plan = _kernels(frames).find_plan(frames, mask, tilings, outs, correction)
     run = plan or functools.partial(_reduce, tilings=tilings, correction=correction)
-    return prepared.Prepared(allocators, run)
+    return allocators, run
 
 
 def _compute(
@@ -186,7 +186,7 @@ registry.define(
 def _means_into(frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor) -> None:
     tilings, shape = _check(frames, grid, tile, mask)
     _check_out(out, frames, shape)
-    checks.check_writable("out", out, frames=frames, mask=mask)
+    checks.overlap_check("out", out, frames=frames, mask=mask)(out, frames, mask)
     torch.autograd.graph.increment_version(out)
     _reduce(frames, mask, (out,), tilings, 0)
 
