@@ -1,0 +1,1 @@
+"""Private: use `torchframes.FrameAccumulator`."""
