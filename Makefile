@@ -21,9 +21,9 @@ test-gpu: install-test
 # Without the caching allocator each tensor is an allocation of its own, of its exact size.
 sanitize: install-test
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 32 \
-		--target-processes application-only --kernel-name kns=_pieces \
+		--target-processes application-only --kernel-name kns=_pieces --kernel-name kns=walk_stack \
 		--report-api-errors no $(PYTHON) -m pytest --require-gpu \
-		tests/test_tile_layouts.py -k "odd and triton" $(PYTEST_ARGS)
+		tests/test_*_layouts.py -k "odd and triton" $(PYTEST_ARGS)
 
 lint: install-lint
 	$(RUN) -m ruff check

@@ -37,12 +37,15 @@ def _pair(value):
     return value if isinstance(value, (tuple, list)) else (value, value)
 
 
+def highest_and_lowest(dtype):
+    if dtype.is_floating_point:
+        return np.inf, -np.inf
+    return (1, 0) if dtype == torch.bool else (torch.iinfo(dtype).max, torch.iinfo(dtype).min)
+
+
 def _describe(pixels, dtype, correction):
     if pixels.size == 0:
-        if dtype.is_floating_point:
-            return np.nan, np.nan, np.inf, -np.inf, 0
-        limits = (1, 0) if dtype == torch.bool else (torch.iinfo(dtype).max, torch.iinfo(dtype).min)
-        return np.nan, np.nan, *limits, 0
+        return np.nan, np.nan, *highest_and_lowest(dtype), 0
     real = pixels.astype(np.float64)
     with np.errstate(all="ignore"):
         total = pixels.sum() if dtype.itemsize <= 2 else real.sum()

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -19,3 +21,16 @@ def run_python(code, *arguments, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_saved_model(path, inputs):
+    """The results of a scripted or exported model, which is loaded in a new interpreter."""
+    code = """
+import sys, torch, torchframes
+path = sys.argv[1]
+model = torch.export.load(path).module() if path.endswith(".pt2") else torch.jit.load(path)
+torch.save(model(*torch.load(path + ".inputs")), path + ".results")
+"""
+    torch.save(inputs, f"{path}.inputs")
+    run_python(code, path)
+    return torch.load(f"{path}.results")

@@ -10,20 +10,34 @@ import torch
 from processes import ROOT, run_python
 
 import torchframes
-from benchmarks import ceilings, report, tiles, timing
+from benchmarks import accumulation, ceilings, report, tiles, timing
+from benchmarks.__main__ import FAMILIES
 
 
 def test_the_public_surface():
     assert torchframes.__all__ == [
-        "Stats", "as_frames", "export", "tile_means", "tile_stats", "transforms",
+        "FrameAccumulator", "Stats", "accumulate_", "as_frames", "export", "frame_stats",
+        "running_mean_", "tile_means", "tile_stats", "transforms", "window_mean",
     ]  # fmt: skip
     pairs = "Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, Tensor? mask=None"
-    ops = torch.ops.torchframes
-    assert [str(op.default._schema) for op in (ops.tile_means, ops.tile_stats)] == [
-        f"torchframes::tile_means({pairs}) -> Tensor",
-        f"torchframes::tile_stats({pairs}, int correction=0)"
-        " -> (Tensor mean, Tensor std, Tensor min, Tensor max, Tensor count)",
+    stats = "int correction=0) -> (Tensor mean, Tensor std, Tensor min, Tensor max, Tensor count)"
+    adds = "total, Tensor frames, Tensor? mask=None, Tensor? shifts=None)"
+    blends = "average, Tensor frames, float alpha, Tensor? mask=None)"
+    schemas = [
+        f"tile_means({pairs}) -> Tensor",
+        f"tile_stats({pairs}, {stats}",
+        f"frame_stats(Tensor frames, Tensor? mask=None, {stats}",
+        "window_mean(Tensor frames, SymInt size) -> Tensor",
     ]
+    for name, rest in ("accumulate", adds), ("running_mean", blends):
+        schemas += [
+            f"{name}_(Tensor(a!) {rest} -> Tensor(a!)",
+            f"_{name}_into(Tensor(a!) {rest} -> ()",
+            f"_{name}_copy(Tensor {rest} -> Tensor",
+        ]
+    for schema in schemas:
+        op = getattr(torch.ops.torchframes, schema.split("(")[0])
+        assert str(op.default._schema) == f"torchframes::{schema}"
 
 
 def test_heavy_imports_wait_for_their_first_use():
@@ -62,7 +76,18 @@ def test_the_demo(tmp_path):
     assert matplotlib.image.imread(tmp_path / "map.png").std() > 0
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tiles.md", "docs/pytorch.md"])
+def test_the_long_exposure_example(tmp_path):
+    code = "import runpy; runpy.run_module('examples.long_exposure', run_name='__main__')"
+    output = run_python(code, "--frames", 100, "--output", tmp_path / "exposure.png")
+    one, shaken, aligned = map(float, re.findall(r"([\d.]+) counts", output))
+    assert aligned < shaken / 1.5
+    assert aligned == pytest.approx(one / 10, rel=0.1)
+    assert matplotlib.image.imread(tmp_path / "exposure.png").std() > 0
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tiles.md", "docs/accumulation.md", "docs/pytorch.md"]
+)
 def test_the_examples_in_the_docs_run(page, tmp_path):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))
     assert blocks
@@ -72,7 +97,7 @@ def test_the_examples_in_the_docs_run(page, tmp_path):
 
 def test_the_docs_show_the_stored_results():
     page = (report.DOCS / "performance.md").read_text(encoding="utf-8")
-    assert set(report.stored()) == {"cpu", "cuda"}
+    assert set(report.stored()) == {f"{f}_{d}" for f in FAMILIES for d in ("cpu", "cuda")}
     assert report.with_tables(page) == page
 
 
@@ -88,3 +113,32 @@ def test_a_benchmark_checks_what_it_times(monkeypatch):
     monkeypatch.setattr(torchframes, "tile_means", lambda *args: right(*args).mT)
     with pytest.raises(AssertionError, match="torchframes"):
         tiles.measure_case(case, "cpu", False, readers)
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("accumulate_", {"single": True, "turned": ("total",)}),
+        ("accumulate_", {"shifted": True}),
+        ("accumulate_", {"masked": True}),
+        ("running_mean_", {"total": torch.float32}),
+        ("frame_stats", {}),
+        ("window_mean", {"size": 3}),
+    ],
+)
+def test_an_accumulation_benchmark_checks_what_it_times(monkeypatch, op, options):
+    monkeypatch.setattr(accumulation, "CEILING_BYTES", 2**16)
+    monkeypatch.setattr(timing, "ROUNDS", 2)
+    case = accumulation.Case("small", op, (5, 70, 80), **options)
+    readers = {"sum": torch.sum}
+    assert len(accumulation.measure_case(case, "cpu", True, readers)["seconds"]) >= 2
+
+    right = getattr(torchframes, op)
+    flipped = 0 if op in ("frame_stats", "window_mean") else 1
+
+    def wrong(*args):
+        return right(*args[:flipped], args[flipped].flip(-1), *args[flipped + 1 :])
+
+    monkeypatch.setattr(torchframes, op, wrong)
+    with pytest.raises(AssertionError, match="torchframes"):
+        accumulation.measure_case(case, "cpu", False, readers)

@@ -5,7 +5,7 @@ import oracle
 import pytest
 import torch
 from oracle import random_frames
-from processes import run_python
+from processes import run_saved_model
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torchframes
@@ -59,22 +59,15 @@ def test_opcheck(device, dtype):
 
 @pytest.mark.parametrize("how", ["script", "trace", "export"])
 def test_saved_model_runs_in_a_new_process(device, how, tmp_path):
-    example, path = inputs(device=device), tmp_path / "model.pt2"
+    example = inputs(device=device)
+    path = tmp_path / ("model.pt2" if how == "export" else "model.pt")
     if how == "export":
         torch.export.save(export(example), path)
     else:
         model = torch.jit.script(Model()) if how == "script" else torch.jit.trace(Model(), example)
         torch.jit.save(model, path)
     other = inputs((3, 27, 41), device=device, seed=5)
-    torch.save(other, tmp_path / "inputs")
-    code = """
-import sys, torch, torchframes
-how, path, folder = sys.argv[1:]
-model = torch.export.load(path).module() if how == "export" else torch.jit.load(path)
-torch.save(model(*torch.load(folder + "/inputs")), folder + "/results")
-"""
-    run_python(code, how, path, tmp_path)
-    check_model(torch.load(tmp_path / "results"), *other)
+    check_model(run_saved_model(path, other), *other)
 
 
 @pytest.mark.parametrize("grid", [2, (2, 2), [2, 2]], ids=str)

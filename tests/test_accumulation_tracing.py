@@ -1,0 +1,272 @@
+"""The accumulation ops under opcheck, TorchScript, compile, export, ONNX, vmap and autograd."""
+
+import contextlib
+import pickle
+
+import numpy as np
+import onnxruntime
+import oracle
+import pytest
+import stack_oracle
+import torch
+from oracle import random_frames
+from processes import run_saved_model
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+import torchframes
+from torchframes.transforms import FrameStats, WindowMean
+
+ops = torch.ops.torchframes
+
+
+class Model(torch.nn.Module):
+    """Every op and kind of argument."""
+
+    def __init__(self):
+        super().__init__()
+        self.window = WindowMean(3)
+
+    def forward(self, frames: torch.Tensor, mask: torch.Tensor, shifts: torch.Tensor):
+        total = torch.zeros_like(frames[0], dtype=torch.float32)
+        average = torchframes.running_mean_(total + 9, frames, 0.25, mask)
+        torchframes.accumulate_(total, frames, mask, shifts)
+        torchframes.accumulate_(total, frames[0])
+        mean, std, low, high, count = torchframes.frame_stats(frames, mask, 1)
+        return total, average, self.window(frames), mean, std, low, high, count
+
+
+def inputs(shape=(6, 5, 7), dtype=torch.uint8, device="cpu", seed=0):
+    frames, mask = random_frames(shape, dtype, seed), random_frames(shape, torch.bool, seed + 1)
+    shifts = stack_oracle.random_shifts(shape[0], 2, seed)
+    return tuple(tensor.to(device) for tensor in (frames, mask, shifts))
+
+
+def check_model(results, *example):
+    frames, mask, shifts = (tensor.cpu() for tensor in example)
+    total, average, windows, *stats = (torch.as_tensor(result).cpu() for result in results)
+    summed = stack_oracle.landed(frames, mask, shifts)[0].sum(0) + oracle.widened(frames[0])
+    np.testing.assert_allclose(total, summed, rtol=0, atol=1e-3)
+    blended = stack_oracle.running_mean(torch.full(total.shape, 9.0), frames, 0.25, mask)
+    np.testing.assert_allclose(average, blended, rtol=1e-6, atol=1e-4)
+    oracle.assert_means(windows, stack_oracle.window_mean(frames, 3), frames)
+    expected = stack_oracle.frame_stats(frames, mask, 1)
+    oracle.assert_stats(torchframes.Stats(*stats), expected, frames)
+
+
+def export(example):
+    dynamic = torch.export.Dim.DYNAMIC
+    shapes = [[dynamic] * 3, [dynamic] * 3, [dynamic, None]]
+    return torch.export.export(Model(), example, dynamic_shapes=shapes)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
+def test_opcheck(device, dtype):
+    frames, mask, shifts = inputs(dtype=dtype, device=device)
+    total = torch.ones(7, 5, device=device).T
+    for op in ops.accumulate_, ops._accumulate_into, ops._accumulate_copy:
+        torch.library.opcheck(op.default, (total, frames, mask, shifts))
+    for op in ops.running_mean_, ops._running_mean_into, ops._running_mean_copy:
+        torch.library.opcheck(op.default, (total, frames[0], 0.5))
+    frames.requires_grad_(dtype.is_floating_point)
+    torch.library.opcheck(ops.frame_stats.default, (frames.mT,))
+    torch.library.opcheck(ops.window_mean.default, (frames.mT, 2))
+
+
+@pytest.mark.parametrize("how", ["script", "trace", "export"])
+def test_saved_model_runs_in_a_new_process(device, how, tmp_path):
+    example = inputs(device=device)
+    path = tmp_path / ("model.pt2" if how == "export" else "model.pt")
+    if how == "export":
+        torch.export.save(export(example).run_decompositions(), path)
+    else:
+        model = torch.jit.script(Model()) if how == "script" else torch.jit.trace(Model(), example)
+        torch.jit.save(model, path)
+    other = inputs((9, 4, 11), device=device, seed=5)
+    check_model(run_saved_model(path, other), *other)
+
+
+def test_symbolic_tracing_and_functionalization():
+    example = inputs()
+    check_model(torch.fx.symbolic_trace(Model())(*example), *example)
+    check_model(torch.func.functionalize(Model())(*example), *example)
+
+
+def test_one_compile_serves_every_size(device):
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(Model(), backend=counter, fullgraph=True, dynamic=True)
+    for shape in (6, 5, 7), (9, 4, 11), (12, 8, 8):
+        example = inputs(shape, device=device)
+        check_model(compiled(*example), *example)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_compiled_in_place_ops_copy_nothing(device, mode):
+    def step(total, average, frames):
+        return ops.accumulate_(total, frames), ops.running_mean_(average, frames, 0.5)
+
+    with mode():
+        total, average = torch.zeros(7, 5, device=device).T, torch.zeros(5, 7, device=device)
+        frames = torch.full((2, 5, 7), 4, dtype=torch.uint8, device=device)
+        results, (code,) = run_and_get_code(torch.compile(step), total, average, frames)
+    assert [result.data_ptr() for result in results] == [total.data_ptr(), average.data_ptr()]
+    assert (total.unique().item(), average.unique().item()) == (8, 3)
+    assert "_accumulate_into" in code
+    assert not any(word in code for word in ("empty_strided_cpu(", "empty_strided_cuda(", "copy_("))
+
+
+@pytest.mark.cuda
+def test_reduce_overhead_mode():
+    compiled = torch.compile(Model(), mode="reduce-overhead", fullgraph=True)
+    for seed in range(5):
+        example = inputs(device="cuda", seed=seed)
+        check_model(compiled(*example), *example)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("count", [6, 700])
+def test_capture_in_a_cuda_graph(count):
+    buffers, graph = inputs((count, 5, 7), device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = Model()(*buffers)
+    for seed in range(3):
+        for buffer, fresh in zip(buffers, inputs((count, 5, 7), seed=seed), strict=True):
+            buffer.copy_(fresh)
+        graph.replay()
+        check_model(results, *buffers)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_changes_its_buffer(strict):
+    class Exposure(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(5, 7, dtype=torch.int16))
+
+        def forward(self, frames):
+            return torchframes.accumulate_(self.total, frames) + 0
+
+    frames = inputs()[0]
+    program = torch.export.export(Exposure(), (frames,), strict=strict)
+    program = program.run_decompositions(torchframes.export.decompositions())
+    assert "torchframes" not in program.graph_module.code
+    module = program.module()
+    for calls in 1, 2:
+        np.testing.assert_array_equal(module(frames), calls * oracle.widened(frames).sum(0))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
+def test_onnx_runs_without_us(dtype, tmp_path):
+    program = export(inputs(dtype=dtype)).run_decompositions(torchframes.export.decompositions())
+    assert "torchframes" not in program.graph_module.code
+    torch.onnx.export(program, f=tmp_path / "model.onnx", verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for shape in (6, 5, 7), (3, 4, 11):
+        example = inputs(shape, dtype, seed=5)
+        feed = dict(zip(("frames", "mask", "shifts"), (x.numpy() for x in example), strict=True))
+        check_model(session.run(None, feed), *example)
+
+
+@pytest.mark.parametrize("dims", [(0, 0, 0), (2, None, None), (3, 1, None), (1, None, 2)], ids=str)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_vmap(device, dims, compiled):
+    samples = [inputs(device=device, seed=seed) for seed in range(3)]
+    samples = [[(s if dims[i] is not None else samples[0])[i] for i in range(3)] for s in samples]
+    stacked = [
+        tensors[0] if dim is None else torch.stack(tensors, dim)
+        for tensors, dim in zip(zip(*samples, strict=True), dims, strict=True)
+    ]
+    mapped = torch.vmap(Model(), dims)
+    results = (torch.compile(mapped, backend="aot_eager") if compiled else mapped)(*stacked)
+    for i, sample in enumerate(samples):
+        check_model([result[i] for result in results], *sample)
+
+
+def test_vmap_of_totals_over_shared_frames():
+    frames, mask, _ = inputs()
+    totals = torch.zeros(5, 3, 7)
+    torch.vmap(lambda total: torchframes.accumulate_(total, frames, mask[0]), 1)(totals)
+    assert torch.equal(totals, (frames * mask[0]).sum(0)[:, None].expand(5, 3, 7).float())
+
+
+def test_vmap_checks_each_sample():
+    frames = torch.ones(4, 4, 4)
+    with pytest.raises(ValueError, match=r"time first, got \(4, 4\)"):
+        torch.vmap(torchframes.frame_stats)(frames)
+    with pytest.raises(ValueError, match="must be mapped over"):
+        torch.vmap(lambda frame: torchframes.accumulate_(torch.ones(4, 4), frame))(frames)
+    with pytest.raises(ValueError, match=r"has the shape \(4,\)"):
+        torch.vmap(torchframes.accumulate_)(torch.ones(4, 4), frames)
+
+
+def test_lazily_negated_views(device):
+    total, frame = torch.full((2, 4, 4), 2 + 3j, device=device).conj().imag
+    assert torchframes.accumulate_(total, frame).unique().item() == -6
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_gradients_of_every_order_and_mode(device, masked):
+    frames, mask, _ = inputs((5, 2, 3), torch.float64, device)
+    mask[:3] = True
+
+    def results(frames):
+        stats = torchframes.frame_stats(frames, mask if masked else None, 1)
+        return *stats[:4], torchframes.window_mean(frames, 2), torchframes.window_mean(frames, 5)
+
+    options = {"check_batched_grad": True, "fast_mode": True}
+    frames.requires_grad_()
+    assert torch.autograd.gradcheck(results, frames, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(results, frames, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gradients_equal_those_of_torch(device, dtype):
+    frames = inputs(dtype=dtype, device=device)[0]
+    frames[1] = frames[0]  # ties
+
+    def ours(x):
+        stats = torchframes.frame_stats(x)
+        return sum(stats[:4]).sum() + torchframes.window_mean(x, 4).square().sum() / 99
+
+    def native(x):
+        stats = x.mean(0), x.std(0, correction=0), x.amin(0), x.amax(0)
+        return sum(stats).sum() + x.unfold(0, 4, 1).mean(-1).square().sum() / 99
+
+    expected, leaf = torch.func.grad(native)(frames.double()), frames.clone().requires_grad_()
+    for gradient in torch.func.grad(ours)(frames), torch.autograd.grad(ours(leaf), leaf)[0]:
+        torch.testing.assert_close(gradient, expected.to(dtype), rtol=0.02, atol=0.02)
+
+
+def test_transforms_script_pickle_and_move(device):
+    frames, mask, _ = inputs()
+    for build in torch.jit.script, lambda module: pickle.loads(pickle.dumps(module)):
+        stats = build(FrameStats(mask[0], 1)).to(device)(frames.to(device))
+        stats = torchframes.Stats(*(result.cpu() for result in stats))
+        oracle.assert_stats(stats, stack_oracle.frame_stats(frames, mask[0], 1), frames)
+        means = build(WindowMean(2))(frames.to(device)).cpu()
+        oracle.assert_means(means, stack_oracle.window_mean(frames, 2), frames)
+
+
+def test_transforms_in_compose_with_a_label():
+    video = random_frames((6, 3, 8, 8))
+    pipeline = v2.Compose([v2.CenterCrop(4), WindowMean(6), FrameStats()])
+    stats, label = pipeline(tv_tensors.Video(video), 7)
+    assert label == 7
+    oracle.assert_means(stats.max, stack_oracle.window_mean(video[..., 2:6, 2:6], 6)[0], video)
+    assert "WindowMean(size=6)" in repr(pipeline)
+
+
+def test_transforms_check_their_arguments():
+    with pytest.raises(ValueError, match="at least 1"):
+        WindowMean(0)
+    with pytest.raises(ValueError, match="correction"):
+        FrameStats(correction=-1)
