@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import importlib.metadata
+import itertools
 import json
 import platform
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 
 from . import report
 
+FAMILIES = ("tiles", "accumulation")
 PACKAGES = ("torch", "triton", "numba", "numpy", "scikit-image")
 
 
@@ -32,15 +34,15 @@ def _versions() -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def measure(device: str, peers: bool) -> dict[str, Any]:
-    from . import latency, tiles
+def measure(family: str, device: str, peers: bool) -> dict[str, Any]:
+    from . import accumulation, latency, tiles
 
     return {
         "hardware": _hardware(device),
         "date": datetime.date.today().isoformat(),
         "versions": _versions(),
-        "latency": latency.measure(device),
-        "throughput": tiles.measure(device, peers),
+        "latency": latency.measure(device) if family == "tiles" else {},
+        "throughput": (tiles if family == "tiles" else accumulation).measure(device, peers),
     }
 
 
@@ -48,15 +50,19 @@ def main() -> None:
     available = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=available, help="default: all of them")
+    parser.add_argument("--family", choices=FAMILIES, help="default: all of them")
     parser.add_argument("--no-peers", action="store_true", help="a quick run that stores nothing")
     parser.add_argument("--redraw", action="store_true", help="only redraw, from stored results")
     options = parser.parse_args()
 
-    for device in [] if options.redraw else [options.device] if options.device else available:
-        results = measure(device, peers=not options.no_peers)
+    families = [options.family] if options.family else FAMILIES
+    devices = [] if options.redraw else [options.device] if options.device else available
+    for family, device in itertools.product(families, devices):
+        results = measure(family, device, peers=not options.no_peers)
         print(report.tables(results))
         if not options.no_peers:
-            (report.RESULTS / f"{device}.json").write_text(json.dumps(results, indent=1) + "\n")
+            path = report.RESULTS / f"{family}_{device}.json"
+            path.write_text(json.dumps(results, indent=1) + "\n")
     if not options.no_peers:
         report.redraw()
 

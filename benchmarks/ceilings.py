@@ -1,4 +1,4 @@
-"""The fastest plain reads that we know, of a flat uint8 tensor. The best of them is the ceiling."""
+"""The fastest plain passes that we know over a flat uint8 tensor. The best one is the ceiling."""
 
 import functools
 from collections.abc import Callable
@@ -50,3 +50,16 @@ def _gpu_readers() -> dict[str, Reader]:
 
 def readers(device: str) -> dict[str, Reader]:
     return _gpu_readers() if device == "cuda" else _cpu_readers()
+
+
+def _copy_half(data: torch.Tensor) -> None:
+    source, target = data.view(torch.int32).chunk(2)
+    target.copy_(source)
+
+
+def _invert_half(data: torch.Tensor) -> None:
+    data.view(torch.int32).chunk(2)[0].bitwise_not_()
+
+
+# These write as many bytes as they read, and move as many in all as a reader does.
+COPIERS: dict[str, Reader] = {"copy": _copy_half, "in place": _invert_half}

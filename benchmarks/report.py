@@ -57,16 +57,17 @@ def tables(results: Results) -> str:
     parts = [
         f"{results['hardware']}; {versions}.",
         _table(["Frames (GB/s)", "Share of ceiling", "Ceiling", *names], throughput),
-        _table(["One 4096×2048 frame", "µs"], latency),
     ]
+    if latency:
+        parts.append(_table(["One 4096×2048 frame", "µs"], latency))
     return "\n\n".join(parts)
 
 
 def with_tables(page: str) -> str:
-    """The page, with each device's tables between its pair of markers."""
-    for device, results in stored().items():
-        before, _, after = re.split(f"(?s)<!-- {device} -->(.*)<!-- /{device} -->", page)
-        page = f"{before}<!-- {device} -->\n{tables(results)}\n<!-- /{device} -->{after}"
+    """The page, with each stored file's tables between its pair of markers."""
+    for name, results in stored().items():
+        before, _, after = re.split(f"(?s)<!-- {name} -->(.*)<!-- /{name} -->", page)
+        page = f"{before}<!-- {name} -->\n{tables(results)}\n<!-- /{name} -->{after}"
     return page
 
 
@@ -74,7 +75,7 @@ def _draw_chart(path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    devices = stored()
+    devices = {device: stored()[f"tiles_{device}"] for device in ("cuda", "cpu")}
     everyone = _contenders([row for results in devices.values() for row in results["throughput"]])
     figure = Figure(figsize=(5.5 * len(devices), 4.6), layout="constrained")
     panels = figure.subplots(1, len(devices), squeeze=False, sharey=True)[0]
