@@ -79,12 +79,12 @@ def test_window_sizes(backend, dtype, count, size):
     check_windows(backend, random_frames((count, 1, 8), dtype), size)
 
 
-@pytest.mark.parametrize("dtype", [torch.uint16, torch.float32], ids=str)
-@pytest.mark.parametrize(("count", "size"), [(700, 70), (1100, 300), (300, 300), (301, 300)])
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.float32, torch.int32], ids=str)
+@pytest.mark.parametrize(("count", "size"), [(400, 40), (300, 300), (301, 300), (1100, 520)])
 def test_long_windows(backend, dtype, count, size):
-    if count > 700 or backend.name == "triton-crowded":
-        backend.skip_if_slow()
-    check_windows(backend, random_frames((count, 1, 8), dtype), size)
+    frames = random_frames((count, 2, 4), dtype)
+    check_windows(backend, frames, size)
+    check_windows(backend, frames.mT, size)
 
 
 @pytest.mark.parametrize("size", [3, 7, 10, 49, 255, 256])
@@ -190,7 +190,9 @@ def test_an_outlier_spoils_only_its_own_windows(backend, size):
     frames[size - 1, 0, 4], frames[size, 0, 5] = torch.nan, torch.nan
     expected = stack_oracle.window_mean(frames, size)
     assert (expected == 1.5).sum() == expected.size - 6 * size
-    np.testing.assert_allclose(backend.window_mean(frames, size), expected, rtol=1e-6)
+    for turn in lambda x: x, lambda x: x.reshape(-1, 2, 4).swapaxes(1, 2):
+        means = backend.window_mean(turn(frames), size)
+        np.testing.assert_allclose(means, turn(expected), rtol=1e-6)
 
 
 def test_windows_do_not_drift(backend):

@@ -1,6 +1,7 @@
 """What the GPU back end compiles, launches and allocates for the accumulation ops."""
 
 import random
+import re
 
 import oracle
 import pytest
@@ -61,6 +62,7 @@ def compile_every_job(target):
         tracking(empty((1, 1080, 1920, 3), torch.float32).permute(0, 3, 1, 2)),
         windowing(empty(BIG, torch.bool).mT, 4),
         windowing(empty(SMALL, torch.float64), 100),
+        windowing(empty(SMALL, torch.int32), 1000),
     ]
     arch = 0 if target == "gfx942" else int(target)
     for number, job in enumerate(jobs):
@@ -88,6 +90,21 @@ def test_every_dtype_compiles_ahead_of_time():
     run_python("import test_accumulation_launches as t; t.compile_every_dtype()")
 
 
+def check_order_of_threads():
+    total = empty((639, 479), torch.int16).T
+    ((call, tensors),) = launches.recorded(adding(empty((1, 479, 639, 2))[..., 0], total))
+    compiled = launches.compile_for("90", call, tensors).asm
+    layouts = re.findall(r"tt\.(?:load|store) .*>, (#blocked\d*)>", compiled["ttgir"])
+    assert len(layouts) == 3
+    for layout in layouts:
+        assert re.search(rf"{layout} = .*threadsPerWarp = \[1, 32\]", compiled["ttgir"])
+    assert "global.v" not in compiled["ptx"]
+
+
+def test_a_warp_follows_each_tensor_even_without_a_unit_stride():
+    run_python("import test_accumulation_launches as t; t.check_order_of_threads()")
+
+
 @pytest.mark.parametrize("job", [adding, describing, lambda frames: windowing(frames, 4)])
 def test_200_sizes_need_few_kernels(job):
     rng, kernels = random.Random(0), set()
@@ -101,7 +118,7 @@ JOBS = {
     "sum": adding,
     "blend": lambda frames: adding(frames, torch.float32, blend=True),
     "stats": describing,
-    "windows": lambda frames: windowing(frames.to(torch.float32), 100),
+    "windows": lambda frames: windowing(frames.to(torch.float32), 600),
 }
 
 
@@ -126,6 +143,7 @@ def test_views_are_not_copied():
         kept = torchframes.frame_stats(frames), torchframes.window_mean(frames, 32)
         assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
         assert [x.unique().item() for x in (total, kept[0].mean, kept[1])] == [32, 1, 1]
+        del kept
 
 
 @pytest.mark.cuda

@@ -16,7 +16,7 @@ from .launch import Launch, describe_device
 from .layout import LONGEST_NARROW_SUM, WIDEST_LOAD, Dim, ceil_div, placement, sums_exactly
 from .stack_forms import Job, Memory, Shape, choose_form, count_blocks
 from .stack_layout import FRAMES, MASK, OUT, UNSHIFTED, Walk, describe_stack
-from .stack_shapes import MERGE_SHAPE, choose_part_length, choose_shape
+from .stack_shapes import MERGE_SHAPE, choose_part_length, choose_shape, with_groups_as_rows
 from .stack_walk import walk_stack
 
 Tensors = Sequence[Tensor | None]
@@ -212,13 +212,15 @@ def plan_window_mean(out: Tensor, frames: Tensor, size: int) -> Callable[[Tensor
     is_single = frames.is_floating_point() and frames.itemsize < 8
     narrow = (is_single or job.fits_float32(size)) and size <= LONGEST_QUICK_WINDOW
     job = job._replace(window=size, wide=not narrow)
+    job = with_groups_as_rows(job) if job.name == "spans" else job
     shape = choose_shape(job)
     step = _Step(job, shape, choose_part_length(job, shape, len(out)))
-    groups = ceil_div(size, shape.unroll) if job.name == "spans" else 0
-    slots = step.launch.programs * groups * step.form.rows * step.form.cols
+    slots = step.launch.programs * step.form.rows * step.form.cols
+    slots *= 1 if job.rows_are_groups else ceil_div(size, shape.unroll)
+    has_groups = job.name == "spans" and size > shape.unroll
 
     def run(out: Tensor, frames: Tensor) -> None:
-        scratch = frames.new_empty(slots, dtype=torch.float64) if groups > 1 else None
+        scratch = frames.new_empty(slots, dtype=torch.float64) if has_groups else None
         for start in step.starts:
             step.launch.run((frames, None, None, scratch, out, *NO_OUTS[1:]), (0, *start))
 

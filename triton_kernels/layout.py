@@ -43,6 +43,10 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return (dividend + divisor - 1) // divisor
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def value_range(dtype: torch.dtype) -> tuple[float, float]:
     """The lowest and highest value of a dtype, which start a running maximum and minimum."""
     if dtype.is_floating_point:

@@ -14,6 +14,10 @@ import triton.language as tl
 from .launch import whole_vectors
 
 EVICT_NORMALLY, EVICT_FIRST, EVICT_LAST = map(tl.constexpr, ("", "evict_first", "evict_last"))
+# Where it sees no unit stride, Triton 3.6 gives neighbouring threads a block's first dimension.
+# Calling so many elements contiguous makes it take the last. Being unaligned, they are still
+# loaded one by one.
+SIDE_BY_SIDE = tl.constexpr(2)
 
 
 class Block(NamedTuple):
@@ -34,7 +38,7 @@ def _clamp(value: tl.tensor, highest: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _indices(FORM: tl.constexpr, ALONG: tl.constexpr) -> tl.tuple:
-    """Triton gives neighbouring threads the last dimension, so that must be the dense one."""
+    """Neighbouring threads take the last dimension, so that must be the densest."""
     if ALONG == "rows":
         indices = tl.arange(0, FORM.rows)[None, :], tl.arange(0, FORM.cols)[:, None]
     else:
@@ -82,6 +86,8 @@ def locate(
         row_room = whole_vectors(row_room, VECTOR)
     else:
         offsets = plane + down + across
+        if ALONG == "cols" or ALONG == "rows":
+            offsets = tl.max_contiguous(offsets, (1, min(offsets.shape[1], SIDE_BY_SIDE)))
     return offsets, (rows < row_room) & (cols < col_room)
 
 
@@ -189,7 +195,12 @@ def _read_runs(
     offsets, live = locate(view, block, FORM, "time", 1)
     steps = tl.arange(0, MOST)[None, None, :]
     starts = whole_vectors(offsets + time * view[1], VECTOR)[:, :, None]
-    places = aligned(pointer, VECTOR) + starts + (steps if VECTOR > 1 else steps * view[1])
+    if VECTOR > 1:
+        places = aligned(pointer, VECTOR) + starts + steps
+    else:
+        places = pointer + tl.max_contiguous(
+            starts + steps * view[1], (1, 1, min(MOST, SIDE_BY_SIDE))
+        )
     runs = (tl.load(places, live[:, :, None] & (steps < count), other=0),)
     for level in tl.static_range(1, MOST):
         if level == len(runs):

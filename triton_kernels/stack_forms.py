@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from .launch import Device
-from .layout import WIDEST_LOAD, ceil_div, sums_exactly, value_range
+from .layout import WIDEST_LOAD, ceil_div, power_of_two, sums_exactly, value_range
 from .stack_layout import FRAMES, MASK, OUT, Walk, spacing
 
 WARP = 32
@@ -45,6 +45,7 @@ class Form:
     partial: bool
     pivots: bool
     wide: bool
+    rows_are_groups: bool
 
     def for_triton(self) -> "Form":
         """Triton takes an attribute as it is, and cannot pass a bare value to a function."""
@@ -72,6 +73,7 @@ class Job(NamedTuple):
     pivots: bool = False
     wide: bool = False  # whether its sums need 64 bits
     window: int = 0
+    rows_are_groups: bool = False  # see `stack_windows`
 
     @property
     def mask_is_still(self) -> bool:
@@ -151,6 +153,9 @@ def access(job: Job, tensor: int, vector: int) -> tuple[str, int]:
 def _block(job: Job, shape: Shape) -> tuple[int, int]:
     """Rows and columns. Each choice is a compile, so the menu is short."""
     walk, size = job.walk, WARP * shape.warps * shape.vectors * shape.vector
+    if job.rows_are_groups:
+        rows = power_of_two(walk.rows.size)
+        return rows, size // rows
     if any(direction(job, tensor) == "rows" for tensor in job.memories):
         rows = 4 if walk.rows.size <= 4 else 1 << (size.bit_length() - 1) // 2
         return rows, size // rows
@@ -186,6 +191,7 @@ def choose_form(job: Job, shape: Shape) -> Form:
         job.partial,
         job.pivots,
         job.wide,
+        job.rows_are_groups,
     )
 
 

@@ -2,12 +2,13 @@
 
 import math
 
-from .layout import WIDEST_LOAD, ceil_div, sums_exactly
+from .layout import WIDEST_LOAD, Dim, ceil_div, power_of_two, sums_exactly
 from .stack_forms import WARP, WORD_BYTES, Job, Shape, access, count_blocks, direction
 from .stack_layout import FRAMES, MASK, OUT
 
 SHORTEST_PART = 128  # frames; a shorter part is not worth its scratch
-LONGEST_GROUP = 64  # frames of a window that registers hold in float32
+LONGEST_GROUP = 32  # frames of a window that a thread holds in float32
+MOST_GROUP_ROWS = 16
 FEW_FRAMES = 4  # fewer are not unrolled
 
 MERGE_SHAPE = Shape(vector=1, vectors=1, unroll=8, warps=2)
@@ -28,11 +29,17 @@ def _widest_vector(job: Job, wanted: int) -> int:
 def _sums_shape(job: Job) -> Shape:
     few, vector = job.walk.time.size < FEW_FRAMES, _widest_vector(job, 8)
     if job.walk.shifted:  # rows share the work of finding where a frame lands
-        return Shape(vector, 4 if vector > 1 else 8, 1 if few else 4, 2, 128)
-    if direction(job, OUT) == "rows":  # both sides of the block must be long
+        unroll, registers = (2, 80) if vector == 8 else (4, 128)
+        return Shape(vector, 4 if vector > 1 else 8, 1 if few else unroll, 2, registers)
+    turned_masks = job.varies and direction(job, MASK) == "rows"
+    if turned_masks or direction(job, OUT) == "rows":  # both sides of the block must be long
         vector = _widest_vector(job, 8 if few else 16)
-        vectors = min(16, max(16, 32 // job.dtype.itemsize) // vector)
-        return Shape(vector, vectors, 1, 4) if few else Shape(vector, vectors, 4, 8, 96)
+        vectors = min(8, max(16, 32 // job.dtype.itemsize) // vector)
+        if few:
+            return Shape(vector, vectors, 1, 4)
+        return (
+            Shape(vector, vectors, 2, 8, 128) if turned_masks else Shape(vector, vectors, 4, 8, 96)
+        )
     vectors = max(2 if access(job, FRAMES, vector)[0] == "words" else 1, 4 // vector)
     return Shape(vector, vectors, 1, 8) if few else Shape(vector, vectors, 8, 4, 48 + 16 * vectors)
 
@@ -55,12 +62,25 @@ def _slide_shape(job: Job) -> Shape:
     return shape if _parts_wanted(job, shape) > 1 else shape._replace(unroll=16, registers=128)
 
 
+def _longest_group(job: Job) -> int:
+    return LONGEST_GROUP // (2 if job.wide else 1)
+
+
+def with_groups_as_rows(job: Job) -> Job:
+    """A "spans" job whose rows are the groups of a span, if a block has the rows to spare."""
+    walk, group = job.walk, _longest_group(job)
+    groups, time = ceil_div(job.window, group), walk.time
+    in_line = walk.width > 1 and all(direction(job, tensor) == "cols" for tensor in job.memories)
+    if not (1 < groups <= MOST_GROUP_ROWS and in_line and walk.outer.size == 1):
+        return job
+    rows = Dim(groups, group * time.frames, 0, group * time.out)
+    return job._replace(walk=walk._replace(outer=walk.rows, rows=rows), rows_are_groups=True)
+
+
 def _spans_shape(job: Job) -> Shape:
-    longest = LONGEST_GROUP // (2 if job.wide else 1)
-    group = max(4, 1 << (job.window - 1).bit_length()) if job.window <= longest else longest // 2
-    return Shape(
-        _widest_vector(job, min(4, max(1, longest // 4 // group))), 1, group, 4, crowd=4096
-    )
+    group = min(_longest_group(job), max(4, power_of_two(job.window)))
+    warps = max(4, power_of_two(job.walk.rows.size)) if job.rows_are_groups else 4
+    return Shape(_widest_vector(job, max(1, 16 // group)), 1, group, warps, crowd=4096)
 
 
 def choose_shape(job: Job) -> Shape:

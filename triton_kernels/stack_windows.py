@@ -3,7 +3,8 @@
 8- and 16-bit integers `slide` an exact sum. Other dtypes never subtract, so that nothing drifts and
 a NaN stays in its own windows: as in van Herk's filter, time is cut into *spans* of the window's
 size, and a window is the end of one span and the start of the next. Registers hold a *group* of
-`FORM.unroll` frames. Where a span has several groups, scratch holds their sums.
+`FORM.unroll` frames. Where a span has several groups, scratch holds their sums. Each group has
+a row of the block if there are enough; otherwise the frames are read again as they leave.
 """
 
 import triton
@@ -122,6 +123,27 @@ def _write_group(
 
 
 @triton.jit
+def _sums_around(terms: tl.tuple, slots: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """For each row's group, the sums of the groups above it and below it.
+
+    They go through scratch, because for a scan or a gather Triton would spread a warp over rows.
+    """
+    total = terms[0]
+    for i in tl.static_range(1, len(terms)):
+        total += terms[i]
+    tl.debug_barrier()
+    tl.store(slots, total)
+    tl.debug_barrier()
+    row = tl.arange(0, FORM.rows)[:, None]
+    above, below = tl.zeros_like(total), tl.zeros_like(total)
+    for other in tl.static_range(FORM.rows):
+        group_sum = tl.load(slots + (other - row) * FORM.cols).to(total.dtype)
+        above += tl.where(row > other, group_sum, 0)
+        below += tl.where(row < other, group_sum, 0)
+    return above, below
+
+
+@triton.jit
 def join_spans(
     frames: tl.tensor,
     view: tl.tuple,
@@ -138,21 +160,28 @@ def join_spans(
     SIZE: tl.constexpr = FORM.rows * FORM.cols
     zero = tl.zeros((FORM.rows, FORM.cols), tl.float64)
     end = last + window - 1  # of the frames
-    if scratch is None:
-        leaving = (zero.to(real),) * FORM.unroll
-        for span in range(first, end, window):
-            count = tl.minimum(end - span, window).to(tl.int32)
-            entering = _read_group(frames, view, block, span, count, real, FORM, EVICT_NORMALLY)
-            index = span - window + 1
-            stop = index + count
-            _write_group(leaving, zero, entering, target, index, first, stop, window, FORM)
-            leaving = _sums_after(entering)
-    else:
-        groups = tl.cdiv(window, FORM.unroll)
+    groups = 1 if FORM.rows_are_groups else tl.cdiv(window, FORM.unroll)
+    if scratch is not None:
         slots = tl.arange(0, FORM.rows)[:, None] * FORM.cols + tl.arange(0, FORM.cols)[None, :]
         slots = (
             aligned(scratch, FORM.vector) + tl.program_id(0).to(tl.int64) * groups * SIZE + slots
         )
+    if scratch is None or FORM.rows_are_groups:
+        later = zero.to(real)
+        leaving = (later,) * FORM.unroll
+        ahead = tl.arange(0, FORM.rows)[:, None] * FORM.unroll if FORM.rows_are_groups else 0
+        for span in range(first, end, window):
+            count = tl.minimum(end - span, window).to(tl.int32) - ahead
+            entering = _read_group(frames, view, block, span, count, real, FORM, EVICT_NORMALLY)
+            between = later
+            if FORM.rows_are_groups:
+                earlier, later = _sums_around(entering, slots, FORM)
+                between += earlier
+            index = span - window + 1
+            lowest, stop = first - ahead, index + count
+            _write_group(leaving, between, entering, target, index, lowest, stop, window, FORM)
+            leaving = _sums_after(entering)
+    else:
         for span in range(first, end, window):
             stop = tl.minimum(span + window, end)
             earlier = zero  # the entering span's groups so far
