@@ -24,7 +24,7 @@ REFUSED = [
     (accumulate_, (TOTAL.char(), STACK), TypeError, "cannot hold.*uint8, uint16, int16"),
     (accumulate_, (TOTAL.short(), STACK.to(torch.uint16)), TypeError, "cannot hold"),
     (accumulate_, (TOTAL.to(torch.uint32), STACK.char()), TypeError, "cannot hold"),
-    (accumulate_, (TOTAL.long(), STACK.half()), TypeError, "one of float16, bfloat16, float32"),
+    (accumulate_, (TOTAL.long(), STACK.half()), TypeError, "one of float32, float64"),
     (accumulate_, (MASK, MASK.clone()), TypeError, "cannot hold"),
     (accumulate_, (TOTAL.cfloat(), STACK), TypeError, "cannot hold"),
     (accumulate_, (AVERAGE, STACK.cfloat()), TypeError, "unsupported dtype"),
@@ -100,6 +100,7 @@ def test_numpy_scalars_lists_and_arrays_are_taken(device):
     assert running_mean_(torch.zeros_like(stack[0]).float(), stack[0], np.float32(0.5))[0, 0] == 0.5
     for shifts in (
         [(1, 0)] * 5,
+        [torch.tensor([1, 0])] * 5,
         np.array([[0, 1]] * 5, ">i2")[:, ::-1],
         SHIFTS * torch.tensor([1, 0]),
     ):

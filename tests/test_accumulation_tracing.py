@@ -109,14 +109,17 @@ def test_one_compile_serves_every_size(device):
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
-def test_compiled_in_place_ops_copy_nothing(device, mode):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_in_place_ops_copy_nothing(device, mode, dynamic):
     def step(total, average, frames):
         return ops.accumulate_(total, frames), ops.running_mean_(average, frames, 0.5)
 
     with mode():
         total, average = torch.zeros(7, 5, device=device).T, torch.zeros(5, 7, device=device)
         frames = torch.full((2, 5, 7), 4, dtype=torch.uint8, device=device)
-        results, (code,) = run_and_get_code(torch.compile(step), total, average, frames)
+        results, (code,) = run_and_get_code(
+            torch.compile(step, dynamic=dynamic), total, average, frames
+        )
     assert [result.data_ptr() for result in results] == [total.data_ptr(), average.data_ptr()]
     assert (total.unique().item(), average.unique().item()) == (8, 3)
     assert "_accumulate_into" in code
@@ -270,3 +273,26 @@ def test_transforms_check_their_arguments():
         WindowMean(0)
     with pytest.raises(ValueError, match="correction"):
         FrameStats(correction=-1)
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_compiled_writes_to_a_view_land_in_it(mode):
+    @torch.compile(fullgraph=True, dynamic=True)
+    def step(totals, averages, means, frame, i):
+        torchframes.accumulate_(totals[i], frame)
+        torchframes.running_mean_(averages[i], frame, 0.5)
+        torchframes.tile_means(frame, (2, 3), out=means[i])
+
+    with mode():
+        targets = [torch.zeros(5, 2, 3) for _ in range(3)]
+        for i in 2, 3:
+            step(*targets, torch.full((2, 3), 2.0 * i), i)
+    found = [target[:, -1, -1].tolist() for target in targets]
+    assert found == [[0, 0, 4, 6, 0], [0, 0, 2, 3, 0], [0, 0, 4, 6, 0]]
+
+
+def test_an_accumulator_only_breaks_a_compiled_graph():
+    accumulator, counter = torchframes.FrameAccumulator(), CompileCounterWithBackend("aot_eager")
+    step = torch.compile(lambda x: accumulator.add(x + 1).sum() * 2, backend=counter)
+    assert [step(torch.ones(6, 7)).unique().item() for _ in range(3)] == [4, 8, 12]
+    assert 1 <= counter.frame_count <= 2

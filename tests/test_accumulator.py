@@ -216,9 +216,16 @@ def test_the_default_device():
     assert FrameAccumulator().device.type == ("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def fails_halfway():
+def fails_halfway(error=OSError):
     yield FRAMES[0]
-    raise OSError("the camera is gone")
+    raise error("the camera is gone")
+
+
+def test_ctrl_c_keeps_the_frames_of_a_live_source(device):
+    accumulator = FrameAccumulator(device=device).extend(FRAMES[1:])
+    with pytest.raises(KeyboardInterrupt):
+        accumulator.extend(fails_halfway(KeyboardInterrupt))
+    assert_accumulated(accumulator, FRAMES)
 
 
 REFUSED = {
@@ -236,6 +243,7 @@ REFUSED = {
     "many masks": (lambda a: a.extend(list(FRAMES[1:]), MASK), ValueError, "has 10 frames"),
     "late shape": (lambda a: a.extend([FRAMES[0], FRAMES[0].T]), ValueError, "those before"),
     "late failure": (lambda a: a.extend(fails_halfway()), OSError, "camera is gone"),
+    "image": (lambda a: a.extend(Image.new("RGB", (16, 3))), TypeError, r"pass it to add\(\)"),
     "path": (lambda a: a.extend("clip.mp4"), TypeError, "an iterable of frames, got str"),
     "merge a state": (lambda a: a.merge(a.state_dict()), TypeError, "load_state_dict"),
     "merge less": (lambda a: a.merge(FrameAccumulator("sum")), ValueError, "other.*tracks only"),

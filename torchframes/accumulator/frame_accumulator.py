@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._eager import never_compiled
+from .._interop import is_pil_image
 from ..ops import checks
 from . import saved, sources
 from .sources import Piece
@@ -142,6 +144,7 @@ class FrameAccumulator:
                 self._tally = (self._tally or empty).merged(tally)
             self._frames_device = frames_device or self._frames_device
 
+    @never_compiled
     def add(self, frame: Any, mask: Any = None, shifts: Any = None) -> "FrameAccumulator":
         """Add one `(..., H, W)` frame: a tensor, or anything that `as_frames` takes.
 
@@ -151,12 +154,16 @@ class FrameAccumulator:
         self._add(sources.one_frame(frame, mask, shifts))
         return self
 
+    @never_compiled
     def extend(self, source: Any, mask: Any = None, shifts: Any = None) -> "FrameAccumulator":
         """Add a `(T, ..., H, W)` tensor, array or memmap, or any iterable of frames.
 
         `mask` broadcasts to the stack, and `shifts` is `(T, 2)`, as for `accumulate_`. If an
-        iterable raises or holds a bad frame, none of its frames count.
+        iterable raises or holds a bad frame, none of its frames count. After Ctrl-C, those so far
+        do.
         """
+        if is_pil_image(source):
+            raise TypeError("source is one image, not a stack of frames; pass it to add()")
         if sources.is_array(source):
             for piece in sources.array_pieces(source, mask, shifts, self._device):
                 self._add(piece)
@@ -167,14 +174,20 @@ class FrameAccumulator:
                 f"{type(source).__name__}; cut a buffer into frames with as_frames"
             )
         staged = FrameAccumulator(self._track, self._device)
-        for piece in sources.iterated_pieces(source, mask, shifts):
-            self._check_alike(piece.frames.shape[1:], piece.frames.dtype, piece.frames.device)
-            staged._add(piece)
-        with staged._turn():
-            if staged._tally is not None:
-                self._absorb(staged._tally, staged._frames_device)
+        try:
+            for piece in sources.iterated_pieces(source, mask, shifts):
+                self._check_alike(piece.frames.shape[1:], piece.frames.dtype, piece.frames.device)
+                staged._add(piece)
+        except Exception:
+            staged._tally = None
+            raise
+        finally:  # Ctrl-C is how a live source ends, so it keeps the frames so far
+            with staged._turn():
+                if staged._tally is not None:
+                    self._absorb(staged._tally, staged._frames_device)
         return self
 
+    @never_compiled
     def merge(self, other: "FrameAccumulator") -> "FrameAccumulator":
         """Add the frames of `other`, which may be on any device and stays as it is."""
         if not isinstance(other, FrameAccumulator):
@@ -197,6 +210,7 @@ class FrameAccumulator:
         if not kept([name]) <= kept(self._track):
             raise ValueError(f'{owner} tracks only {self._track}; create it with "{name}" in track')
 
+    @never_compiled
     def _result(self, name: str, *arguments: int) -> Tensor:
         with self._turn():
             self._check_tracked(name, "this accumulator")
@@ -206,6 +220,7 @@ class FrameAccumulator:
             return result.clone(memory_format=torch.contiguous_format)
 
     @property
+    @never_compiled
     def count(self) -> Tensor:
         """The frames used, in int64: one number, or one for each pixel after a mask or shifts."""
         with self._turn():
@@ -235,11 +250,13 @@ class FrameAccumulator:
         """In the frames' dtype. Its lowest value where no frame was used."""
         return self._result("max")
 
+    @never_compiled
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state on the CPU, which `torch.load` reads with `weights_only=True`."""
         with self._turn():
             return saved.save(self._track, self._tally)
 
+    @never_compiled
     def load_state_dict(self, state: Mapping[str, Any]) -> "FrameAccumulator":
         """Replace the frames and `track` with those of a state from any device."""
         with self._turn():

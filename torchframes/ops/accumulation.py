@@ -15,6 +15,7 @@ from .checks import known, shown
 Addition = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], None]
 
 TOTAL_DTYPES = (*checks.FRAME_DTYPES[1:], torch.uint64)
+HALF_DTYPES = (torch.float16, torch.bfloat16)  # allowed, but no advice for a sum
 
 
 def _holds(total: torch.dtype, frames: torch.dtype) -> bool:
@@ -29,9 +30,8 @@ def _check_dtypes(total: torch.dtype, frames: torch.dtype, blend: bool) -> None:
             "start from frame.float()"
         )
     if total not in TOTAL_DTYPES or not _holds(total, frames):
-        allowed = ", ".join(
-            str(d).removeprefix("torch.") for d in TOTAL_DTYPES if _holds(d, frames)
-        )
+        roomy = (d for d in TOTAL_DTYPES if _holds(d, frames) and d not in HALF_DTYPES)
+        allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in roomy)
         raise TypeError(
             f"total has the dtype {total}, which cannot hold sums of {frames} frames; give it one "
             f"of {allowed}, or use a FrameAccumulator, which never wraps"

@@ -43,6 +43,12 @@ def is_exporting() -> bool:
     return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
 
 
+def _has_traced_offset(target: Tensor) -> bool:
+    """Inductor would have a custom op write such a view at offset 0, so it must write a copy."""
+    offset = target.storage_offset()
+    return isinstance(offset, torch.SymInt) and not offset.node.is_constant()
+
+
 def _has_tangent(args: tuple[Any, ...]) -> bool:
     # Compiled code enters the one dual level without telling `forward_ad`, so ask each tensor.
     for arg in args:
@@ -120,7 +126,8 @@ def define(
     """
     name = _library.define(schema, tags=_TAGS)
     op = getattr(torch.ops.torchframes, name).default
-    writes = op._schema.is_mutable  # otherwise only the first argument can have a derivative
+    # Without any, only the first argument can have a derivative.
+    writes = [i for i, argument in enumerate(op._schema.arguments) if argument.is_write]
 
     def differentiate(keyset: Any, args: tuple[Any, ...]) -> Any:
         if backward is None:
@@ -135,8 +142,15 @@ def define(
     def autograd(keyset: Any, *args: Any) -> Any:
         if (writes or args[0].dtype.is_floating_point) and _needs_derivative(args):
             return differentiate(keyset, args)
-        # A second trip through the dispatcher would cost as much as a whole native op.
-        return compiled(*args) if _ends_in_kernel(keyset) else _below_autograd(op, keyset, args)
+        if _ends_in_kernel(keyset):  # a second dispatch would cost as much as a whole native op
+            return compiled(*args)
+        for i in writes:
+            if _has_traced_offset(args[i]):
+                copy = args[i].clone(memory_format=torch.contiguous_format)
+                op(*args[:i], copy, *args[i + 1 :])
+                args[i].copy_(copy)
+                return None
+        return _below_autograd(op, keyset, args)
 
     for key in _KERNEL_KEYS:
         _library.impl(name, compiled, key.name)
@@ -198,12 +212,13 @@ def define_in_place(
     into, copy = (getattr(torch.ops.torchframes, f"_{name}_{form}") for form in ("into", "copy"))
 
     def through_copy(*args: Any) -> Any:
+        """Also for a lazily negated target, which torch writes back only from a result."""
         return args[0].copy_(copy.default(*args))
 
     def in_place(keyset: Any, *args: Any) -> Any:
         if _ends_in_kernel(keyset) and not _needs_derivative(args):
             compiled(*args)
-        elif is_exporting() or args[0].is_neg():  # torch writes to lazy views only by a result
+        elif is_exporting() or _has_traced_offset(args[0]) or args[0].is_neg():
             through_copy(*args)
         else:
             into.default(*args)

@@ -54,9 +54,11 @@ def as_shifts(shifts: Any) -> Any:
     if shifts is None or isinstance(shifts, (Tensor, Proxy)):
         return shifts
     try:
-        # Arrays go by way of a list, since torch refuses flipped and big-endian ones.
-        pairs = shifts.tolist() if hasattr(shifts, "tolist") else shifts
-        return torch.tensor(pairs) if len(pairs) else torch.zeros(0, 2, dtype=torch.int64)
+        # Arrays go by way of lists, since torch refuses flipped and big-endian ones.
+        pairs = [pair.tolist() if hasattr(pair, "tolist") else pair for pair in shifts]
+        return (
+            torch.tensor(pairs, device="cpu") if pairs else torch.zeros(0, 2, device="cpu").long()
+        )
     except (TypeError, ValueError, RuntimeError) as error:
         message = f"shifts must be (down, right) pairs of 64-bit integers: {error}"
         raise TypeError(message) from error
@@ -86,7 +88,13 @@ def check_shifts(shifts: Tensor, frames: Tensor, single: bool) -> None:
 
 
 def shifts_for_kernels(shifts: Tensor | None, frames: Tensor) -> Tensor | None:
-    return None if shifts is None else shifts.to(frames.device, torch.int64).contiguous()
+    if shifts is None:
+        return None
+    if shifts.device == frames.device or torch.cuda.is_current_stream_capturing():
+        return shifts.to(frames.device, torch.int64).contiguous()
+    # The driver reads pageable memory at once, so this copy neither waits nor goes stale.
+    pageable = torch.empty(shifts.shape, dtype=torch.int64, device="cpu").copy_(shifts)
+    return pageable.to(frames.device, non_blocking=True)
 
 
 def plain_shift(values: Tensor, use: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
