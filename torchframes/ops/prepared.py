@@ -3,7 +3,11 @@
 On one frame the checks, the plan and the allocation take longer than the GPU does.
 """
 
+import ctypes
 import functools
+import math
+import mmap
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +15,7 @@ import torch
 from torch import Tensor
 
 MAX_CALLS = 1024
+HUGE_PAGE = 2**21
 Call = TypeVar("Call")
 
 # Has the functions that compiled models allocate with, in a third of `torch.empty`'s time.
@@ -28,6 +33,14 @@ def remember(key: Hashable, call: Call) -> Call:
     return call
 
 
+def _in_huge_pages(result: Tensor) -> Tensor:
+    """Faulting in small pages takes longer than filling them does. It is only advice."""
+    start = -(-result.data_ptr() // HUGE_PAGE) * HUGE_PAGE
+    length = (result.data_ptr() + result.nbytes - start) // HUGE_PAGE * HUGE_PAGE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return result
+
+
 def allocator(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
@@ -38,6 +51,8 @@ def allocator(
         return anywhere
     arguments = tuple(shape), anywhere(device="meta").stride(), dtype
     if device.type == "cpu":
-        return functools.partial(quickly, *arguments)
+        allocate = functools.partial(quickly, *arguments)
+        is_large = math.prod(shape) * dtype.itemsize >= 2 * HUGE_PAGE and sys.platform == "linux"
+        return (lambda: _in_huge_pages(allocate())) if is_large else allocate
     current_device, index = torch._C._cuda_getDevice, device.index
     return lambda: quickly(*arguments) if current_device() == index else anywhere()
