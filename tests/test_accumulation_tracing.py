@@ -296,3 +296,12 @@ def test_an_accumulator_only_breaks_a_compiled_graph():
     step = torch.compile(lambda x: accumulator.add(x + 1).sum() * 2, backend=counter)
     assert [step(torch.ones(6, 7)).unique().item() for _ in range(3)] == [4, 8, 12]
     assert 1 <= counter.frame_count <= 2
+
+
+def test_in_place_ops_inside_another_ops_kernel(device):
+    @torch.library.custom_op(f"torchframes_tests::sum_on_{device}", mutates_args=())
+    def summed(frames: torch.Tensor) -> torch.Tensor:
+        return torchframes.accumulate_(torch.zeros_like(frames[0]), frames)
+
+    torch.library.opcheck(summed, (torch.ones(3, 2, 2, device=device),), test_utils="test_schema")
+    assert summed(torch.ones(3, 2, 2, device=device)).unique().item() == 3

@@ -114,6 +114,7 @@ def define(
     batched: Function,
     backward: Function | None,
     linear: bool = False,
+    tags: tuple[torch.Tag, ...] = (),
 ) -> None:
     """Register `torch.ops.torchframes.NAME`.
 
@@ -124,7 +125,7 @@ def define(
     the right shape only. An op that writes to an argument has no `backward`, and refuses inputs
     that need one.
     """
-    name = _library.define(schema, tags=_TAGS)
+    name = _library.define(schema, tags=_TAGS + tags)
     op = getattr(torch.ops.torchframes, name).default
     # Without any, only the first argument can have a derivative.
     writes = [i for i, argument in enumerate(op._schema.arguments) if argument.is_write]
@@ -162,7 +163,13 @@ def define(
 
 
 def define_in_place(
-    signature: str, *, compiled: Function, plain: Function, check: Function, batched: Function
+    signature: str,
+    *,
+    compiled: Function,
+    plain: Function,
+    check: Function,
+    batched: Function,
+    tags: tuple[torch.Tag, ...] = (),
 ) -> None:
     """Register an op `NAME_` that changes and returns its first argument.
 
@@ -200,6 +207,7 @@ def define_in_place(
         fake=returning_nothing(check),
         batched=lambda *args: (batched(*args), None),
         backward=None,
+        tags=tags,
     )
     define(
         f"_{name}_copy({parameters.replace('(a!)', '')} -> Tensor",
@@ -208,6 +216,7 @@ def define_in_place(
         fake=fake_copy,
         batched=batched_copy,
         backward=None,
+        tags=tags,
     )
     into, copy = (getattr(torch.ops.torchframes, f"_{name}_{form}") for form in ("into", "copy"))
 
@@ -216,7 +225,9 @@ def define_in_place(
         return args[0].copy_(copy.default(*args))
 
     def in_place(keyset: Any, *args: Any) -> Any:
-        if _ends_in_kernel(keyset) and not _needs_derivative(args):
+        # In inference mode, or in another op's kernel, this is reached below autograd.
+        recording = keyset.highestPriorityTypeId() not in _KERNEL_KEYS
+        if _ends_in_kernel(keyset) and not (recording and _needs_derivative(args)):
             compiled(*args)
         elif is_exporting() or _has_traced_offset(args[0]) or args[0].is_neg():
             through_copy(*args)
