@@ -77,6 +77,14 @@ def to_tensor(data: Any) -> Tensor:
     return _from_buffer(data)
 
 
+def is_viewable(data: object) -> bool:
+    """Whether `to_tensor` leaves an array's values where they are."""
+    if not isinstance(data, np.ndarray) or data.size == 0:
+        return True
+    corner = data[(slice(2),) * data.ndim + (...,)]
+    return bool(_from_numpy(corner).data_ptr() == data.ctypes.data)
+
+
 def decode(pixel_bytes: Tensor, encoding: Encoding) -> Tensor:
     """Pixels from a uint8 tensor whose last dimension holds the bytes of each one."""
     dtype, swapped = encoding
@@ -217,7 +225,7 @@ def _from_cuda_array(owner: object, interface: Mapping[str, Any]) -> Tensor:
     strides = _steps_taken(shape, interface.get("strides") or packed, size)
     reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     lowest = interface["data"][0] + sum(reach for reach in reaches if reach < 0)
-    memory = _cuda_bytes(owner, lowest, sum(map(abs, reaches)) + size)
+    memory = cuda_bytes(owner, lowest, sum(map(abs, reaches)) + size)
 
     producer = _other_stream(interface.get("stream"), memory.device)
     if producer is not None:
@@ -236,7 +244,13 @@ def _from_cuda_array(owner: object, interface: Mapping[str, Any]) -> Tensor:
     return tensor
 
 
-def _cuda_bytes(owner: object, address: int, nbytes: int) -> Tensor:
+def host_bytes(owner: object, address: int, nbytes: int) -> Tensor:
+    """A tensor on raw memory, which keeps `owner` alive."""
+    interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
+    return torch.from_numpy(np.asarray(_Exporter(owner, "__array_interface__", interface)))
+
+
+def cuda_bytes(owner: object, address: int, nbytes: int) -> Tensor:
     interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
     # Otherwise torch.set_default_device would have the bytes copied to that device.
     with torch._C.DisableTorchFunction():

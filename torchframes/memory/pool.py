@@ -1,0 +1,133 @@
+"""Leases staging buffers, and takes each back with the event after which it is free.
+
+A caller waits only for the GPU, never for another caller, so none can deadlock. Where the limit
+leaves no room it gets a smaller buffer, and at worst one that is not pinned.
+"""
+
+import contextlib
+import mmap
+import os
+import threading
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .ledger import Region, ledger
+
+LARGEST_BUFFER = 2**24  # larger ones fall out of the cache, and smaller ones cost more calls
+SPARE_BUFFERS = 3  # of a size: one being copied by the GPU, one queued, and one to fill
+LIMIT_SHARE = 4  # a buffer takes at most this part of the limit
+SMALLEST_SHARE = 64  # below this part of what was asked, unpinned memory is faster
+
+
+class Mark(Protocol):
+    """A point in a stream."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+@dataclass(eq=False)
+class Buffer:
+    memory: Tensor  # of bytes
+    region: Region | None
+    free_after: Mark | None = None
+
+    def wait(self) -> None:
+        if self.free_after is not None:
+            self.free_after.synchronize()
+
+
+def new_pages(nbytes: int) -> tuple[Tensor, range]:
+    """Bytes in pages of their own, and their addresses."""
+    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    pages = mmap.mmap(-1, nbytes, **private)
+    with contextlib.suppress(AttributeError, OSError):  # large pages pin and copy faster
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    with torch.inference_mode(False):
+        memory = torch.frombuffer(pages, dtype=torch.uint8)
+    return memory, range(memory.data_ptr(), memory.data_ptr() + nbytes)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._returned: list[Buffer] = []  # oldest first
+        self.leased = 0
+
+    def _take(self, size: int | None, spare: int = 1) -> Buffer | None:
+        """The oldest buffer of a size, or of any, once it is free, if `spare` have come back."""
+        with self._lock:
+            found = [buffer for buffer in self._returned if size in (None, len(buffer.memory))]
+            if len(found) < spare:
+                return None
+            self._returned.remove(found[0])
+        try:
+            found[0].wait()
+        except BaseException:
+            with self._lock:
+                self._returned.insert(0, found[0])
+            raise
+        return found[0]
+
+    def _new(self, size: int) -> Buffer | None:
+        if ledger.used + size > ledger.limit:
+            return None
+        memory, span = new_pages(size)
+        region = ledger.lock(memory, span)
+        return None if region is None else Buffer(memory, region)
+
+    def free_one(self) -> bool:
+        buffer = self._take(None)
+        if buffer is not None and buffer.region is not None:
+            ledger.unlock(buffer.region)
+        return buffer is not None
+
+    def _find(self, wanted: int) -> Buffer:
+        most = min(LARGEST_BUFFER, 1 << max(1, ledger.limit // LIMIT_SHARE).bit_length() - 1)
+        size = first = max(mmap.PAGESIZE, min(most, 1 << (wanted - 1).bit_length()))
+        ledger.collect()
+        while size >= max(mmap.PAGESIZE, first // SMALLEST_SHARE):
+            buffer = self._take(size, SPARE_BUFFERS) or self._new(size) or self._take(size)
+            if buffer is not None:
+                return buffer
+            with self._lock:
+                others = [len(buffer.memory) for buffer in self._returned]
+            # Use what is there before pinning anew, or callers would evict each other for ever.
+            near = [other for other in others if other >= first // SMALLEST_SHARE]
+            buffer = self._take(max(near)) if near else None
+            if buffer is not None:
+                return buffer
+            if not self.free_one():
+                size //= 2
+        with torch.inference_mode(False):
+            return Buffer(
+                torch.empty(min(wanted, LARGEST_BUFFER) + 16, dtype=torch.uint8, device="cpu"), None
+            )
+
+    def lease(self, wanted: int) -> Buffer:
+        """A free buffer of at least 16 bytes, which may be smaller than `wanted`."""
+        buffer = self._find(wanted)
+        with self._lock:
+            self.leased += 1
+        return buffer
+
+    def release(self, buffer: Buffer, free_after: Mark | None) -> None:
+        buffer.free_after = free_after
+        with self._lock:
+            self.leased -= 1
+            if buffer.region is not None:
+                self._returned.append(buffer)
+        while ledger.used > ledger.limit and self.free_one():  # the limit has been lowered
+            pass
+
+
+pool = Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pool.reset)

@@ -1,0 +1,54 @@
+"""How much memory this process may use, and how it gives back the pages of a mapped file."""
+
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+ROOT = Path("/")
+ASSUMED_BYTES = 2**33  # where the system does not tell
+
+
+def _container_limits() -> Iterator[int]:
+    """Those of this process's control group and of the groups above it, in either version."""
+    listing = ROOT / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount = ROOT / "sys/fs/cgroup" / ("memory" if controllers else "")
+        own = Path(group.lstrip("/"))
+        for folder in own, *own.parents:
+            path = mount / folder / ("memory.limit_in_bytes" if controllers else "memory.max")
+            try:
+                yield int(path.read_text())
+            except (OSError, ValueError):  # not mounted here, or "max"
+                continue
+
+
+def usable_bytes() -> int:
+    has_count = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())
+    installed = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if has_count else ASSUMED_BYTES
+    return min([installed, *_container_limits()])
+
+
+def byte_range(address: int, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> range:
+    """The addresses that an array reaches. Its strides are in bytes."""
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    lowest = address + sum(reach for reach in reaches if reach < 0)
+    return range(lowest, lowest if 0 in shape else lowest + sum(map(abs, reaches)) + size)
+
+
+def release_pages(array: object) -> None:
+    """Keep part of a memmap from counting as resident. The file and its cache stay as they are."""
+    mapping: Any = getattr(array, "_mmap", None)
+    # A copy-on-write map would lose its changes.
+    shared = isinstance(array, np.memmap) and mapping is not None and array.mode != "c"
+    if shared and isinstance(array, np.ndarray) and array.size and hasattr(mmap, "MADV_DONTNEED"):
+        span = byte_range(array.ctypes.data, array.shape, array.strides, array.itemsize)
+        offset = span.start - np.frombuffer(mapping, np.uint8).ctypes.data
+        start = offset // mmap.PAGESIZE * mmap.PAGESIZE
+        mapping.madvise(mmap.MADV_DONTNEED, start, offset - start + len(span))
