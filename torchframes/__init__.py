@@ -7,21 +7,40 @@ lists here and in the modules that it names; everything else may change.
 from . import export, transforms
 from .accumulator.frame_accumulator import FrameAccumulator
 from .frames import as_frames
+from .memory.pinned import device_view, pin, pinned_bytes, pinned_empty, set_pinned_limit
 from .ops.accumulation import accumulate_, running_mean_
 from .ops.accumulation_stats import frame_stats, window_mean
+from .ops.chunked import chunked_accumulate_, chunked_tile_means
 from .ops.stats import Stats
 from .ops.tiles import tile_means, tile_stats
+from .streaming.chunks import chunks
+from .streaming.mapping import map_chunks
+from .streaming.pipeline import Pipeline
+from .streaming.prefetch import prefetch
+from .streaming.ring import FrameRing
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FrameAccumulator",
+    "FrameRing",
+    "Pipeline",
     "Stats",
     "accumulate_",
     "as_frames",
+    "chunked_accumulate_",
+    "chunked_tile_means",
+    "chunks",
+    "device_view",
     "export",
     "frame_stats",
+    "map_chunks",
+    "pin",
+    "pinned_bytes",
+    "pinned_empty",
+    "prefetch",
     "running_mean_",
+    "set_pinned_limit",
     "tile_means",
     "tile_stats",
     "transforms",

@@ -125,7 +125,7 @@ def add_frames(
     add(total, frames, mask, shifts, alpha or 0.0)
 
 
-def _batch(
+def batch_addition(
     info: Any, dims: Sequence[int | None], total: Tensor, frames: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`dims` are those of the three tensors."""
@@ -141,16 +141,16 @@ def _batch(
 # accumulate_
 
 
-def _check_accumulate(
+def check_accumulate(
     total: Tensor, frames: Tensor, mask: Tensor | None = None, shifts: Tensor | None = None
 ) -> Tensor:
     return _check(total, frames, mask, shifts, False)
 
 
-def _plain_accumulate(
+def plain_accumulate(
     total: Tensor, frames: Tensor, mask: Tensor | None = None, shifts: Tensor | None = None
 ) -> Tensor:
-    stack = _check_accumulate(total, frames, mask, shifts)
+    stack = check_accumulate(total, frames, mask, shifts)
     values, use = stats.widen(stack), stacks.plain_use(stack, mask)
     if shifts is not None:
         values, use = stacks.plain_shift(values, use, shifts)
@@ -167,7 +167,7 @@ def _batched_accumulate(
     shifts: Tensor | None = None,
 ) -> None:
     dims = *dims, None, None
-    total, frames, mask = _batch(info, dims, total, frames, mask)
+    total, frames, mask = batch_addition(info, dims, total, frames, mask)
     if shifts is None or dims[3] is None:
         torch.ops.torchframes.accumulate_(total, frames, mask, shifts)
         return
@@ -181,8 +181,8 @@ def _batched_accumulate(
 registry.define_in_place(
     "accumulate_(Tensor(a!) total, Tensor frames, Tensor? mask=None, Tensor? shifts=None)",
     compiled=add_frames,
-    plain=_plain_accumulate,
-    check=_check_accumulate,
+    plain=plain_accumulate,
+    check=check_accumulate,
     batched=_batched_accumulate,
 )
 
@@ -224,7 +224,9 @@ def _batched_running_mean(
     alpha: float,
     mask: Tensor | None = None,
 ) -> None:
-    average, frames, mask = _batch(info, (*dims[:2], *dims[3:], None), average, frames, mask)
+    average, frames, mask = batch_addition(
+        info, (*dims[:2], *dims[3:], None), average, frames, mask
+    )
     torch.ops.torchframes.running_mean_(average, frames, alpha, mask)
 
 

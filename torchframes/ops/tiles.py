@@ -118,20 +118,20 @@ def _batch_arguments(
 # tile_means
 
 
-def _means(
+def compute_means(
     frames: Tensor, grid: Sizes = None, tile: Sizes = None, mask: Tensor | None = None
 ) -> Tensor:
     return _compute(frames, grid, tile, mask, 1, 0)[0]
 
 
-def _plain_means(
+def plain_means(
     frames: Tensor, grid: Sizes = None, tile: Sizes = None, mask: Tensor | None = None
 ) -> Tensor:
     tilings, _ = _check(frames, grid, tile, mask)
     return stats.plain_mean(*_gather(frames, mask, tilings), TILE_DIMS, frames.dtype).contiguous()
 
 
-def _fake_means(
+def fake_means(
     frames: Tensor, grid: Sizes = None, tile: Sizes = None, mask: Tensor | None = None
 ) -> Tensor:
     _, shape = _check(frames, grid, tile, mask)
@@ -150,7 +150,7 @@ def _batched_means(
     return torch.ops.torchframes.tile_means(frames, grid, tile, mask), 0
 
 
-def _means_backward(
+def means_backward(
     grads: Sequence[Tensor],
     results: Sequence[Tensor],
     frames: Tensor,
@@ -171,11 +171,11 @@ def _means_backward(
 registry.define(
     "tile_means(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, Tensor? mask=None)"
     " -> Tensor",
-    compiled=_means,
-    plain=_plain_means,
-    fake=_fake_means,
+    compiled=compute_means,
+    plain=plain_means,
+    fake=fake_means,
     batched=_batched_means,
-    backward=_means_backward,
+    backward=means_backward,
     linear=True,
 )
 
@@ -201,7 +201,7 @@ def _plain_means_into(
     frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor
 ) -> None:
     _fake_means_into(frames, grid, tile, mask, out)
-    out.copy_(_plain_means(frames, grid, tile, mask))
+    out.copy_(plain_means(frames, grid, tile, mask))
 
 
 def _batched_means_into(

@@ -1,0 +1,223 @@
+"""`chunked_tile_means` and `chunked_accumulate_`, which stream a host stack through a device."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from .._arguments import at_least
+from .._interop import is_viewable
+from ..frames import as_frames
+from ..streaming.chunks import chunks
+from ..streaming.link import open_link
+from ..streaming.mapping import map_chunks
+from ..streaming.sources import is_array
+from . import accumulation, checks, registry, stacks, tiles
+from .tiles import Sizes
+from .tiling import Pair, as_pair
+
+ops = torch.ops.torchframes
+TAGS = (torch.Tag.cudagraph_unsafe,)  # they wait, and copy on the host
+
+
+def _check_chunk_frames(chunk_frames: int | None) -> None:
+    if chunk_frames is not None:
+        at_least(1, "chunk_frames", chunk_frames)
+
+
+def _is_stack(frames: object) -> bool:
+    """Whether the op can take it without a copy. The functions take other sources too."""
+    if isinstance(frames, (Tensor, Proxy)):
+        return True
+    # `chunks` keeps a memmap from filling memory.
+    return is_array(frames) and is_viewable(frames) and not isinstance(frames, np.memmap)
+
+
+def _as_stack(frames: Any) -> Any:
+    return frames if isinstance(frames, (Tensor, Proxy)) else as_frames(frames)
+
+
+def _like(frames: Tensor, other: Tensor) -> Tensor:
+    """A stand-in for the frames on another tensor's device, for checks."""
+    checks.check_strided("frames", frames)
+    return other.new_empty((), dtype=frames.dtype).expand(frames.shape)
+
+
+# chunked_tile_means
+
+
+def _map_means(
+    source: Any, grid: Sizes, tile: Sizes, chunk_frames: int | None, device: Any, out: Any = None
+) -> Tensor:
+    def means(chunk: Tensor) -> Tensor:
+        stacks.check_stack_shape(chunk.shape, chunk.dtype)
+        return tiles.compute_means(chunk, grid, tile)
+
+    joined: Tensor = map_chunks(means, source, chunk_frames=chunk_frames, device=device, out=out)
+    return joined
+
+
+def _fake_means(
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    chunk_frames: int | None = None,
+    device: torch.device | None = None,
+) -> Tensor:
+    _check_chunk_frames(chunk_frames)
+    means = tiles.fake_means(frames, grid, tile)
+    return torch.empty_like(means, device="cpu") if frames.is_cuda else means
+
+
+def _means(
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    chunk_frames: int | None = None,
+    device: torch.device | None = None,
+) -> Tensor:
+    out, link = _fake_means(frames, grid, tile, chunk_frames), open_link(device)
+    if out.numel():
+        stack, rows = (frames[None], out[None]) if frames.dim() == 2 else (frames, out)
+        _map_means(stack.detach(), grid, tile, chunk_frames, link.device, rows)
+    return out
+
+
+def _plain_means(
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    chunk_frames: int | None = None,
+    device: torch.device | None = None,
+) -> Tensor:
+    _check_chunk_frames(chunk_frames)
+    return tiles.plain_means(frames, grid, tile).cpu()
+
+
+def _batched_means(
+    info: Any, dims: Sequence[int], frames: Tensor, *others: Any
+) -> tuple[Tensor, int]:
+    dim = 1 if frames.dim() > 3 else 0  # time stays first
+    checks.check_frames(frames.movedim(dims[0], 0).shape[1:], frames.dtype)
+    return ops.chunked_tile_means(frames.movedim(dims[0], dim), *others), dim
+
+
+def _means_backward(
+    grads: Sequence[Tensor], results: Sequence[Tensor], frames: Tensor, *others: Any
+) -> Tensor:
+    return tiles.means_backward([grads[0].to(frames.device)], results, frames, *others[:2])
+
+
+registry.define(
+    "chunked_tile_means(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None,"
+    " int? chunk_frames=None, Device? device=None) -> Tensor",
+    compiled=_means,
+    plain=_plain_means,
+    fake=_fake_means,
+    batched=_batched_means,
+    backward=_means_backward,
+    linear=True,
+    tags=TAGS,
+)
+
+
+# chunked_accumulate_
+
+
+def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None) -> None:
+    with contextlib.closing(
+        chunks(source, chunk_frames=chunk_frames, device=total.device)
+    ) as stream:
+        for chunk in stream:
+            if chunk.dim() == total.dim():  # which `accumulate_` would take for one frame
+                raise ValueError(
+                    f"total has the shape {tuple(total.shape)}, but each frame of the source has "
+                    f"{tuple(chunk.shape[1:])}; they must match"
+                )
+            ops.accumulate_(total, chunk)
+
+
+def _check_accumulate(total: Tensor, frames: Tensor, chunk_frames: int | None = None) -> Tensor:
+    _check_chunk_frames(chunk_frames)
+    return accumulation.check_accumulate(total, _like(frames, total))
+
+
+def _accumulate(total: Tensor, frames: Tensor, chunk_frames: int | None = None) -> None:
+    stack = frames.view(_check_accumulate(total, frames, chunk_frames).shape)
+    checks.overlap_check("total", total, frames=frames)(total, frames)
+    _add_chunks(total, stack.detach(), chunk_frames)
+
+
+def _plain_accumulate(total: Tensor, frames: Tensor, chunk_frames: int | None = None) -> Tensor:
+    _check_chunk_frames(chunk_frames)
+    return accumulation.plain_accumulate(total, frames.to(total.device))
+
+
+def _batched_accumulate(
+    info: Any, dims: Sequence[int | None], total: Tensor, frames: Tensor, *others: Any
+) -> None:
+    total, frames, _ = accumulation.batch_addition(info, (*dims[:2], None), total, frames, None)
+    ops.chunked_accumulate_(total, frames, *others)
+
+
+registry.define_in_place(
+    "chunked_accumulate_(Tensor(a!) total, Tensor frames, int? chunk_frames=None)",
+    compiled=_accumulate,
+    plain=_plain_accumulate,
+    check=_check_accumulate,
+    batched=_batched_accumulate,
+    tags=TAGS,
+)
+
+
+def _accumulate_source(total: Tensor, source: Any, chunk_frames: int | None) -> Tensor:
+    """On a copy, since a source may fail halfway."""
+    checks.overlap_check("total", total)
+    copy = total.clone()
+    _add_chunks(copy, source, chunk_frames)
+    return total.copy_(copy)
+
+
+def chunked_tile_means(
+    frames: Tensor,
+    grid: Pair = None,
+    tile: Pair = None,
+    chunk_frames: int | None = None,
+    device: torch.device | None = None,
+) -> Tensor:
+    """`tile_means` of a host stack of any size. The result is on the host, and safe to read.
+
+    Args:
+        frames: `(T, ..., H, W)`. Outside TorchScript, any source that `chunks` takes.
+        grid, tile: As for `tile_means`.
+        chunk_frames: The frames that go to the device at a time. By default up to 64 MiB of them.
+        device: Where they go. The default is CUDA where there is one, and otherwise the CPU.
+    """
+    grids, tiles = as_pair("grid", grid), as_pair("tile", tile)
+    if not torch.jit.is_scripting():
+        if not _is_stack(frames):
+            return _map_means(frames, grids, tiles, chunk_frames, device)
+        frames = _as_stack(frames)
+    means: Tensor = torch.ops.torchframes.chunked_tile_means(
+        frames, grids, tiles, chunk_frames, device
+    )
+    return means
+
+
+def chunked_accumulate_(total: Tensor, frames: Tensor, chunk_frames: int | None = None) -> Tensor:
+    """`accumulate_` of a host stack of any size, streamed to `total`'s device. Returns `total`.
+
+    Outside TorchScript, `frames` may be any source that `chunks` takes. They may be overwritten as
+    soon as this returns.
+    """
+    if not torch.jit.is_scripting():
+        checks.check_tensors(total=total)
+        if not _is_stack(frames):
+            return _accumulate_source(total, frames, chunk_frames)
+        frames = _as_stack(frames)
+    result: Tensor = torch.ops.torchframes.chunked_accumulate_(total, frames, chunk_frames)
+    return result

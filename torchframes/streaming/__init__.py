@@ -1,0 +1,1 @@
+"""Moves frames to a device and results back, overlapped and in bounded memory. Private."""

@@ -1,0 +1,62 @@
+"""Runs an iterator in a thread, a bounded number of items ahead of its consumer."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+import torch
+
+from ..memory.pool import Mark
+from .link import Link
+
+Item = TypeVar("Item")
+
+STUCK_SECONDS = 2  # after which a source that does not return is left to end by itself
+
+
+def in_callers_mode() -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """For other threads: tensors made in inference mode can be written only in that mode."""
+    return torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad
+
+
+def run_ahead(
+    items: Generator[Item, None, None], link: Link, depth: int, stop: threading.Event
+) -> Generator[Item, None, None]:
+    """An item is begun only when the device has done its work on the one `depth` before it.
+
+    So a slow consumer, or a slow GPU, holds the thread back. `stop` is set at the end.
+    """
+    tickets: queue.SimpleQueue[Mark | None] = queue.SimpleQueue()
+    made: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+    mode = in_callers_mode()
+
+    def work() -> None:
+        try:
+            with mode(), contextlib.closing(items):
+                while (ticket := tickets.get()) is not None and not stop.is_set():
+                    ticket.synchronize()
+                    made.put((next(items), None))
+        except BaseException as error:
+            made.put((None, error))
+
+    # The first tickets follow the caller's earlier work, which may write the source.
+    for _ in range(depth):
+        tickets.put(link.current().mark())
+    thread = threading.Thread(target=work, name="torchframes-reader", daemon=True)
+    thread.start()
+    try:
+        while True:
+            arrived: list[Any] = list(made.get())
+            if isinstance(arrived[1], StopIteration):
+                return
+            if arrived[1] is not None:
+                raise arrived.pop()
+            yield arrived.pop(0)  # which is then the consumer's alone to free
+            tickets.put(link.current().mark())
+    finally:
+        stop.set()
+        tickets.put(None)
+        if thread is not threading.current_thread():  # a collector may close this from anywhere
+            thread.join(STUCK_SECONDS)

@@ -1,0 +1,156 @@
+"""`chunks`: a source as stacks on a device, each uploaded while the one before is in use."""
+
+import contextlib
+import threading
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..memory.pool import Mark
+from .ahead import run_ahead
+from .link import DeviceLike, Lane, Link, open_link, refuse_capture
+from .sizing import Sizing
+from .sources import Kind, Source, open_source
+
+
+class Chunk(NamedTuple):
+    start: int  # the number of its first frame
+    frames: Tensor
+
+
+def note(error: BaseException, text: str) -> None:
+    """Add a line to an error's traceback, as `add_note` does from Python 3.11 on."""
+    with contextlib.suppress(AttributeError):
+        error.__notes__ = [*getattr(error, "__notes__", []), f"torchframes: {text}"]
+
+
+def _slices(source: Source, sizing: Sizing) -> Generator[Chunk, None, None]:
+    start, stop, length = 0, 0, source.length or 0
+    while stop < length:
+        stop = min(length, start + sizing.frames)
+        yield Chunk(start, source.view(start, stop))
+        source.release(start, stop - sizing.overlap)
+        start = stop - sizing.overlap
+
+
+def _allocate(source: Source, kind: Kind, link: Link, sizing: Sizing, kept: int) -> Tensor:
+    while True:
+        count = int(min(sizing.frames, kept + source.most_left()))
+        try:
+            return link.empty((count, *kind.shape), kind.dtype, source.order)
+        except torch.OutOfMemoryError as error:
+            sizing.shrink(count, error)
+
+
+def _fill(
+    source: Source,
+    kind: Kind,
+    link: Link,
+    lane: Lane,
+    sizing: Sizing,
+    tail: list[Tensor],
+    stop: threading.Event,
+) -> tuple[Chunk, BaseException | None]:
+    """The next chunk, as far as the source got. `tail` takes the overlap from one to the next."""
+    kept, first, failure = len(tail[0]) if tail else 0, source.position, None
+    frames = _allocate(source, kind, link, sizing, kept)
+    if tail:
+        lane.copy(frames[:kept], tail.pop())
+    try:
+        source.read(link, lane, frames[kept:], stop)
+    except BaseException as error:
+        failure = error
+    frames = frames[: kept + source.position - first]
+    if sizing.overlap:  # a copy, since the consumer may change its chunk
+        last = frames[-sizing.overlap :]
+        tail.append(torch.empty_like(last))
+        lane.copy(tail[0], last)
+    return Chunk(first - kept, frames), failure
+
+
+def _uploads(
+    source: Source, kind: Kind, link: Link, lane: Lane, sizing: Sizing, stop: threading.Event
+) -> Generator[tuple[Chunk, Mark], None, None]:
+    tail: list[Tensor] = []
+    ready = None
+    try:
+        while source.most_left() and not stop.is_set():
+            first = source.position
+            with lane.entered():
+                chunk, failure = _fill(source, kind, link, lane, sizing, tail, stop)
+            ready, parcel = lane.mark(), [chunk]
+            del chunk
+            if source.position > first:
+                yield parcel.pop(), ready
+            if failure is not None:
+                raise failure
+    except BaseException as error:
+        note(error, f"raised while reading the source at frame {source.position}")
+        raise
+    finally:
+        if ready is not None and kind.device.type == "cpu":  # the device may be reading the source
+            ready.synchronize()
+
+
+def _arrivals(
+    source: Source, kind: Kind, link: Link, sizing: Sizing
+) -> Generator[Chunk, None, None]:
+    stop = threading.Event()
+    if kind.device.type == "cpu":
+        made = _uploads(source, kind, link, link.upload, sizing, stop)
+        uploads = run_ahead(made, link, sizing.depth, stop)
+    else:  # frames on a GPU are written by the caller's stream, and quick to copy
+        uploads = _uploads(source, kind, link, link.current(), sizing, stop)
+
+    def arrive(upload: tuple[Chunk, Mark]) -> Chunk:
+        (chunk, ready), lane = upload, link.current()
+        lane.wait(ready)
+        lane.hold(chunk.frames)
+        return chunk
+
+    with contextlib.closing(uploads):
+        yield from map(arrive, uploads)
+
+
+def stream(
+    source: Source, link: Link, sizing: Sizing, copies: int = 1
+) -> Generator[Chunk, None, None]:
+    """Chunks that are ready for the current stream. Close it to end its thread."""
+    if source.kind is None:
+        return _slices(source, sizing)
+    sizing.fit(link, source.kind.nbytes, copies)
+    if source.is_on(link):
+        return _slices(source, sizing)
+    refuse_capture(link, "streaming")
+    return _arrivals(source, source.kind, link, sizing)
+
+
+def _frames_of(arrivals: Generator[Chunk, None, None]) -> Generator[Tensor, None, None]:
+    with contextlib.closing(arrivals):
+        yield from map(lambda chunk: chunk.frames, arrivals)  # noqa: C417  # holds no chunk
+
+
+def chunks(
+    source: Any,
+    *,
+    chunk_frames: int | None = None,
+    overlap: int = 0,
+    device: DeviceLike = None,
+    memory_limit: int | None = None,
+) -> Generator[Tensor, None, None]:
+    """Yield a source as stacks on a device, which a thread reads and uploads ahead.
+
+    A chunk is ready for the current stream, and stays valid while it is held. An array that is
+    already on the device is sliced, so its chunks are views of it.
+
+    Args:
+        source: A tensor, array or memmap, cut along dimension 0, or any iterable of frames.
+        chunk_frames: The frames in a chunk, overlap included. By default up to 64 MiB of them.
+        overlap: Each chunk starts with this many of the last frames of the one before.
+        device: The default is CUDA where there is one, and otherwise the CPU.
+        memory_limit: Bytes of the device for the chunk in hand and those on their way.
+    """
+    sizing, link = Sizing(chunk_frames, overlap, memory_limit), open_link(device)
+    return _frames_of(stream(open_source(source), link, sizing))

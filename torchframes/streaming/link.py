@@ -1,0 +1,198 @@
+"""A device and its streams. On the CPU every step happens at once, through the same calls."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..memory import driver
+from ..memory.pool import Mark, new_pages
+
+DeviceLike = torch.device | str | int | None
+OWN_PAGES_BYTES = 2**21  # from which chunks on the heap would fragment it
+
+
+class _Passed:
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Lane:
+    """A queue of work on a device."""
+
+    def entered(self) -> contextlib.AbstractContextManager[None]:
+        """Makes this the calling thread's current lane."""
+        return contextlib.nullcontext()
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Queue a copy. The lane must be entered."""
+        target.copy_(source)
+
+    def mark(self, spin: bool = False) -> Mark:
+        """The end of the work so far. A thread that waits for it sleeps, or will `spin`."""
+        return _Passed()
+
+    def wait(self, mark: Mark) -> None:
+        """Hold later work back until `mark`, but not the host."""
+        mark.synchronize()
+
+    def hold(self, tensor: Tensor) -> None:
+        """Keep a tensor's memory from being reused, once it is freed, until this lane is done."""
+
+
+class _Entered:
+    """`torch.cuda.stream`, in a fifth of its time."""
+
+    def __init__(self, stream: torch.Stream) -> None:
+        self._stream = stream
+
+    def __enter__(self) -> None:
+        index = self._stream.device_index
+        self._device, self._before = (
+            torch._C._cuda_getDevice(),
+            torch.accelerator.current_stream(index),
+        )
+        torch.accelerator.set_stream(self._stream)
+
+    def __exit__(self, *_: object) -> None:
+        torch.accelerator.set_stream(self._before)
+        if self._device != self._stream.device_index:
+            torch.cuda.set_device(self._device)
+
+
+class CudaLane(Lane):
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.stream = stream
+
+    def entered(self) -> contextlib.AbstractContextManager[None]:
+        return _Entered(self.stream)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source, non_blocking=True)
+
+    def mark(self, spin: bool = False) -> Mark:
+        event = torch.cuda.Event(blocking=not spin)
+        event.record(self.stream)
+        return event
+
+    def wait(self, mark: Mark) -> None:
+        self.stream.wait_event(mark)  # type: ignore[arg-type]
+
+    def hold(self, tensor: Tensor) -> None:
+        if tensor.is_cuda:
+            tensor.record_stream(self.stream)
+
+
+class Link:
+    """All callers share a device's two copy lanes, because torch caches memory for each stream.
+
+    Nothing on them ever waits for a caller's work, so that no caller holds up another.
+    """
+
+    stages = False  # whether host data goes through pinned buffers
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.upload, self.download = self.new_lane(), self.new_lane()
+
+    def new_lane(self) -> Lane:
+        return Lane()
+
+    def current(self) -> Lane:
+        return Lane()
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Tensor:
+        outline = torch.empty_permuted(shape, tuple(order), dtype=dtype, device="meta")
+        if outline.nbytes < OWN_PAGES_BYTES:
+            return torch.empty_like(outline, device=self.device)
+        return new_pages(outline.nbytes)[0].view(dtype).as_strided(shape, outline.stride())
+
+    def has(self, tensor: Tensor) -> bool:
+        """Whether the tensor needs no upload."""
+        return tensor.device == self.device and not (self.stages and tensor.is_cpu)
+
+    def must_download(self, tensor: Tensor) -> bool:
+        return self.stages and tensor.device == self.device
+
+    def free_bytes(self) -> float:
+        return torch.inf
+
+
+class CudaLink(Link):
+    stages = True
+
+    def new_lane(self) -> Lane:
+        return CudaLane(torch.cuda.Stream(self.device))
+
+    def current(self) -> Lane:
+        return CudaLane(torch.cuda.current_stream(self.device))
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Tensor:
+        return torch.empty_permuted(shape, tuple(order), dtype=dtype, device=self.device)
+
+    def free_bytes(self) -> float:
+        free, total = torch.cuda.mem_get_info(self.device)
+        allowed = torch.cuda.get_per_process_memory_fraction(self.device) * total
+        reachable = min(allowed, free + torch.cuda.memory_reserved(self.device))
+        return reachable - torch.cuda.memory_allocated(self.device)
+
+
+@functools.cache
+def _link(device: torch.device) -> Link:
+    return CudaLink(device) if device.type == "cuda" else Link(device)
+
+
+def open_link(device: DeviceLike) -> Link:
+    """None is CUDA where this process can use it, and otherwise the CPU."""
+    if device is None:
+        device = "cuda" if driver.may_use_cuda() else "cpu"
+    try:
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", got {device!r}') from error
+    if device.type == "cpu":
+        return _link(torch.device("cpu"))
+    count = 0 if torch.cuda._is_in_bad_fork() else torch.cuda.device_count()
+    if device.type != "cuda" or (device.index or 0) >= count:
+        raise ValueError(
+            f'device must be "cpu" or a CUDA GPU that this process can use, of which there are '
+            f'{count}, got "{device}"; device=None takes a GPU only where there is one'
+        )
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return _link(torch.device("cuda", index))
+
+
+def refuse_capture(link: Link, name: str) -> None:
+    if link.device.type == "cuda" and driver.is_capturing():
+        raise RuntimeError(
+            f"a CUDA graph cannot capture {name}, which does part of its work on the host; "
+            "capture ops such as accumulate_ on device tensors instead"
+        )
+
+
+class Turns:
+    """Lets threads share tensors: one caller at a time, whose lane runs after the last caller's."""
+
+    def __init__(self, link: Link, name: str) -> None:
+        self._link, self._name = link, name
+        self._lock = threading.RLock()
+        self._last: Lane | None = None
+
+    @contextlib.contextmanager
+    def take(self, tensors: Iterable[Tensor]) -> Iterator[Lane]:
+        """`tensors` is read once the turn has begun."""
+        with self._lock:
+            refuse_capture(self._link, self._name)
+            lane = self._link.current()
+            if self._last is not None and vars(lane) != vars(self._last):
+                lane.wait(self._last.mark())
+                for tensor in tensors:
+                    lane.hold(tensor)
+            self._last = lane
+            yield lane

@@ -1,0 +1,171 @@
+"""`map_chunks`: a function on every chunk, while others are uploaded and downloaded."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from .._interop import to_tensor
+from ..memory.pool import Mark
+from ..memory.system import release_pages
+from .ahead import in_callers_mode
+from .chunks import Chunk, note, stream
+from .link import DeviceLike, Link, open_link
+from .results import Joined
+from .sizing import Sizing
+from .sources import is_array, open_source
+from .transfer import Download, snapshot
+
+COPIES = 2  # a chunk, and a result as large
+
+
+def progress_bar(length: int | None, shown: bool) -> Any:
+    if not shown:
+        return contextlib.nullcontext()
+    from tqdm.auto import tqdm
+
+    return tqdm(total=length, unit="frame")
+
+
+class _Writer:
+    """Downloads results in a thread, in order, with a bounded number waiting."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self._mode = link, in_callers_mode()
+        self._thread = ThreadPoolExecutor(1, "torchframes-writer")
+        self._writes: collections.deque[Future[None]] = collections.deque()
+
+    def _download(self, target: Tensor, results: list[Tensor], done: Mark, mapped: Any) -> None:
+        download = Download(self._link, self._link.download, target, results.pop())
+        try:
+            done.synchronize()
+            with self._mode():
+                download.finish()
+        finally:
+            download.abandon()
+        release_pages(mapped)
+
+    def write(self, target: Tensor, result: Tensor, mapped: Any) -> None:
+        if self._link.must_download(result) and target.is_cpu:
+            done = self._link.current().mark()
+            self._writes.append(self._thread.submit(self._download, target, [result], done, mapped))
+        else:
+            target.copy_(result)
+            release_pages(mapped)
+
+    def wait(self, left: int = 0) -> None:
+        while len(self._writes) > left:
+            self._writes.popleft().result()
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+
+def _apply(fn: Callable[[Tensor], Any], frames: Tensor, link: Link) -> tuple[list[Tensor], Any]:
+    leaves, structure = _pytree.tree_flatten(fn(frames))
+    for leaf in leaves:
+        if not is_array(leaf):
+            raise TypeError(
+                f"fn must return tensors, alone or in tuples, lists or dicts, got "
+                f"{type(leaf).__name__}; to use chunks without a result, loop over chunks(source)"
+            )
+    return [snapshot(link, to_tensor(leaf)) for leaf in leaves], structure
+
+
+def _applied(
+    fn: Callable[[Tensor], Any], chunk: Chunk, link: Link, sizing: Sizing
+) -> Iterator[tuple[range, list[Tensor], Any]]:
+    """`fn` on a chunk, or on its parts once the chunks have had to shrink."""
+    at = 0
+    while True:
+        frames = chunk.frames[at : at + sizing.frames]
+        numbers = range(chunk.start + at, chunk.start + at + len(frames))
+        # Inference tensors do not count their changes.
+        version = None if frames.is_inference() else frames._version
+        try:
+            try:
+                leaves, structure = _apply(fn, frames, link)
+            except torch.OutOfMemoryError as error:
+                sizing.shrink(
+                    len(frames), error, version is not None and version == frames._version
+                )
+                continue
+        except Exception as error:
+            note(error, f"raised by fn on frames {numbers[0]} to {numbers[-1]}")
+            raise
+        yield numbers, leaves, structure
+        if at + len(frames) == len(chunk.frames):
+            return
+        at += len(frames) - sizing.overlap
+
+
+def _rows_to_come(rows: int, numbers: range, length: int | None, overlap: int) -> int:
+    """An estimate, which is exact where each frame or each window gives one row."""
+    step, left = len(numbers) - overlap, (length or 0) - numbers.start - overlap
+    return rows if step < 1 else left if rows == step else rows * -(-left // step)
+
+
+@torch.no_grad()
+def map_chunks(
+    fn: Callable[[Tensor], Any],
+    source: Any,
+    *,
+    chunk_frames: int | None = None,
+    overlap: int = 0,
+    device: DeviceLike = None,
+    memory_limit: int | None = None,
+    out: Any = None,
+    progress: bool = False,
+) -> Any:
+    """Call `fn` on every chunk of a source, and join its results along dimension 0 on the host.
+
+    Reading, upload, `fn` and download overlap. `fn` runs in this thread, on its current stream and
+    without gradients. If it runs out of memory on chunks of an automatic size, they are halved.
+
+    Args:
+        fn: Takes a chunk, and returns a tensor or a tuple, list or dict of them.
+        source, chunk_frames, overlap, device: As for `chunks`.
+        memory_limit: Bytes of the device for chunks, and for results that are no larger.
+        out: Tensors, arrays or memmaps to write to, nested as the results are. If the results
+            leave rows over, the part that was written is returned.
+        progress: Whether to show a progress bar.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, got {type(fn).__name__}; the source comes second")
+    sizing, link = Sizing(chunk_frames, overlap, memory_limit), open_link(device)
+    outs = [] if out is None else _pytree.tree_leaves(out)
+    nesting = _pytree.tree_structure(out)
+    joined, opened = [Joined(leaf) for leaf in outs], open_source(source)
+    if opened.kind is None:
+        raise ValueError("the source has no frames, so there are no results to join")
+
+    with (
+        contextlib.closing(stream(opened, link, sizing, COPIES)) as arrivals,
+        contextlib.closing(_Writer(link)) as writer,
+        progress_bar(opened.length, progress) as bar,
+    ):
+        for chunk in arrivals:
+            for numbers, leaves, structure in _applied(fn, chunk, link, sizing):
+                if out is None:
+                    joined, nesting = joined or [Joined() for _ in leaves], structure
+                if len(leaves) != len(joined):
+                    raise ValueError(
+                        f"fn returned {len(leaves)} tensors where {len(joined)} are expected"
+                    )
+                for column, leaf in zip(joined, leaves, strict=True):
+                    rows = len(leaf) if leaf.dim() else 0
+                    expected = _rows_to_come(rows, numbers, opened.length, sizing.overlap)
+                    target, mapped = column.place(leaf, expected)
+                    writer.write(target, leaf, mapped)
+                writer.wait(left=len(joined) * sizing.depth if sizing.depth > 1 else 0)
+                if bar is not None:
+                    bar.update(numbers.stop - bar.n)
+                leaves.clear()
+            del chunk
+        writer.wait()
+    return _pytree.tree_unflatten([column.whole() for column in joined], nesting)

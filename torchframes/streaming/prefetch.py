@@ -1,0 +1,98 @@
+"""`prefetch`: a loader's batches, uploaded while the one before is in use."""
+
+import contextlib
+import copy
+import dataclasses
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from ..memory.pool import Mark
+from .ahead import run_ahead
+from .link import DeviceLike, Link, open_link
+from .sizing import DEPTH
+from .transfer import upload
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    def on_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        if isinstance(leaf, MutableMapping):
+            changed: Any = copy.copy(leaf)
+            changed.update(_map_tensors(function, dict(leaf)))
+            return changed
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            changed = copy.copy(leaf)
+            for field in dataclasses.fields(leaf):
+                value = _map_tensors(function, getattr(leaf, field.name))
+                object.__setattr__(changed, field.name, value)  # it may be frozen
+            return changed
+        return leaf
+
+    return _pytree.tree_map(on_leaf, batch)
+
+
+def _upload_batch(batch: Any, link: Link) -> tuple[Any, list[Tensor], Mark]:
+    lane, moved = link.upload, []
+
+    def move(tensor: Tensor) -> Tensor:
+        plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+        if link.has(tensor):
+            return tensor
+        if plain and tensor.is_cpu:
+            moved.append(torch.empty_like(tensor, device=link.device))
+            upload(link, lane, moved[-1], tensor.detach())
+        else:
+            moved.append(tensor.to(link.device))
+        return moved[-1]
+
+    with lane.entered():
+        batch = _map_tensors(move, batch)
+    return batch, moved, lane.mark()
+
+
+def _uploads(batches: Iterator[Any], link: Link) -> Generator[tuple[Any, list[Tensor]], None, None]:
+    for batch in batches:
+        on_device, moved, ready = _upload_batch(batch, link)
+        # The loader may reuse a pinned batch, and the consumer then has nothing to wait for.
+        ready.synchronize()
+        link.current().mark().synchronize()  # nor for what the loader queued itself
+        yield on_device, moved
+
+
+class _Prefetched:
+    def __init__(self, loader: Iterable[Any], link: Link) -> None:
+        self._loader, self._link = loader, link
+
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        link, batches = self._link, iter(self._loader)  # here, where workers and seeds are set up
+        if not link.stages:
+            yield from (_map_tensors(lambda t: t.to(link.device), batch) for batch in batches)
+            return
+        uploads = run_ahead(_uploads(batches, link), link, DEPTH, threading.Event())
+        with contextlib.closing(uploads):
+            for batch, moved in uploads:
+                for tensor in moved:
+                    link.current().hold(tensor)
+                yield batch
+
+
+def prefetch(loader: Iterable[Any], device: DeviceLike = None) -> Iterable[Any]:
+    """A loader's batches with their tensors already on a device, nested as they were.
+
+    A thread takes up to two batches ahead from the loader. The result has the loader's length and
+    can be iterated as often. The default device is CUDA where there is one, and otherwise the CPU.
+    """
+    if not isinstance(loader, Iterable):
+        raise TypeError(
+            f"loader must be a DataLoader or another iterable, got {type(loader).__name__}"
+        )
+    return _Prefetched(loader, open_link(device))

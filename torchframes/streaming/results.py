@@ -1,0 +1,76 @@
+"""Joins the results of chunks along dimension 0, on the host or in `out`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._interop import is_viewable, to_tensor
+from .sources import is_array
+
+
+class Joined:
+    """One of the tensors that `fn` returns. It grows by blocks, unless it was given as `out`."""
+
+    def __init__(self, out: Any = None) -> None:
+        self.out = out
+        self._blocks: list[Tensor] = [] if out is None else [_writable(out)]
+        self._filled = 0  # of the last block
+
+    def _check(self, result: Tensor) -> None:
+        if result.dim() == 0:
+            raise ValueError(
+                "fn returned a scalar, but results are joined along dimension 0; return value[None]"
+            )
+        if not self._blocks:
+            return
+        block, name = self._blocks[-1], "the earlier results" if self.out is None else "out"
+        if result.shape[1:] != block.shape[1:]:
+            raise ValueError(
+                f"fn returned the shape {tuple(result.shape)}, which does not join with "
+                f"{name}, of {tuple(block.shape)}; only dimension 0 may differ"
+            )
+        if result.dtype != block.dtype:
+            raise TypeError(
+                f"fn returned {result.dtype}, which does not join with {name}, of {block.dtype}; "
+                "convert it in fn"
+            )
+
+    def place(self, result: Tensor, expected: int) -> tuple[Tensor, Any]:
+        """Where a result goes, also as a part of `out`. About `expected` rows are still to come."""
+        self._check(result)
+        rows = len(result)
+        if not self._blocks or self._filled + rows > len(self._blocks[-1]):
+            if self.out is not None:
+                raise ValueError(
+                    f"out has {len(self.out)} rows, but the results need "
+                    f"at least {self._filled + rows}"
+                )
+            self._blocks[-1:] = [block[: self._filled] for block in self._blocks[-1:]]
+            shape = max(rows, expected), *result.shape[1:]
+            self._blocks.append(torch.empty(shape, dtype=result.dtype, device="cpu"))
+            self._filled = 0
+        part = slice(self._filled, self._filled + rows)
+        self._filled += rows
+        return self._blocks[-1][part], self.out[part] if isinstance(self.out, np.memmap) else None
+
+    def whole(self) -> Any:
+        if self.out is not None:
+            return self.out if self._filled == len(self.out) else self.out[: self._filled]
+        *blocks, last = self._blocks
+        return torch.cat([*blocks, last[: self._filled]]) if blocks else last[: self._filled]
+
+
+def _writable(out: Any) -> Tensor:
+    if not is_array(out):
+        raise TypeError(f"out must be a tensor, an array or a memmap, got {type(out).__name__}")
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise ValueError('out is read-only; open a memmap with mode="r+" or "w+"')
+    if not is_viewable(out):
+        raise ValueError("out is flipped, big-endian or misaligned; give a plain array")
+    tensor = to_tensor(out)
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    if tensor.dim() == 0 or any(size > 1 and stride == 0 for size, stride in steps):
+        raise ValueError("out needs a first dimension, and memory for each of its elements")
+    return tensor

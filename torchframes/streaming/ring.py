@@ -1,0 +1,63 @@
+"""`FrameRing`: the last few frames of a live source, as one stack."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import at_least
+from .._eager import never_compiled
+from .link import DeviceLike, Turns, open_link
+from .sources import Kind, to_frame
+from .transfer import memory_order, upload
+
+
+class FrameRing:
+    """Keeps the last `size` frames on a device, in memory that is allocated once.
+
+    Any number of threads may use one ring, each on its own stream.
+    """
+
+    def __init__(self, size: int, *, device: DeviceLike = None) -> None:
+        self._size = at_least(1, "size", size)
+        self._link = open_link(device)
+        self._turns = Turns(self._link, "a FrameRing")
+        self._kind: Kind | None = None
+        # Each frame is written twice, `size` apart, so that every window is one slice.
+        self._slots: list[Tensor] = []
+        self._pushed = 0
+
+    def __len__(self) -> int:
+        """The frames in the window."""
+        return min(self._pushed, self._size)
+
+    @never_compiled
+    def push(self, frame: Any) -> None:
+        """Add a frame in place of the oldest. It may be overwritten as soon as this returns."""
+        tensor = to_frame(frame).detach()
+        with self._turns.take(self._slots) as lane:
+            if self._kind is None:
+                shape, order = (2 * self._size, *tensor.shape), memory_order(tensor[None], 1)
+                with torch.inference_mode(False):
+                    self._slots.append(self._link.empty(shape, tensor.dtype, order))
+                self._kind = Kind.of(tensor)
+            self._kind.check(Kind.of(tensor), f"frame {self._pushed}")
+            first, second = self._slots[0][self._pushed % self._size :: self._size]
+            in_use = upload(self._link, lane, first, tensor)
+            lane.copy(second, first)
+            self._pushed += 1
+        if in_use:
+            lane.mark(spin=True).synchronize()
+
+    @never_compiled
+    def window(self) -> Tensor:
+        """The last `size` frames, or all so far, oldest first.
+
+        It is a view that the next `push` changes, though only after the work that is already
+        queued on it. Clone it to keep it.
+        """
+        with self._turns.take(self._slots):
+            if not self._pushed:
+                raise ValueError("the ring has no frames yet; call push(frame) first")
+            stop = (self._pushed - 1) % self._size + self._size + 1
+            return self._slots[0][stop - len(self) : stop]

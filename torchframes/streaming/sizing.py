@@ -1,0 +1,65 @@
+"""How many frames go in a chunk, and how many chunks are on their way."""
+
+import torch
+
+from .._arguments import at_least
+from .link import Link
+
+CHUNK_BYTES = 2**26  # a millisecond of the link, beside which the calls for a chunk cost little
+FREE_SHARE = 16  # an automatic chunk takes at most this part of the free memory
+DEPTH = 2
+
+
+class Sizing:
+    """`frames` counts the overlap too. It shrinks when an automatic size runs out of memory."""
+
+    def __init__(self, chunk_frames: int | None, overlap: int, memory_limit: int | None) -> None:
+        self.overlap = at_least(0, "overlap", overlap)
+        self._automatic = chunk_frames is None
+        self.frames = (
+            self.overlap + 1 if self._automatic else at_least(1, "chunk_frames", chunk_frames)
+        )
+        self._limit = None if memory_limit is None else at_least(0, "memory_limit", memory_limit)
+        self.depth = DEPTH
+        self._frame_bytes = 0
+        if self.overlap >= self.frames:
+            raise ValueError(
+                f"overlap must be less than chunk_frames, or no chunk would have a new frame; "
+                f"got overlap={overlap} and chunk_frames={chunk_frames}"
+            )
+
+    def fit(self, link: Link, frame_bytes: int, copies: int) -> None:
+        """`copies` is how many tensors of a chunk's size there are for each chunk."""
+        self._frame_bytes = size = max(1, frame_bytes)
+        room = torch.inf if self._limit is None else self._limit
+        # The consumer's chunk, those ahead of it, and the frames kept for the overlap.
+        full_depth = copies * (DEPTH + 2)
+        if self._automatic:
+            nbytes = min(CHUNK_BYTES, link.free_bytes() / FREE_SHARE, room / full_depth)
+            self.frames = max(self.frames, int(nbytes // size))
+        needed = (2 * self.frames + self.overlap) * size
+        if needed > room:
+            fix = "raise it" if self._automatic else "raise it, or lower chunk_frames"
+            raise ValueError(
+                f"memory_limit is {self._limit:,} bytes, but two chunks of {self.frames} frames of "
+                f"{frame_bytes:,} bytes need {needed:,}; {fix}"
+            )
+        if full_depth * self.frames * size > room:
+            self.depth = 1
+
+    def shrink(self, tried: int, error: BaseException, may_retry: bool = True) -> None:
+        """Halve the chunks after `tried` frames ran out of memory, or say what to change."""
+        smallest = tried <= self.overlap + 1
+        if self._automatic and may_retry and not smallest:
+            self.frames = min(self.frames, max(self.overlap + 1, tried // 2))
+            return
+        fix = "lower overlap, free memory" if self.overlap else "free memory"
+        fix = (
+            f'{fix} or pass device="cpu"'
+            if smallest
+            else f"pass chunk_frames={max(self.overlap + 1, tried // 2)} or less"
+        )
+        raise torch.OutOfMemoryError(
+            f"out of memory at {tried} frames, which need {tried * self._frame_bytes:,} "
+            f"bytes a chunk, {self.depth + 1} at a time, and what the work on one takes; {fix}"
+        ) from error

@@ -1,0 +1,189 @@
+"""Where frames come from: something that can be sliced, or something that yields them."""
+
+import math
+import threading
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._interop import is_pil_image, is_viewable, to_tensor
+from ..frames import as_frames
+from ..memory.pool import pool
+from ..memory.system import release_pages
+from .link import Lane, Link
+from .transfer import copy_on_host, memory_order, staged, upload
+
+SMALL_FRAME = 2**20  # bytes; smaller ones share a staging buffer
+
+
+class Kind(NamedTuple):
+    """What all the frames of a source have in common."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, frame: Tensor) -> "Kind":
+        return cls(tuple(frame.shape), frame.dtype, frame.device)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def check(self, other: "Kind", name: str) -> None:
+        if other.shape != self.shape:
+            raise ValueError(
+                f"{name} has the shape {other.shape}, but those before had {self.shape}; "
+                "resize or crop the frames to one shape"
+            )
+        if other.dtype != self.dtype:
+            raise TypeError(
+                f"{name} has the dtype {other.dtype}, but those before were {self.dtype}; "
+                "convert the frames to one dtype"
+            )
+        if other.device != self.device:
+            raise ValueError(
+                f"{name} is on {other.device}, but those before were on {self.device}; "
+                f'move it with .to("{self.device}")'
+            )
+
+
+def is_array(source: object) -> bool:
+    protocols = "__array_interface__", "__cuda_array_interface__", "__dlpack__"
+    return isinstance(source, Tensor) or any(hasattr(source, name) for name in protocols)
+
+
+def to_frame(frame: object) -> Tensor:
+    """Of any dtype and number of dimensions. A colour image becomes `(C, H, W)`."""
+    return as_frames(frame) if is_pil_image(frame) else to_tensor(frame)
+
+
+class Source:
+    """`kind` is None if it has no frames, and `length` if their number is not known."""
+
+    kind: Kind | None
+    length: int | None
+    order: list[int]  # of a stack's dimensions in memory
+    position = 0  # the frames read so far
+
+    def is_on(self, link: Link) -> bool:
+        """Whether `view` gives frames on the device without a copy."""
+        return False
+
+    def view(self, start: int, stop: int) -> Tensor:
+        raise NotImplementedError
+
+    def release(self, start: int, stop: int) -> None:
+        """These frames will not be needed soon."""
+
+    def most_left(self) -> float:
+        """At least as many frames as are left, and 0 at the end."""
+        raise NotImplementedError
+
+    def read(self, link: Link, lane: Lane, target: Tensor, stop: threading.Event) -> None:
+        """Queue the next frames into `target`, as many as there are, and advance `position`."""
+        raise NotImplementedError
+
+
+class ArraySource(Source):
+    def __init__(self, data: Any) -> None:
+        # An array is converted a slice at a time, since that may copy it.
+        self._data = data if isinstance(data, np.ndarray) else to_tensor(data)
+        if self._data.ndim == 0:
+            raise ValueError("a source needs a first dimension to cut along, but this is a scalar")
+        self.length, sample = len(self._data), self.view(0, 2)
+        self.kind = Kind.of(sample[0]) if len(sample) else None
+        self.order = memory_order(sample, 1) if len(sample) else []
+
+    def is_on(self, link: Link) -> bool:
+        return is_viewable(self._data) and link.has(self.view(0, 0))
+
+    def view(self, start: int, stop: int) -> Tensor:
+        return to_tensor(self._data[start:stop])
+
+    def release(self, start: int, stop: int) -> None:
+        if isinstance(self._data, np.memmap):
+            release_pages(self._data[start:stop])
+
+    def most_left(self) -> float:
+        return len(self._data) - self.position
+
+    def read(self, link: Link, lane: Lane, target: Tensor, stop: threading.Event) -> None:
+        start, end = self.position, self.position + len(target)
+        if not upload(link, lane, target, self.view(start, end).detach()):
+            self.release(start, end)
+        self.position = end
+
+
+class IteratedSource(Source):
+    """Each frame is copied before the next is asked for, so an iterable may reuse its buffer."""
+
+    def __init__(self, frames: Iterable[Any]) -> None:
+        self.length = len(frames) if isinstance(frames, Sized) else None
+        self._frames: Iterator[Tensor] = map(to_frame, frames)
+        self._next = next(self._frames, None)
+        self.kind = None if self._next is None else Kind.of(self._next)
+        self.order = [] if self._next is None else memory_order(self._next[None], 1)
+
+    def most_left(self) -> float:
+        if self._next is None:
+            self._next = next(self._frames, None)
+        if self._next is None or self.kind is None:
+            return 0
+        self.kind.check(Kind.of(self._next), f"frame {self.position}")
+        # A length is a hint: it spares a short source a large chunk, and may be wrong.
+        hinted = (self.length or 0) - self.position
+        return hinted if hinted > 0 else math.inf
+
+    def _copied_frames(self, count: int, stop: threading.Event) -> Iterator[Tensor]:
+        for _ in range(count):
+            if stop.is_set() or not self.most_left() or self._next is None:
+                return
+            yield self._next.detach()
+            self._next = None
+            self.position += 1
+
+    def read(self, link: Link, lane: Lane, target: Tensor, stop: threading.Event) -> None:
+        first, host = self.position, self.kind is not None and self.kind.device.type == "cpu"
+        if link.stages and host and 0 < target[0].nbytes < SMALL_FRAME and target.is_contiguous():
+            while self._read_batch(lane, target[self.position - first :], stop):
+                pass
+        for frame in self._copied_frames(len(target) - self.position + first, stop):
+            if upload(link, lane, target[self.position - first], frame):
+                lane.mark().synchronize()
+
+    def _read_batch(self, lane: Lane, target: Tensor, stop: threading.Event) -> int:
+        """Small frames go up together, as many as a buffer takes."""
+        if len(target) == 0:
+            return 0
+        buffer, first = pool.lease(target.nbytes), self.position
+        batch = staged(buffer, target[: len(buffer.memory) // target[0].nbytes])
+        try:
+            for frame in self._copied_frames(len(batch), stop):
+                copy_on_host(batch[self.position - first], frame)
+        finally:  # also the frames before one that failed
+            count = self.position - first
+            try:
+                lane.copy(target[:count], batch[:count])
+            finally:
+                pool.release(buffer, lane.mark())
+        return count
+
+
+def open_source(source: Any) -> Source:
+    if is_array(source):
+        return ArraySource(source)
+    if not isinstance(source, (str, bytes, bytearray)) and _is_iterable(source):
+        return IteratedSource(source)
+    raise TypeError(
+        f"source must be a tensor, an array or an iterable of frames, got "
+        f"{type(source).__name__}; cut a buffer into frames with as_frames"
+    )
+
+
+def _is_iterable(source: object) -> bool:
+    return isinstance(source, Iterable) or hasattr(source, "__getitem__")
