@@ -13,7 +13,7 @@ import torch
 
 from . import report
 
-FAMILIES = ("tiles", "accumulation")
+FAMILIES = {"tiles": ("cuda", "cpu"), "accumulation": ("cuda", "cpu"), "streaming": ("cuda",)}
 PACKAGES = ("torch", "triton", "numba", "numpy", "scikit-image")
 
 
@@ -35,14 +35,17 @@ def _versions() -> dict[str, str]:
 
 
 def measure(family: str, device: str, peers: bool) -> dict[str, Any]:
-    from . import accumulation, latency, tiles
+    from . import accumulation, latency, streaming, tiles
+
+    latencies = {"tiles": latency.measure, "streaming": streaming.measure_latency}
+    throughput = {"tiles": tiles, "accumulation": accumulation, "streaming": streaming}[family]
 
     return {
         "hardware": _hardware(device),
         "date": datetime.date.today().isoformat(),
         "versions": _versions(),
-        "latency": latency.measure(device) if family == "tiles" else {},
-        "throughput": (tiles if family == "tiles" else accumulation).measure(device, peers),
+        "latency": latencies[family](device) if family in latencies else {},
+        "throughput": throughput.measure(device, peers),
     }
 
 
@@ -55,9 +58,11 @@ def main() -> None:
     parser.add_argument("--redraw", action="store_true", help="only redraw, from stored results")
     options = parser.parse_args()
 
-    families = [options.family] if options.family else FAMILIES
+    families = [options.family] if options.family else list(FAMILIES)
     devices = [] if options.redraw else [options.device] if options.device else available
     for family, device in itertools.product(families, devices):
+        if device not in FAMILIES[family]:
+            continue
         results = measure(family, device, peers=not options.no_peers)
         print(report.tables(results))
         if not options.no_peers:

@@ -30,12 +30,14 @@ def gpu_clock(work: Work) -> float:
     return float(start.elapsed_time(end)) / 1000
 
 
-def race(contenders: Mapping[str, Work], clock: Clock) -> dict[str, list[float]]:
+def race(
+    contenders: Mapping[str, Work], clock: Clock, rounds: int | None = None
+) -> dict[str, list[float]]:
     """The lower quartile, median and upper quartile of each contender's seconds."""
     for work in contenders.values():
         work()
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
+    for _ in range(rounds or ROUNDS):
         for name, work in contenders.items():
             end = time.perf_counter() + ROUND_SECONDS
             samples[name].append(clock(work))

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import backends
+import links
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -55,3 +56,8 @@ def device(request):
 @pytest.fixture(params=backends.NAMES)
 def backend(request, monkeypatch):
     yield from backends.activate(request.param, monkeypatch)
+
+
+@pytest.fixture(params=links.NAMES)
+def late(request, monkeypatch):
+    yield from links.activate(request.param, monkeypatch)

@@ -16,8 +16,11 @@ from benchmarks.__main__ import FAMILIES
 
 def test_the_public_surface():
     assert torchframes.__all__ == [
-        "FrameAccumulator", "Stats", "accumulate_", "as_frames", "export", "frame_stats",
-        "running_mean_", "tile_means", "tile_stats", "transforms", "window_mean",
+        "FrameAccumulator", "FrameRing", "Pipeline", "Stats", "accumulate_", "as_frames",
+        "chunked_accumulate_", "chunked_tile_means", "chunks", "device_view", "export",
+        "frame_stats", "map_chunks", "pin", "pinned_bytes", "pinned_empty", "prefetch",
+        "running_mean_", "set_pinned_limit", "tile_means", "tile_stats", "transforms",
+        "window_mean",
     ]  # fmt: skip
     pairs = "Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, Tensor? mask=None"
     stats = "int correction=0) -> (Tensor mean, Tensor std, Tensor min, Tensor max, Tensor count)"

@@ -1,0 +1,104 @@
+"""Devices for the streaming tests, whose streams run late so that a missing wait shows.
+
+"simulated" needs no GPU. Its memory is host memory, its copy lanes are threads, and work on any
+other lane happens at once.
+"""
+
+import gc
+import queue
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+
+import torchframes
+from torchframes.memory.pool import pool
+from torchframes.streaming import link
+
+NAMES = ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.cuda)]
+LATE_SECONDS = 0.002
+
+
+class _Mark(threading.Event):
+    query = threading.Event.is_set
+    synchronize = threading.Event.wait
+
+
+def _run(steps):
+    with torch.inference_mode():
+        while (step := steps.get()) is not None:
+            step()
+            del step
+
+
+class _LateLane(link.Lane):
+    def __init__(self):
+        self.steps = queue.SimpleQueue()
+        threading.Thread(target=_run, args=(self.steps,), daemon=True).start()
+        weakref.finalize(self, self.steps.put, None)
+
+    def copy(self, target, source):
+        self.steps.put(lambda: time.sleep(LATE_SECONDS) or target.data.copy_(source))
+
+    def mark(self, spin=False):
+        mark = _Mark()
+        self.steps.put(mark.set)
+        return mark
+
+
+class _Simulated(link.Link):
+    stages = True
+
+    def __init__(self):
+        self.device = torch.device("cpu")
+        self.upload, self.download = _LateLane(), _LateLane()
+
+
+def linger(tensor, seconds=LATE_SECONDS):
+    """Keep the current stream busy. Gives the tensor."""
+    if tensor.is_cuda:
+        torch.cuda._sleep(int(seconds * 1.5e9))
+    return tensor
+
+
+def our_threads():
+    gc.collect()
+    names = "torchframes-reader", "torchframes-writer", "torchframes-pipeline"
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith(names)]
+
+
+def assert_all_returned():
+    deadline = time.monotonic() + 5
+    while (our_threads() or pool.leased) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert (our_threads(), pool.leased) == ([], 0)
+
+
+def activate(name, monkeypatch):
+    """Gives the device's name, then checks that threads have ended and leases returned."""
+    if name == "simulated":
+        simulated = _Simulated()
+        monkeypatch.setattr(link, "_link", lambda device: simulated)
+    if name == "cuda":
+        copy = link.CudaLane.copy
+
+        def late_copy(lane, target, source):
+            linger(target if target.is_cuda else source)
+            copy(lane, target, source)
+
+        monkeypatch.setattr(link.CudaLane, "copy", late_copy)
+    yield "cuda" if name == "cuda" else "cpu"
+    assert_all_returned()
+    torchframes.set_pinned_limit(0)
+    torchframes.set_pinned_limit(None)
+
+
+def tagged(count, shape=(16, 64), dtype=torch.int32):
+    """Frame i holds i."""
+    return torch.arange(count).view(-1, *[1] * len(shape)).repeat(1, *shape).to(dtype)
+
+
+def pinned_copy(tensor):
+    return torchframes.pinned_empty(tensor.shape, tensor.dtype).copy_(tensor)

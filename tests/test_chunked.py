@@ -1,0 +1,111 @@
+"""`chunked_tile_means` and `chunked_accumulate_`."""
+
+import links
+import numpy as np
+import oracle
+import pytest
+import torch
+from oracle import random_frames
+from processes import run_saved_model
+
+import torchframes
+from torchframes import chunked_accumulate_, chunked_tile_means
+
+ops = torch.ops.torchframes
+FRAMES = random_frames((11, 12, 20), torch.uint16)
+SOURCES = {
+    "tensor": lambda: FRAMES,
+    "pinned": lambda: links.pinned_copy(FRAMES),
+    "array": FRAMES.numpy,
+    "big-endian": lambda: FRAMES.numpy().astype(">u2"),
+    "iterator": lambda: iter(FRAMES),
+}
+
+
+class Model(torch.nn.Module):
+    def forward(self, total: torch.Tensor, frames: torch.Tensor):
+        return chunked_tile_means(frames, 3, None, 4), chunked_accumulate_(total.clone(), frames, 4)
+
+
+def check(results, frames=FRAMES):
+    means, total = results
+    assert means.is_cpu
+    oracle.assert_means(means, oracle.tile_stats(frames, 3)[0], frames)
+    np.testing.assert_array_equal(total.cpu(), oracle.widened(frames).sum(0))
+
+
+def zeros(device="cpu"):
+    return torch.zeros(FRAMES.shape[1:], dtype=torch.int32, device=device)
+
+
+@pytest.mark.parametrize("chunk_frames", [None, 1, 4])
+@pytest.mark.parametrize("name", SOURCES)
+def test_any_source_and_chunk_size_gives_the_same_bits(late, name, chunk_frames):
+    means = chunked_tile_means(SOURCES[name](), 3, chunk_frames=chunk_frames, device=late)
+    check((means, chunked_accumulate_(zeros(late), SOURCES[name](), chunk_frames)))
+
+
+def test_pinned_frames_may_change_at_once(late):
+    frames = links.pinned_copy(FRAMES)
+    total = chunked_accumulate_(zeros(late), frames)
+    frames.fill_(0)
+    np.testing.assert_array_equal(total.cpu(), oracle.widened(FRAMES).sum(0))
+
+
+def test_one_frame_and_none(late):
+    frame = FRAMES[0]
+    assert torch.equal(chunked_tile_means(frame, 3, device=late), torchframes.tile_means(frame, 3))
+    assert torch.equal(chunked_accumulate_(zeros(late), frame).cpu(), frame.int())
+    assert chunked_tile_means(FRAMES[:0], 3, device=late).shape == (0, 3, 3)
+    assert not chunked_accumulate_(zeros(late), FRAMES[:0]).any()
+
+
+def test_opcheck(device):
+    frames = FRAMES.float()
+    torch.library.opcheck(ops.chunked_accumulate_.default, (zeros(device).float(), frames, 4))
+    arguments = frames.requires_grad_(), [2, 3], None, 4, torch.device(device)
+    torch.library.opcheck(ops.chunked_tile_means.default, arguments)
+
+
+def test_script_compile_export_and_vmap(device, tmp_path):
+    example = zeros(device), FRAMES
+    torch.jit.save(torch.jit.script(Model()), tmp_path / "model.pt")
+    check(run_saved_model(tmp_path / "model.pt", example))
+    check(torch.compile(Model(), fullgraph=True, dynamic=True)(*example))
+    program = torch.export.export(Model(), example)
+    program = program.run_decompositions(torchframes.export.decompositions())
+    assert "torchframes" not in program.graph_module.code
+    check(program.module()(*example))
+    mapped = torch.vmap(Model())(*(torch.stack([tensor] * 2) for tensor in example))
+    check([result[1] for result in mapped])
+
+
+def test_gradients(device):
+    frames = random_frames((3, 4, 5), torch.float64).requires_grad_()
+    assert torch.autograd.gradcheck(
+        lambda x: chunked_tile_means(x, 2, None, 2, device), frames, fast_mode=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("frames", "chunk_frames", "error", "message"),
+    [
+        (FRAMES.mT, None, ValueError, "total has the shape"),
+        (FRAMES.float(), None, TypeError, "cannot hold"),
+        (FRAMES, 0, ValueError, "chunk_frames must be 1 or more"),
+        ([*FRAMES, FRAMES[0].T], 2, ValueError, "frame 11 has the shape"),
+        (list(FRAMES[0]), None, ValueError, r"each frame of the source has \(20,\)"),
+    ],
+)
+def test_a_refused_stack_leaves_the_total(late, frames, chunk_frames, error, message):
+    total = zeros(late)
+    with pytest.raises(error, match=message):
+        chunked_accumulate_(total, frames, chunk_frames)
+    assert not total.any()
+
+
+def test_a_total_among_its_frames_is_refused():
+    frames = FRAMES.int()
+    with pytest.raises(ValueError, match="shares memory"):
+        chunked_accumulate_(frames[-1], frames, 2)
+    assert torch.equal(frames, FRAMES.int())

@@ -1,0 +1,221 @@
+"""`Pipeline`, `FrameRing` and `prefetch`."""
+
+import collections
+import concurrent.futures
+import dataclasses
+import threading
+import time
+
+import links
+import numpy as np
+import pytest
+import torch
+from links import linger, tagged
+from torchvision import tv_tensors
+
+import torchframes
+from torchframes import FrameRing, Pipeline, prefetch
+from torchframes.streaming import pipeline
+
+
+def send_tagged(pipe, thread, count, own_stream):
+    """Frames from one reused buffer, with some results outstanding. Gives the wrong tags."""
+    frame = links.pinned_copy(tagged(1)[0]) if thread % 2 else tagged(1)[0]
+    waiting, wrong = collections.deque(), []
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        for tag in range(thread * count, (thread + 1) * count):
+            waiting.append((tag, pipe.submit(frame.fill_(tag))))
+            while len(waiting) > (0 if tag % count == count - 1 else 3):
+                expected, future = waiting.popleft()
+                wrong += [] if future.result().tolist() == [expected] * 2 else [expected]
+    return wrong
+
+
+def run_threads(device, count, own_stream=False):
+    result = torch.empty(2, dtype=torch.int32, device=device)  # reused, as a graph's would be
+    with Pipeline(lambda x: torch.stack(x.aminmax(), out=result), device=device) as pipe:
+        threads = concurrent.futures.ThreadPoolExecutor(16)
+        return list(threads.map(lambda i: send_tagged(pipe, i, count, own_stream), range(16)))
+
+
+def test_threads_get_their_own_frames_from_late_streams(late):
+    assert run_threads(late, 15) == [[]] * 16
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_100_000_tagged_frames(device, own_stream):
+    if own_stream and device == "cpu":
+        pytest.skip("needs a CUDA GPU")
+    assert run_threads(device, 6250, own_stream) == [[]] * 16
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_a_result_is_right_when_first_read(late, large, monkeypatch):
+    monkeypatch.setattr(pipeline, "SMALL_RESULT", 0 if large else 2**20)
+    result = torch.empty(64, 16, dtype=torch.int32, device=late)
+    pipe = Pipeline(
+        lambda x: {"turned": linger(result, 0.01).copy_(x.T).T, "name": "a"}, device=late
+    )
+    futures = [pipe.submit(frame.numpy()) for frame in tagged(30)]
+    assert torch.equal(torch.stack([future.result()["turned"] for future in futures]), tagged(30))
+    assert futures[0].result()["name"] == "a"
+
+
+def test_futures_follow_concurrent_futures(late):
+    pipe, called = Pipeline(lambda x: linger(x).max(), device=late), threading.Event()
+    futures = [pipe.submit(frame) for frame in tagged(6)]
+    futures[-1].add_done_callback(lambda _: called.set())
+    assert not futures[-1].cancel()
+    assert len(list(concurrent.futures.as_completed(futures, timeout=9))) == 6
+    assert called.wait(9)
+    assert [future.result(timeout=0).item() for future in futures] == list(range(6))
+
+
+def test_a_callback_may_submit(late):
+    pipe, last = Pipeline(torch.neg, device=late, depth=1), concurrent.futures.Future()
+    again = lambda f: pipe.submit(f.result()).add_done_callback(last.set_result)  # noqa: E731
+    pipe.submit(torch.ones(2)).add_done_callback(again)
+    assert last.result(9).result().tolist() == [1, 1]
+
+
+def test_an_error_reaches_its_own_caller(late):
+    pipe = Pipeline(lambda x: x[5], device=late)
+    good, bad, later = (pipe.submit(torch.arange(n)) for n in (9, 2, 9))
+    assert isinstance(bad.exception(9), IndexError)
+    assert (good.result(), later.result()) == (5, 5)
+    with pytest.raises(TypeError, match="NoneType"):
+        pipe.submit(None)
+
+
+def test_ctrl_c_and_dropped_futures_leave_nothing_behind(late):
+    def fn(frame):
+        if len(frame) == 1:
+            raise KeyboardInterrupt
+        return frame
+
+    pipe = Pipeline(fn, device=late)
+    for frame in tagged(20):
+        pipe.submit(frame)
+    with pytest.raises(KeyboardInterrupt):
+        pipe.submit(torch.ones(1))
+    links.assert_all_returned()
+    assert pipe.submit(torch.ones(2)).result().tolist() == [1, 1]
+    pipe.close()
+    assert links.our_threads() == []
+    with pytest.raises(RuntimeError, match="closed"):
+        pipe.submit(torch.ones(2))
+
+
+def test_zero_copy_reads_a_pinned_frame_in_place(late):
+    pipe = Pipeline(lambda x: (x.data_ptr(), linger(x).max()), device=late)
+    pinned, pageable = links.pinned_copy(tagged(4)[3]), tagged(4)[3]
+    assert pipe.submit(pinned, zero_copy=True).result() == (pinned.data_ptr(), 3)
+    future = pipe.submit(pageable, zero_copy=True)
+    pageable.fill_(0)
+    assert future.result()[1] == 3
+
+
+@pytest.mark.cuda
+def test_depth_timeouts_and_the_callers_stream():
+    weight, frame = torch.zeros(2, device="cuda"), torch.ones(2, device="cuda")
+    pipe = Pipeline(lambda x: x + weight, depth=1)
+    pipe.submit(frame).result()
+    linger(weight, 0.3).fill_(5)
+    first = pipe.submit(torch.ones(2))
+    with pytest.raises(concurrent.futures.TimeoutError):
+        first.result(0.01)
+    second = pipe.submit(frame)
+    frame.fill_(0)
+    assert first.done()
+    assert first.result().tolist() == second.result().tolist() == [6, 6]
+
+
+@pytest.mark.cuda
+def test_a_result_does_not_wait_for_unrelated_work():
+    pipe, other = Pipeline(torch.neg), torch.cuda.Stream()
+    for _ in range(4):
+        pipe.submit(torch.ones(2)).result()
+    with torch.cuda.stream(other):
+        torch.cuda._sleep(10**9)
+    assert pipe.submit(torch.ones(2)).result().tolist() == [-1, -1]
+    assert not other.query()
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_ring_gives_the_last_frames_in_recycled_memory(late, size, pinned):
+    ring, frames, storages, means = FrameRing(size, device=late), tagged(11), set(), []
+    buffer = links.pinned_copy(frames[0]) if pinned else frames[0].clone()
+    for count, frame in enumerate(frames, 1):
+        ring.push(buffer.copy_(frame))
+        buffer.fill_(-1)
+        assert len(ring) == min(count, size)
+        storages.add(ring.window().untyped_storage().data_ptr())
+        means.append(linger(ring.window()).clone())
+    assert all(torch.equal(seen.cpu(), frames[:n][-size:]) for n, seen in enumerate(means, 1))
+    assert len(storages) == 1
+
+
+@pytest.mark.cuda
+def test_a_ring_orders_streams():
+    ring, side = FrameRing(2), torch.cuda.Stream()
+    for frame in tagged(2):
+        ring.push(frame)
+    with torch.cuda.stream(side):
+        kept = linger(ring.window(), 0.2).clone()
+    ring.push(tagged(9)[8])
+    side.synchronize()
+    assert kept[:, 0, 0].tolist() == [0, 1]
+
+
+def test_what_a_ring_refuses(late):
+    ring = FrameRing(2, device=late)
+    with pytest.raises(ValueError, match="no frames yet"):
+        ring.window()
+    ring.push(np.ones((2, 3), "u1"))
+    with pytest.raises(ValueError, match=r"frame 1 has the shape \(3, 2\)"):
+        ring.push(np.ones((3, 2), "u1"))
+    assert ring.window().shape == (1, 2, 3)
+    with pytest.raises(ValueError, match="size must be 1 or more"):
+        FrameRing(0)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_prefetch_keeps_a_loaders_order_and_length(late, workers):
+    data = torch.utils.data.TensorDataset(tagged(22), torch.arange(22))
+    options = {"num_workers": workers, "pin_memory": late == "cuda" and workers > 0}
+    batches = prefetch(torch.utils.data.DataLoader(data, 4, **options), late)
+    assert len(batches) == 6
+    for _ in range(2):
+        seen = [linger(frames, 0.01)[:, -1, -1] + labels for frames, labels in batches]
+        assert torch.cat(seen).tolist() == list(range(0, 44, 2))
+        assert seen[0].device.type == late
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    image: torch.Tensor
+    more: object
+
+
+def test_prefetch_keeps_the_nesting(late):
+    image = tv_tensors.Image(torch.ones(3, 4, 4))
+    nested = {"stats": torchframes.Stats(*tagged(5)), "names": ["a"], "empty": torch.ones(0)}
+    (sample,) = prefetch([Sample(image, collections.UserDict(nested))], late)
+    assert (type(sample.image), sample.image.device.type) == (tv_tensors.Image, late)
+    assert (sample.more["stats"].max.device.type, sample.more["names"]) == (late, ["a"])
+    assert sample.more["stats"].max.unique().item() == 3
+    assert nested["stats"].max.is_cpu
+
+
+def test_prefetch_from_a_loader_that_reuses_its_batch_and_then_fails(late):
+    def loader():
+        batch = links.pinned_copy(tagged(1))
+        yield from (batch.fill_(i) for i in range(9))
+        raise OSError("gone")
+
+    seen = []
+    with pytest.raises(OSError, match="gone"):
+        seen.extend(time.sleep(0.005) or batch.max().item() for batch in prefetch(loader(), late))
+    assert seen == list(range(9))
+    assert next(iter(prefetch(loader(), late))).max() == 0
