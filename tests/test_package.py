@@ -89,7 +89,24 @@ def test_the_long_exposure_example(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/tiles.md", "docs/accumulation.md", "docs/pytorch.md"]
+    ("name", "line"),
+    [
+        ("live_camera", "The lamp was found in 60 of 60 frames"),
+        ("signal_database", "The strongest bin is 100 in 100% of the slots"),
+        ("flat_frames", "2997 windows; the flash is at frame 1500"),
+        ("many_threads", "800 of 800 results went to the right thread"),
+        ("data_loader", "The scripted and compiled models agree on 96 images"),
+    ],
+)
+def test_the_streaming_examples(device, name, line):
+    code = f"import runpy; runpy.run_module('examples.{name}', run_name='__main__')"
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    assert line in run_python(code, **hidden)
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/tiles.md", "docs/accumulation.md", "docs/streaming.md", "docs/pytorch.md"],
 )
 def test_the_examples_in_the_docs_run(page, tmp_path):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))
@@ -100,7 +117,7 @@ def test_the_examples_in_the_docs_run(page, tmp_path):
 
 def test_the_docs_show_the_stored_results():
     page = (report.DOCS / "performance.md").read_text(encoding="utf-8")
-    assert set(report.stored()) == {f"{f}_{d}" for f in FAMILIES for d in ("cpu", "cuda")}
+    assert set(report.stored()) == {f"{f}_{d}" for f, devices in FAMILIES.items() for d in devices}
     assert report.with_tables(page) == page
 
 

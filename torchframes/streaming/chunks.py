@@ -95,13 +95,14 @@ def _uploads(
 
 
 def _arrivals(
-    source: Source, kind: Kind, link: Link, sizing: Sizing
+    source: Source, kind: Kind, link: Link, sizing: Sizing, ahead: bool
 ) -> Generator[Chunk, None, None]:
     stop = threading.Event()
-    if kind.device.type == "cpu":
+    # Frames on a GPU are written by the caller's stream, and are quick to copy.
+    if ahead and kind.device.type == "cpu":
         made = _uploads(source, kind, link, link.upload, sizing, stop)
         uploads = run_ahead(made, link, sizing.depth, stop)
-    else:  # frames on a GPU are written by the caller's stream, and quick to copy
+    else:
         uploads = _uploads(source, kind, link, link.current(), sizing, stop)
 
     def arrive(upload: tuple[Chunk, Mark]) -> Chunk:
@@ -115,16 +116,16 @@ def _arrivals(
 
 
 def stream(
-    source: Source, link: Link, sizing: Sizing, copies: int = 1
+    source: Source, link: Link, sizing: Sizing, copies: int = 1, ahead: bool = True
 ) -> Generator[Chunk, None, None]:
-    """Chunks that are ready for the current stream. Close it to end its thread."""
+    """Chunks ready for the current stream. Close it to end the thread that reads `ahead`."""
     if source.kind is None:
         return _slices(source, sizing)
     sizing.fit(link, source.kind.nbytes, copies)
     if source.is_on(link):
         return _slices(source, sizing)
     refuse_capture(link, "streaming")
-    return _arrivals(source, source.kind, link, sizing)
+    return _arrivals(source, source.kind, link, sizing, ahead)
 
 
 def _frames_of(arrivals: Generator[Chunk, None, None]) -> Generator[Tensor, None, None]:

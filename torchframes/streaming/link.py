@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -185,14 +185,13 @@ class Turns:
         self._last: Lane | None = None
 
     @contextlib.contextmanager
-    def take(self, tensors: Iterable[Tensor]) -> Iterator[Lane]:
-        """`tensors` is read once the turn has begun."""
+    def take(self, shared: Callable[[], Iterable[Tensor]]) -> Iterator[Lane]:
         with self._lock:
             refuse_capture(self._link, self._name)
             lane = self._link.current()
             if self._last is not None and vars(lane) != vars(self._last):
                 lane.wait(self._last.mark())
-                for tensor in tensors:
+                for tensor in shared():
                     lane.hold(tensor)
             self._last = lane
             yield lane

@@ -35,7 +35,7 @@ class FrameRing:
     def push(self, frame: Any) -> None:
         """Add a frame in place of the oldest. It may be overwritten as soon as this returns."""
         tensor = to_frame(frame).detach()
-        with self._turns.take(self._slots) as lane:
+        with self._turns.take(self._slots.copy) as lane:
             if self._kind is None:
                 shape, order = (2 * self._size, *tensor.shape), memory_order(tensor[None], 1)
                 with torch.inference_mode(False):
@@ -56,7 +56,7 @@ class FrameRing:
         It is a view that the next `push` changes, though only after the work that is already
         queued on it. Clone it to keep it.
         """
-        with self._turns.take(self._slots):
+        with self._turns.take(self._slots.copy):
             if not self._pushed:
                 raise ValueError("the ring has no frames yet; call push(frame) first")
             stop = (self._pushed - 1) % self._size + self._size + 1
