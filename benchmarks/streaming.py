@@ -22,9 +22,9 @@ STACK_BYTES = 2**32
 CEILING_BYTES = 2**30
 LOOP_BYTES = 2**26  # that a peer's loop uploads at a time
 CAMERA, SMALL = (2048, 4096), (120, 240)
-ROUNDS = 5
+ROUNDS = 3
 THREADS = 8
-LATENCY_FRAMES = 2000
+LATENCY_FRAMES = 1000
 
 Row = dict[str, Any]
 Upload = Callable[[Tensor], Tensor]
@@ -83,6 +83,10 @@ def _row(
     }
 
 
+def _numpy_means(frame: Tensor, grid: int) -> Any:
+    return frame.numpy().reshape(grid, len(frame) // grid, grid, -1).mean((1, 3))
+
+
 def _split(stack: Tensor) -> tuple[Tensor, ...]:
     return tuple(stack.split(LOOP_BYTES // stack[0].nbytes))
 
@@ -91,8 +95,7 @@ def _op_rows(name: str, stack: Any, peers: bool, *ceilings: timing.Work) -> list
     frames = torchframes.as_frames(stack)
     total = torch.zeros(frames.shape[1:], dtype=torch.int32, device="cuda")
     means = torchframes.chunked_tile_means(stack, 8)
-    last = frames[-1].numpy().reshape(8, frames.shape[1] // 8, 8, -1)
-    np.testing.assert_allclose(means[-1], last.mean((1, 3)), rtol=1e-6)
+    np.testing.assert_allclose(means[-1], _numpy_means(frames[-1], 8), rtol=1e-6)
     assert torchframes.chunked_accumulate_(total, stack)[-1, -1] == frames[:, -1, -1].sum()
 
     def means_loop(upload: Upload) -> Tensor:
@@ -147,7 +150,7 @@ def _threads_row(frames: Tensor, ceilings: Ceilings, peers: bool) -> Row:
         )
 
     contenders = {OURS: functools.partial(run, lambda frame: pipeline.submit(frame).result())}
-    assert torch.equal(contenders[OURS]()[-1][-1], torchframes.tile_means(frames[-1]))
+    np.testing.assert_allclose(contenders[OURS]()[-1][-1], _numpy_means(frames[-1], 32), rtol=1e-6)
     contenders |= {"`.cuda()` loop": functools.partial(run, behind_mutex)} if peers else {}
     name = f"{THREADS} threads on a `Pipeline`, pageable"
     return _row(name, frames.nbytes, contenders, ceilings.upload, ceilings.memcpy)
@@ -194,7 +197,7 @@ def measure_latency(device: str) -> dict[str, list[float]]:
         "`.cuda()` and `.cpu()`, pageable": lambda: torchframes.tile_means(pageable.cuda()).cpu(),
     }
     in_place()
-    assert torch.equal(means, torchframes.tile_means(frame))
+    np.testing.assert_allclose(means, _numpy_means(frame, 32), rtol=1e-6)
     assert torch.equal(means, pipeline.submit(frame).result())
     samples: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(10):

@@ -21,6 +21,11 @@ from torchframes.streaming import sizing, sources
 FRAMES = random_frames((23, 12, 40), torch.int16)
 
 
+class Uncounted(list):
+    def __len__(self):
+        raise TypeError
+
+
 def memmap(path):
     np.save(path / "frames.npy", FRAMES.numpy())
     return np.load(path / "frames.npy", mmap_mode="r")
@@ -48,6 +53,7 @@ SOURCES = {
     "memmap": memmap,
     "list": lambda _: list(FRAMES.numpy()),
     "wrong length": lambda _: Miscounted(FRAMES),
+    "no length": lambda _: Uncounted(FRAMES),
     "reused buffer": lambda _: one_buffer(torch.empty_like(FRAMES[0])),
     "reused pinned buffer": lambda _: one_buffer(links.pinned_copy(FRAMES[0])),
 }
@@ -63,7 +69,7 @@ def test_every_kind_of_source(late, name, small_buffers, tmp_path, monkeypatch):
     assert all(chunk.device.type == late for chunk in held)
     assert all(torch.equal(a[-2:], b[:2]) for a, b in itertools.pairwise(held))
     assert torch.equal(torch.cat([held[0], *(chunk[2:] for chunk in held[1:])]).cpu(), FRAMES)
-    assert name == "wrong length" or [len(chunk) for chunk in held] == [7, 7, 7, 7, 3]
+    assert [len(chunk) for chunk in held] == [7, 7, 7, 7, 3]
 
 
 @pytest.mark.parametrize("as_list", [False, True])
@@ -176,6 +182,26 @@ def test_nested_results_of_any_length(late, kind):
     assert found["sum"].tolist() == [part.sum() for part in FRAMES.split(5)]
 
 
+def test_a_dict_of_results_goes_by_key(late):
+    out = {"low": torch.empty_like(FRAMES), "high": torch.empty_like(FRAMES)}
+    map_chunks(lambda x: {"high": x | 1, "low": x & -2}, FRAMES, device=late, out=out)
+    assert torch.equal(out["high"], out["low"] + 1)
+
+
+def test_fn_may_change_chunks_of_a_read_only_file(late, tmp_path):
+    assert torch.equal(map_chunks(torch.neg_, memmap(tmp_path), device=late), -FRAMES)
+
+
+def test_python_may_exit_while_a_source_is_being_read(device):
+    code = """
+import itertools, sys, torch, torchframes
+frames = (torch.rand(999, 999).sin() for _ in itertools.count())
+stream = torchframes.chunks(frames, chunk_frames=50, device=sys.argv[1])
+print(len(next(stream)))
+"""
+    assert run_python(code, device) == "50\n"
+
+
 def test_fn_may_reuse_its_result(late):
     result = torch.empty(5, 16, 64, dtype=torch.int32, device=late)
     found = map_chunks(lambda x: linger(result).copy_(x), tagged(100), chunk_frames=5, device=late)
@@ -279,6 +305,9 @@ def test_automatic_chunks_halve_when_memory_runs_out(late, monkeypatch):
 
     assert torch.equal(map_chunks(fn, tagged(150), overlap=1, device=late), tagged(150)[1:])
     assert applied == list(range(1, 150))
+    with torch.inference_mode():
+        doubled = map_chunks(lambda x: fn(x).mul_(2), iter(tagged(150)), overlap=1, device=late)
+    assert torch.equal(doubled, 2 * tagged(150)[1:])
     with pytest.raises(
         torch.OutOfMemoryError, match=r"8 frames, which need 32,768.*chunk_frames=4"
     ):
@@ -299,7 +328,7 @@ REFUSED = {
     "overlap": (run(chunk_frames=4, overlap=4), ValueError, "overlap must be less"),
     "chunk": (run(chunk_frames=0), ValueError, "chunk_frames must be 1 or more"),
     "fraction": (run(chunk_frames=2.5), TypeError, "chunk_frames must be an integer"),
-    "limit": (run(memory_limit=900), ValueError, "memory_limit is 900 bytes.*need 1,920"),
+    "limit": (run(memory_limit=900), ValueError, "memory_limit is 900 bytes.*need 3,840"),
     "both": (run(memory_limit=9000, chunk_frames=5), ValueError, "lower chunk_frames"),
     "device": (run(device="cuda:99"), ValueError, "CUDA GPU that this process can use"),
     "name": (run(device="gpu"), ValueError, "device must be"),
@@ -312,7 +341,7 @@ REFUSED = {
     "ragged": (run(fn=lambda x: x.transpose(0, 1), chunk_frames=9), ValueError, "only dimension 0"),
     "out dtype": (run(out=FRAMES.float()), TypeError, "does not join with out"),
     "out rows": (run(out=FRAMES[1:].clone()), ValueError, "out has 22 rows"),
-    "outs": (run(out=[FRAMES.clone()] * 2), ValueError, "1 tensors where 2"),
+    "outs": (run(out=[FRAMES.clone()] * 2), ValueError, r"has \[.result\[0\].,"),
     "read-only": (run(out=np.broadcast_to(0, 9)), ValueError, "read-only"),
     "swapped": (run(out=np.empty(FRAMES.shape, ">i2")), ValueError, "big-endian"),
 }

@@ -92,6 +92,15 @@ def test_pin_locks_an_array_where_it_lies():
     assert pin(array.base).is_pinned() == GPU
 
 
+def test_pinning_the_start_of_a_tensor_does_not_pin_the_rest():
+    rows = torch.zeros(2, 2**20, dtype=torch.uint8)
+    held = [pin(rows[0])]
+    with pytest.raises(ValueError, match="pageable"):
+        device_view(rows[1])
+    held.append(pin(rows[1]))
+    assert pinned_bytes() >= rows.nbytes
+
+
 def test_neighbours_in_one_page_pin_separately():
     array = np.arange(64, dtype="i4")
     first, second = pin(array[:32]), pin(array[32:])
@@ -148,7 +157,7 @@ def test_idle_staging_buffers_make_way():
 def test_at_the_limit_leases_shrink_and_never_wait_for_each_other():
     set_pinned_limit(18 * PAGE)
     buffers = [pool.lease(100 * PAGE) for _ in range(6)]
-    assert [len(buffer.memory) // PAGE for buffer in buffers] == [4, 4, 4, 4, 2, 100]
+    assert [buffer.size // PAGE for buffer in buffers] == [4, 4, 4, 4, 2, 100]
     assert (buffers[-1].region, pinned_bytes()) == (None, 18 * PAGE)
     set_pinned_limit(5 * PAGE)
     for buffer in buffers:

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
+import signal
 import threading
 import time
 
@@ -15,7 +16,7 @@ from torchvision import tv_tensors
 
 import torchframes
 from torchframes import FrameRing, Pipeline, prefetch
-from torchframes.streaming import pipeline
+from torchframes.streaming import pipeline, transfer
 
 
 def send_tagged(pipe, thread, count, own_stream):
@@ -76,6 +77,38 @@ def test_a_callback_may_submit(late):
     again = lambda f: pipe.submit(f.result()).add_done_callback(last.set_result)  # noqa: E731
     pipe.submit(torch.ones(2)).add_done_callback(again)
     assert last.result(9).result().tolist() == [1, 1]
+
+
+def test_submit_runs_no_callback(late):
+    pipe, lock, called = Pipeline(linger, device=late, depth=1), threading.Lock(), []
+
+    def callback(future):
+        assert lock.acquire(timeout=5)
+        lock.release()
+        called.append(future.result(0).item())
+
+    for number in range(20):
+        with lock:
+            future = pipe.submit(torch.tensor(number))
+        future.add_done_callback(callback)
+    pipe.close()
+    assert sorted(called) == list(range(20))
+
+
+def test_a_lazily_conjugated_result(late):
+    values = torch.tensor([1 + 2j, 3 - 4j])
+    assert Pipeline(torch.conj, device=late).submit(values).result().tolist() == [1 - 2j, 3 + 4j]
+
+
+def test_ctrl_c_in_a_download_loses_nothing(late, monkeypatch):
+    monkeypatch.setattr(pipeline, "POLL_SECONDS", 0.3)
+    monkeypatch.setattr(pipeline, "IDLE_POLLS", 1)
+    future = Pipeline(torch.neg, device=late).submit(torch.ones(2**19))
+    if not future.done():
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            patch.setattr(transfer, "staged", lambda *_: signal.default_int_handler(0, None))
+            future.result()
+    assert future.result().unique().item() == -1
 
 
 def test_an_error_reaches_its_own_caller(late):
@@ -162,10 +195,13 @@ def test_a_ring_orders_streams():
     for frame in tagged(2):
         ring.push(frame)
     with torch.cuda.stream(side):
-        kept = linger(ring.window(), 0.2).clone()
+        window = ring.window()
+    copy = ring.window(copy=True)
+    with torch.cuda.stream(side):
+        kept = linger(window, 0.2).clone()
     ring.push(tagged(9)[8])
     side.synchronize()
-    assert kept[:, 0, 0].tolist() == [0, 1]
+    assert kept[:, 0, 0].tolist() == copy[:, 0, 0].tolist() == [0, 1]
 
 
 def test_what_a_ring_refuses(late):

@@ -90,7 +90,8 @@ def pieces(source: Source, mask: Any, shifts: Any, link: Link) -> Generator[Piec
     viewed = min(CARRY_FRAMES, max(1, VIEWED_BYTES // max(1, kind.nbytes)))
     sizing = Sizing(viewed if source.is_on(link) else None, 0, None)
     # An iterable is read in this thread, where Ctrl-C ends it with no frame lost.
-    with contextlib.closing(stream(source, link, sizing, ahead=is_whole)) as arrivals:
+    ahead = is_whole and not source.in_memory
+    with contextlib.closing(stream(source, link, sizing, ahead=ahead)) as arrivals:
         for start, frames in arrivals:
             _check_lengths(timed, start + len(frames), at_end=False)
             own = {name: tensor[start : start + len(frames)] for name, tensor in timed.items()}

@@ -33,8 +33,12 @@ class Mark(Protocol):
 @dataclass(eq=False)
 class Buffer:
     memory: Tensor  # of bytes
+    size: int
     region: Region | None
     free_after: Mark | None = None
+
+    def is_free(self) -> bool:
+        return self.free_after is None or self.free_after.query()
 
     def wait(self) -> None:
         if self.free_after is not None:
@@ -62,26 +66,29 @@ class Pool:
         self.leased = 0
 
     def _take(self, size: int | None, spare: int = 1) -> Buffer | None:
-        """The oldest buffer of a size, or of any, once it is free, if `spare` have come back."""
+        """A free buffer of a size, or of any, or else the oldest, if `spare` have come back."""
         with self._lock:
-            found = [buffer for buffer in self._returned if size in (None, len(buffer.memory))]
+            found = [buffer for buffer in self._returned if size is None or buffer.size == size]
             if len(found) < spare:
                 return None
-            self._returned.remove(found[0])
+            buffer = next(filter(Buffer.is_free, found), found[0])
+            self._returned.remove(buffer)
         try:
-            found[0].wait()
+            buffer.wait()
         except BaseException:
             with self._lock:
-                self._returned.insert(0, found[0])
+                self._returned.insert(0, buffer)
             raise
-        return found[0]
+        return buffer
 
     def _new(self, size: int) -> Buffer | None:
+        if ledger.used + size > ledger.limit:
+            ledger.collect()  # only now, since its fence would spoil another thread's capture
         if ledger.used + size > ledger.limit:
             return None
         memory, span = new_pages(size)
         region = ledger.lock(memory, span)
-        return None if region is None else Buffer(memory, region)
+        return None if region is None else Buffer(memory, size, region)
 
     def free_one(self) -> bool:
         buffer = self._take(None)
@@ -92,13 +99,12 @@ class Pool:
     def _find(self, wanted: int) -> Buffer:
         most = min(LARGEST_BUFFER, 1 << max(1, ledger.limit // LIMIT_SHARE).bit_length() - 1)
         size = first = max(mmap.PAGESIZE, min(most, 1 << (wanted - 1).bit_length()))
-        ledger.collect()
         while size >= max(mmap.PAGESIZE, first // SMALLEST_SHARE):
             buffer = self._take(size, SPARE_BUFFERS) or self._new(size) or self._take(size)
             if buffer is not None:
                 return buffer
             with self._lock:
-                others = [len(buffer.memory) for buffer in self._returned]
+                others = [buffer.size for buffer in self._returned]
             # Use what is there before pinning anew, or callers would evict each other for ever.
             near = [other for other in others if other >= first // SMALLEST_SHARE]
             buffer = self._take(max(near)) if near else None
@@ -106,13 +112,12 @@ class Pool:
                 return buffer
             if not self.free_one():
                 size //= 2
+        size = max(mmap.PAGESIZE, min(wanted, LARGEST_BUFFER))
         with torch.inference_mode(False):
-            return Buffer(
-                torch.empty(min(wanted, LARGEST_BUFFER) + 16, dtype=torch.uint8, device="cpu"), None
-            )
+            return Buffer(torch.empty(size, dtype=torch.uint8, device="cpu"), size, None)
 
     def lease(self, wanted: int) -> Buffer:
-        """A free buffer of at least 16 bytes, which may be smaller than `wanted`."""
+        """A free buffer of at least a page, which may be smaller than `wanted`."""
         buffer = self._find(wanted)
         with self._lock:
             self.leased += 1

@@ -1,7 +1,8 @@
 """`chunked_tile_means` and `chunked_accumulate_`, which stream a host stack through a device."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,18 @@ from torch.fx import Proxy
 from .._arguments import at_least
 from .._interop import is_viewable
 from ..frames import as_frames
-from ..streaming.chunks import chunks
+from ..streaming.chunks import Chunk, stream
 from ..streaming.link import open_link
-from ..streaming.mapping import map_chunks
-from ..streaming.sources import is_array
+from ..streaming.mapping import map_source
+from ..streaming.sizing import Sizing
+from ..streaming.sources import is_array, open_source
 from . import accumulation, checks, registry, stacks, tiles
 from .tiles import Sizes
 from .tiling import Pair, as_pair
 
 ops = torch.ops.torchframes
 TAGS = (torch.Tag.cudagraph_unsafe,)  # they wait, and copy on the host
+MOST_GATHERED, GATHERED_BYTES = 64, 2**24  # of results that wait on the device
 
 
 def _check_chunk_frames(chunk_frames: int | None) -> None:
@@ -34,7 +37,8 @@ def _is_stack(frames: object) -> bool:
     if isinstance(frames, (Tensor, Proxy)):
         return True
     # `chunks` keeps a memmap from filling memory.
-    return is_array(frames) and is_viewable(frames) and not isinstance(frames, np.memmap)
+    is_mapped = isinstance(frames, np.memmap) and frames.ndim > 2
+    return is_array(frames) and is_viewable(frames) and not is_mapped
 
 
 def _as_stack(frames: Any) -> Any:
@@ -50,15 +54,28 @@ def _like(frames: Tensor, other: Tensor) -> Tensor:
 # chunked_tile_means
 
 
-def _map_means(
-    source: Any, grid: Sizes, tile: Sizes, chunk_frames: int | None, device: Any, out: Any = None
-) -> Tensor:
-    def means(chunk: Tensor) -> Tensor:
-        stacks.check_stack_shape(chunk.shape, chunk.dtype)
-        return tiles.compute_means(chunk, grid, tile)
+def _chunk_means(grid: Sizes, tile: Sizes, chunk: Tensor) -> Tensor:
+    stacks.check_stack_shape(chunk.shape, chunk.dtype)
+    return tiles.compute_means(chunk, grid, tile)
 
-    joined: Tensor = map_chunks(means, source, chunk_frames=chunk_frames, device=device, out=out)
-    return joined
+
+def _source_means(
+    source: Any, grid: Sizes, tile: Sizes, chunk_frames: int | None, device: Any
+) -> Tensor:
+    sizing, link = Sizing(chunk_frames, 0, None), open_link(device)
+    fn = functools.partial(_chunk_means, grid, tile)
+    means: Tensor = map_source(fn, open_source(source), link, sizing)
+    return means
+
+
+def _stream(source: Any, chunk_frames: int | None, device: Any) -> Generator[Chunk, None, None]:
+    """Our kernels are quick and never block, so frames in memory need no thread to read ahead.
+
+    Staging is faster in the caller's thread, whose team of copying threads is already awake.
+    """
+    sizing, link = Sizing(chunk_frames, 0, None), open_link(device)
+    opened = open_source(source)
+    return stream(opened, link, sizing, ahead=not opened.in_memory)
 
 
 def _fake_means(
@@ -80,10 +97,19 @@ def _means(
     chunk_frames: int | None = None,
     device: torch.device | None = None,
 ) -> Tensor:
-    out, link = _fake_means(frames, grid, tile, chunk_frames), open_link(device)
-    if out.numel():
-        stack, rows = (frames[None], out[None]) if frames.dim() == 2 else (frames, out)
-        _map_means(stack.detach(), grid, tile, chunk_frames, link.device, rows)
+    out = _fake_means(frames, grid, tile, chunk_frames)
+    stack, rows = (frames[None], out[None]) if frames.dim() == 2 else (frames, out)
+    gathered, written = [], 0
+    with contextlib.closing(_stream(stack.detach(), chunk_frames, device)) as arrivals:
+        for start, chunk in arrivals:
+            gathered.append(_chunk_means(grid, tile, chunk))
+            stop = start + len(chunk)
+            del chunk
+            # Each download stops the host, so they are few.
+            is_full = len(gathered) == MOST_GATHERED or rows[written:stop].nbytes >= GATHERED_BYTES
+            if is_full or stop == len(rows):
+                rows[written:stop] = torch.cat(gathered)
+                gathered, written = [], stop
     return out
 
 
@@ -129,10 +155,8 @@ registry.define(
 
 
 def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None) -> None:
-    with contextlib.closing(
-        chunks(source, chunk_frames=chunk_frames, device=total.device)
-    ) as stream:
-        for chunk in stream:
+    with contextlib.closing(_stream(source, chunk_frames, total.device)) as arrivals:
+        for _, chunk in arrivals:
             if chunk.dim() == total.dim():  # which `accumulate_` would take for one frame
                 raise ValueError(
                     f"total has the shape {tuple(total.shape)}, but each frame of the source has "
@@ -200,7 +224,7 @@ def chunked_tile_means(
     grids, tiles = as_pair("grid", grid), as_pair("tile", tile)
     if not torch.jit.is_scripting():
         if not _is_stack(frames):
-            return _map_means(frames, grids, tiles, chunk_frames, device)
+            return _source_means(frames, grids, tiles, chunk_frames, device)
         frames = _as_stack(frames)
     means: Tensor = torch.ops.torchframes.chunked_tile_means(
         frames, grids, tiles, chunk_frames, device

@@ -1,6 +1,8 @@
 """Runs an iterator in a thread, a bounded number of items ahead of its consumer."""
 
+import atexit
 import contextlib
+import os
 import queue
 import threading
 from collections.abc import Callable, Generator
@@ -14,6 +16,20 @@ from .link import Link
 Item = TypeVar("Item")
 
 STUCK_SECONDS = 2  # after which a source that does not return is left to end by itself
+
+
+_readers: dict[threading.Thread, Callable[[], None]] = {}
+
+
+@atexit.register
+def _end_readers() -> None:
+    """A daemon thread that is inside torch when Python exits aborts the process."""
+    for end in list(_readers.values()):
+        end()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_readers.clear)
 
 
 def in_callers_mode() -> Callable[[], contextlib.AbstractContextManager[Any]]:
@@ -41,11 +57,19 @@ def run_ahead(
         except BaseException as error:
             made.put((None, error))
 
+    def end() -> None:
+        stop.set()
+        tickets.put(None)
+        # A collector may close the generator from any thread.
+        if _readers.pop(thread, None) and thread is not threading.current_thread():
+            thread.join(STUCK_SECONDS)
+
     # The first tickets follow the caller's earlier work, which may write the source.
     for _ in range(depth):
         tickets.put(link.current().mark())
     thread = threading.Thread(target=work, name="torchframes-reader", daemon=True)
     thread.start()
+    _readers[thread] = end
     try:
         while True:
             arrived: list[Any] = list(made.get())
@@ -56,7 +80,4 @@ def run_ahead(
             yield arrived.pop(0)  # which is then the consumer's alone to free
             tickets.put(link.current().mark())
     finally:
-        stop.set()
-        tickets.put(None)
-        if thread is not threading.current_thread():  # a collector may close this from anywhere
-            thread.join(STUCK_SECONDS)
+        end()

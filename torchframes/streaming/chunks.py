@@ -39,7 +39,8 @@ def _allocate(source: Source, kind: Kind, link: Link, sizing: Sizing, kept: int)
     while True:
         count = int(min(sizing.frames, kept + source.most_left()))
         try:
-            return link.empty((count, *kind.shape), kind.dtype, source.order)
+            with torch.inference_mode(False):  # so that it counts its changes
+                return link.empty((count, *kind.shape), kind.dtype, source.order)
         except torch.OutOfMemoryError as error:
             sizing.shrink(count, error)
 
@@ -65,8 +66,11 @@ def _fill(
     frames = frames[: kept + source.position - first]
     if sizing.overlap:  # a copy, since the consumer may change its chunk
         last = frames[-sizing.overlap :]
-        tail.append(torch.empty_like(last))
-        lane.copy(tail[0], last)
+        try:
+            tail.append(torch.empty_like(last))
+            lane.copy(tail[0], last)
+        except torch.OutOfMemoryError as error:
+            failure = failure or error
     return Chunk(first - kept, frames), failure
 
 
@@ -144,7 +148,7 @@ def chunks(
     """Yield a source as stacks on a device, which a thread reads and uploads ahead.
 
     A chunk is ready for the current stream, and stays valid while it is held. An array that is
-    already on the device is sliced, so its chunks are views of it.
+    already on the device is sliced, so its chunks are views of it, unless it is read-only.
 
     Args:
         source: A tensor, array or memmap, cut along dimension 0, or any iterable of frames.
@@ -154,4 +158,4 @@ def chunks(
         memory_limit: Bytes of the device for the chunk in hand and those on their way.
     """
     sizing, link = Sizing(chunk_frames, overlap, memory_limit), open_link(device)
-    return _frames_of(stream(open_source(source), link, sizing))
+    return _frames_of(stream(open_source(source, may_change=True), link, sizing))

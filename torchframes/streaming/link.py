@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ class _Passed:
         pass
 
 
+@dataclass
 class Lane:
     """A queue of work on a device."""
 
@@ -63,12 +65,12 @@ class _Entered:
     def __exit__(self, *_: object) -> None:
         torch.accelerator.set_stream(self._before)
         if self._device != self._stream.device_index:
-            torch.cuda.set_device(self._device)
+            torch.cuda._maybe_exchange_device(self._device)  # starts no context there
 
 
+@dataclass
 class CudaLane(Lane):
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self.stream = stream
+    stream: torch.cuda.Stream
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
         return _Entered(self.stream)
@@ -189,7 +191,7 @@ class Turns:
         with self._lock:
             refuse_capture(self._link, self._name)
             lane = self._link.current()
-            if self._last is not None and vars(lane) != vars(self._last):
+            if self._last is not None and lane != self._last:
                 lane.wait(self._last.mark())
                 for tensor in shared():
                     lane.hold(tensor)

@@ -8,18 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
-from .._interop import to_tensor
 from ..memory.pool import Mark
 from ..memory.system import release_pages
 from .ahead import in_callers_mode
 from .chunks import Chunk, note, stream
 from .link import DeviceLike, Link, open_link
-from .results import Joined
+from .results import Results
 from .sizing import Sizing
-from .sources import is_array, open_source
-from .transfer import Download, snapshot
+from .sources import Source, open_source
+from .transfer import Download, is_direct, snapshot
 
 COPIES = 2  # a chunk, and a result as large
 
@@ -41,7 +39,9 @@ class _Writer:
         self._writes: collections.deque[Future[None]] = collections.deque()
 
     def _download(self, target: Tensor, results: list[Tensor], done: Mark, mapped: Any) -> None:
-        download = Download(self._link, self._link.download, target, results.pop())
+        download = Download(
+            self._link.download, target, results.pop(), is_direct(self._link, target)
+        )
         try:
             done.synchronize()
             with self._mode():
@@ -52,8 +52,11 @@ class _Writer:
 
     def write(self, target: Tensor, result: Tensor, mapped: Any) -> None:
         if self._link.must_download(result) and target.is_cpu:
-            done = self._link.current().mark()
-            self._writes.append(self._thread.submit(self._download, target, [result], done, mapped))
+            arguments = target, [result], self._link.current().mark(), mapped
+            try:
+                self._writes.append(self._thread.submit(self._download, *arguments))
+            except RuntimeError:  # Python is exiting, and starts no more threads
+                self._download(*arguments)
         else:
             target.copy_(result)
             release_pages(mapped)
@@ -66,30 +69,20 @@ class _Writer:
         self._thread.shutdown(cancel_futures=True)
 
 
-def _apply(fn: Callable[[Tensor], Any], frames: Tensor, link: Link) -> tuple[list[Tensor], Any]:
-    leaves, structure = _pytree.tree_flatten(fn(frames))
-    for leaf in leaves:
-        if not is_array(leaf):
-            raise TypeError(
-                f"fn must return tensors, alone or in tuples, lists or dicts, got "
-                f"{type(leaf).__name__}; to use chunks without a result, loop over chunks(source)"
-            )
-    return [snapshot(link, to_tensor(leaf)) for leaf in leaves], structure
-
-
 def _applied(
-    fn: Callable[[Tensor], Any], chunk: Chunk, link: Link, sizing: Sizing
-) -> Iterator[tuple[range, list[Tensor], Any]]:
+    fn: Callable[[Tensor], Any], chunk: Chunk, sizing: Sizing
+) -> Iterator[tuple[range, Any]]:
     """`fn` on a chunk, or on its parts once the chunks have had to shrink."""
-    at = 0
+    at, count = 0, len(chunk.frames)
     while True:
         frames = chunk.frames[at : at + sizing.frames]
         numbers = range(chunk.start + at, chunk.start + at + len(frames))
+        is_last = at + len(frames) == count
         # Inference tensors do not count their changes.
         version = None if frames.is_inference() else frames._version
         try:
-            try:
-                leaves, structure = _apply(fn, frames, link)
+            try:  # a part shares its overlap with the next, so `fn` gets a copy
+                results = [fn(frames.clone() if sizing.overlap and not is_last else frames)]
             except torch.OutOfMemoryError as error:
                 sizing.shrink(
                     len(frames), error, version is not None and version == frames._version
@@ -98,8 +91,8 @@ def _applied(
         except Exception as error:
             note(error, f"raised by fn on frames {numbers[0]} to {numbers[-1]}")
             raise
-        yield numbers, leaves, structure
-        if at + len(frames) == len(chunk.frames):
+        yield numbers, results.pop()
+        if is_last:
             return
         at += len(frames) - sizing.overlap
 
@@ -111,6 +104,44 @@ def _rows_to_come(rows: int, numbers: range, length: int | None, overlap: int) -
 
 
 @torch.no_grad()
+def map_source(
+    fn: Callable[[Tensor], Any],
+    source: Source,
+    link: Link,
+    sizing: Sizing,
+    out: Any = None,
+    progress: bool = False,
+) -> Any:
+    results = Results(out)
+    if source.kind is None:
+        raise ValueError("the source has no frames, so there are no results to join")
+
+    def write(numbers: range, returned: Any) -> None:
+        columns = results.match(returned)
+        for column, result in columns:
+            rows = len(result) if result.dim() else 0
+            expected = _rows_to_come(rows, numbers, source.length, sizing.overlap)
+            target, mapped = column.place(result, expected)
+            writer.write(target, snapshot(link, result), mapped)
+        writer.wait(left=len(columns) * sizing.depth if sizing.depth > 1 else 0)
+        if bar is not None:
+            bar.update(numbers.stop - bar.n)
+
+    with (
+        contextlib.closing(stream(source, link, sizing, COPIES)) as arrivals,
+        contextlib.closing(_Writer(link)) as writer,
+        progress_bar(source.length, progress) as bar,
+    ):
+        # Each is dropped before the next is made, which the memory limit counts on.
+        for chunk in arrivals:
+            for part in _applied(fn, chunk, sizing):
+                write(*part)
+                del part
+            del chunk
+        writer.wait()
+    return results.whole()
+
+
 def map_chunks(
     fn: Callable[[Tensor], Any],
     source: Any,
@@ -138,34 +169,4 @@ def map_chunks(
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}; the source comes second")
     sizing, link = Sizing(chunk_frames, overlap, memory_limit), open_link(device)
-    outs = [] if out is None else _pytree.tree_leaves(out)
-    nesting = _pytree.tree_structure(out)
-    joined, opened = [Joined(leaf) for leaf in outs], open_source(source)
-    if opened.kind is None:
-        raise ValueError("the source has no frames, so there are no results to join")
-
-    with (
-        contextlib.closing(stream(opened, link, sizing, COPIES)) as arrivals,
-        contextlib.closing(_Writer(link)) as writer,
-        progress_bar(opened.length, progress) as bar,
-    ):
-        for chunk in arrivals:
-            for numbers, leaves, structure in _applied(fn, chunk, link, sizing):
-                if out is None:
-                    joined, nesting = joined or [Joined() for _ in leaves], structure
-                if len(leaves) != len(joined):
-                    raise ValueError(
-                        f"fn returned {len(leaves)} tensors where {len(joined)} are expected"
-                    )
-                for column, leaf in zip(joined, leaves, strict=True):
-                    rows = len(leaf) if leaf.dim() else 0
-                    expected = _rows_to_come(rows, numbers, opened.length, sizing.overlap)
-                    target, mapped = column.place(leaf, expected)
-                    writer.write(target, leaf, mapped)
-                writer.wait(left=len(joined) * sizing.depth if sizing.depth > 1 else 0)
-                if bar is not None:
-                    bar.update(numbers.stop - bar.n)
-                leaves.clear()
-            del chunk
-        writer.wait()
-    return _pytree.tree_unflatten([column.whole() for column in joined], nesting)
+    return map_source(fn, open_source(source, may_change=True), link, sizing, out, progress)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -30,32 +31,35 @@ class _Result(Future[Any]):
     def __init__(self) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
-        self._finishing = threading.Lock()
+        self._fetching = threading.Lock()
+        self.fetched = False
         self.computed: Mark | None = None
         self.downloads: list[Download] = []
         self.value: Any = None
         self.error: BaseException | None = None
 
-    def finish(self) -> None:
-        """Every step can be repeated, so Ctrl-C leaves the rest to the watcher."""
-        with self._finishing:
+    def fetch(self) -> None:
+        """Bring the value to the host. Every step can be repeated, as after Ctrl-C."""
+        with self._fetching:
             try:
-                if self.computed is not None:
+                if self.computed is not None and not self.fetched:
                     self.computed.synchronize()
                 for download in self.downloads:
                     download.finish()
             except Exception as error:
                 self.error = self.error or error
-            self.abandon()
+            while self.downloads:
+                self.downloads.pop().abandon()
+            self.fetched = True
+
+    def finish(self) -> None:
+        """Also runs the callbacks, so `submit` leaves it to others: its caller may hold a lock."""
+        self.fetch()
         with contextlib.suppress(InvalidStateError):
             if self.error is None:
                 self.set_result(self.value)
             else:
                 self.set_exception(self.error)
-
-    def abandon(self) -> None:
-        while self.downloads:
-            self.downloads.pop().abandon()
 
     def is_ready(self) -> bool:
         try:
@@ -63,10 +67,24 @@ class _Result(Future[Any]):
         except RuntimeError:  # the device has failed, which `finish` reports
             return True
 
-    def result(self, timeout: float | None = None) -> Any:
-        if timeout is None and not self.done():
+    def _await(self, timeout: float | None) -> None:
+        """Without the watcher, which may be the caller."""
+        if timeout is not None:
+            deadline = time.monotonic() + timeout
+            while not self.is_ready():
+                if time.monotonic() >= deadline:
+                    return
+                time.sleep(POLL_SECONDS / 10)
+        if not self.done():
             self.finish()
-        return super().result(timeout)
+
+    def result(self, timeout: float | None = None) -> Any:
+        self._await(timeout)
+        return super().result(None if timeout is None else 0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._await(timeout)
+        return super().exception(None if timeout is None else 0)
 
 
 class Pipeline:
@@ -78,7 +96,8 @@ class Pipeline:
     Args:
         fn: Takes one frame, and returns tensors, alone or in tuples, lists or dicts.
         device: The default is CUDA where there is one, and otherwise the CPU.
-        depth: With this many results outstanding, `submit` waits for the oldest.
+        depth: With this many results outstanding, `submit` waits for the oldest. Each thread that
+            is inside `submit` may have one frame more on the device.
     """
 
     def __init__(
@@ -106,7 +125,7 @@ class Pipeline:
             raise RuntimeError("cannot submit to a Pipeline that has been closed")
         tensor, link = to_frame(frame).detach(), self._link
         refuse_capture(link, "a Pipeline")
-        self._finish_all_but(self._depth - 1)
+        self._make_room()
         if zero_copy and tensor.is_cpu and is_pinned(tensor):
             on_device, uploaded, in_use = (
                 device_view(tensor) if link.device.type == "cuda" else tensor,
@@ -136,15 +155,17 @@ class Pipeline:
                 lane.wait(uploaded)
                 lane.hold(frame)
             try:
-                future.value = _pytree.tree_map_only(
-                    Tensor, lambda r: self._fetch(r, future), self._fn(frame)
+                result, fetch = self._fn(frame), functools.partial(self._target, future)
+                is_single = isinstance(result, Tensor)  # for which a pytree takes too long
+                future.value = (
+                    fetch(result) if is_single else _pytree.tree_map_only(Tensor, fetch, result)
                 )
             except Exception as error:
                 future.error = error
             finally:
                 future.computed = lane.mark(spin=True)
 
-    def _fetch(self, result: Tensor, future: _Result) -> Tensor:
+    def _target(self, future: _Result, result: Tensor) -> Tensor:
         """The host tensor that will hold a result."""
         link = self._link
         with torch.inference_mode(False):  # another thread may fill it
@@ -152,9 +173,11 @@ class Pipeline:
         if not link.must_download(result):
             return target.copy_(result)
         if result.nbytes > SMALL_RESULT:
-            future.downloads.append(Download(link, link.download, target, snapshot(link, result)))
+            future.downloads.append(Download(link.download, target, snapshot(link, result)))
         else:
-            future.downloads.append(Download(link, self._lane, target, result.contiguous()))
+            # Torch would apply a lazy sign on the host, before the bytes arrive.
+            plain = result.resolve_conj().resolve_neg().contiguous()
+            future.downloads.append(Download(self._lane, target, plain))
             future.downloads[-1].queue()
         return target
 
@@ -168,16 +191,18 @@ class Pipeline:
                 self._watcher = threading.Thread(target=self._poll, name="torchframes-pipeline")
                 self._watcher.start()
 
-    def _oldest(self, beyond: int = 0) -> _Result | None:
-        """The oldest result that is not done, if more than `beyond` are outstanding."""
+    def _oldest(self) -> _Result | None:
         with self._books:
             while self._outstanding and self._outstanding[0].done():
                 self._outstanding.popleft()
-            return self._outstanding[0] if len(self._outstanding) > beyond else None
+            return self._outstanding[0] if self._outstanding else None
 
-    def _finish_all_but(self, count: int) -> None:
-        while len(self._outstanding) > count and (future := self._oldest(count)) is not None:
-            future.finish()
+    def _make_room(self) -> None:
+        if len(self._outstanding) >= self._depth:
+            with self._books:
+                waiting = [future for future in self._outstanding if not future.fetched]
+            for future in waiting[: max(0, len(waiting) - self._depth + 1)]:
+                future.fetch()
 
     def _poll(self) -> None:
         """Finishes what nobody waits for. It polls, because waking it would delay those who do."""
@@ -195,7 +220,8 @@ class Pipeline:
     def close(self) -> None:
         """Wait for the outstanding results, and refuse more frames. Dropping it is safe too."""
         self._closed = True
-        self._finish_all_but(0)
+        while (future := self._oldest()) is not None:
+            future.finish()
         watcher = self._watcher
         if watcher is not None and watcher is not threading.current_thread():
             watcher.join()

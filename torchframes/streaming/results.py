@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from .._interop import is_viewable, to_tensor
 from .sources import is_array
@@ -74,3 +75,37 @@ def _writable(out: Any) -> Tensor:
     if tensor.dim() == 0 or any(size > 1 and stride == 0 for size, stride in steps):
         raise ValueError("out needs a first dimension, and memory for each of its elements")
     return tensor
+
+
+def _by_place(nested: Any, place: str = "") -> dict[str, Any]:
+    """Dicts go by key. Tuples, named or not, and lists all go by position."""
+    if not isinstance(nested, (dict, tuple, list)):
+        return {place: nested}
+    items = nested.items() if isinstance(nested, dict) else enumerate(nested)
+    return {k: v for key, item in items for k, v in _by_place(item, f"{place}[{key!r}]").items()}
+
+
+class Results:
+    """All the tensors that `fn` returns, nested as `out` is, or else as its first result was."""
+
+    def __init__(self, out: Any) -> None:
+        self._nested = None if out is None else _pytree.tree_map(Joined, out)
+
+    def match(self, returned: Any) -> list[tuple[Joined, Tensor]]:
+        results = _by_place(returned)
+        for result in results.values():
+            if not is_array(result):
+                raise TypeError(
+                    f"fn must return tensors, alone or in tuples, lists or dicts, got "
+                    f"{type(result).__name__}; without a result, loop over chunks(source) instead"
+                )
+        if self._nested is None:
+            self._nested = _pytree.tree_map(lambda _: Joined(), returned)
+        columns = _by_place(self._nested)
+        if columns.keys() != results.keys():
+            found, wanted = ([f"result{place}" for place in named] for named in (results, columns))
+            raise ValueError(f"fn returned {found}, but out or its first result has {wanted}")
+        return [(columns[place], to_tensor(result)) for place, result in results.items()]
+
+    def whole(self) -> Any:
+        return _pytree.tree_map(Joined.whole, self._nested)

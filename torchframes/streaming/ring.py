@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._arguments import at_least
 from .._eager import never_compiled
-from .link import DeviceLike, Turns, open_link
+from .link import DeviceLike, Lane, Turns, open_link
 from .sources import Kind, to_frame
 from .transfer import memory_order, upload
 
@@ -26,6 +26,7 @@ class FrameRing:
         # Each frame is written twice, `size` apart, so that every window is one slice.
         self._slots: list[Tensor] = []
         self._pushed = 0
+        self._readers: list[Lane] = []  # that have taken a window since the last push
 
     def __len__(self) -> int:
         """The frames in the window."""
@@ -42,6 +43,9 @@ class FrameRing:
                     self._slots.append(self._link.empty(shape, tensor.dtype, order))
                 self._kind = Kind.of(tensor)
             self._kind.check(Kind.of(tensor), f"frame {self._pushed}")
+            while self._readers:
+                if (reader := self._readers.pop()) != lane:
+                    lane.wait(reader.mark())
             first, second = self._slots[0][self._pushed % self._size :: self._size]
             in_use = upload(self._link, lane, first, tensor)
             lane.copy(second, first)
@@ -50,14 +54,17 @@ class FrameRing:
             lane.mark(spin=True).synchronize()
 
     @never_compiled
-    def window(self) -> Tensor:
+    def window(self, *, copy: bool = False) -> Tensor:
         """The last `size` frames, or all so far, oldest first.
 
         It is a view that the next `push` changes, though only after the work that is already
-        queued on it. Clone it to keep it.
+        queued on it. With `copy` it is the caller's, also while another thread pushes.
         """
-        with self._turns.take(self._slots.copy):
+        with self._turns.take(self._slots.copy) as lane:
             if not self._pushed:
                 raise ValueError("the ring has no frames yet; call push(frame) first")
             stop = (self._pushed - 1) % self._size + self._size + 1
-            return self._slots[0][stop - len(self) : stop]
+            window = self._slots[0][stop - len(self) : stop]
+            if lane not in self._readers:
+                self._readers.append(lane)
+            return window.clone() if copy else window

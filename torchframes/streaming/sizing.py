@@ -37,12 +37,13 @@ class Sizing:
         if self._automatic:
             nbytes = min(CHUNK_BYTES, link.free_bytes() / FREE_SHARE, room / full_depth)
             self.frames = max(self.frames, int(nbytes // size))
-        needed = (2 * self.frames + self.overlap) * size
+        # With a depth of 1: the chunk in hand and the next, and any result and its copy.
+        needed = ((2 * copies) * self.frames + self.overlap) * size
         if needed > room:
             fix = "raise it" if self._automatic else "raise it, or lower chunk_frames"
             raise ValueError(
-                f"memory_limit is {self._limit:,} bytes, but two chunks of {self.frames} frames of "
-                f"{frame_bytes:,} bytes need {needed:,}; {fix}"
+                f"memory_limit is {self._limit:,} bytes, but {2 * copies} chunks of "
+                f"{self.frames} frames of {frame_bytes:,} bytes need {needed:,}; {fix}"
             )
         if full_depth * self.frames * size > room:
             self.depth = 1

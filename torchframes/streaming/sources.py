@@ -1,8 +1,9 @@
 """Where frames come from: something that can be sliced, or something that yields them."""
 
+import contextlib
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,6 +70,7 @@ class Source:
     length: int | None
     order: list[int]  # of a stack's dimensions in memory
     requires_grad = False
+    in_memory = False  # so that reading never waits for a file or a camera
     position = 0  # the frames read so far
 
     def is_on(self, link: Link) -> bool:
@@ -91,7 +93,10 @@ class Source:
 
 
 class ArraySource(Source):
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, may_change: bool) -> None:
+        read_only = isinstance(data, np.ndarray) and not data.flags.writeable
+        self.in_memory = not isinstance(data, np.memmap)
+        self._lends = is_viewable(data) and not (may_change and read_only)
         # An array is converted a slice at a time, since that may copy it.
         self._data = data if isinstance(data, np.ndarray) else to_tensor(data)
         if self._data.ndim == 0:
@@ -102,7 +107,7 @@ class ArraySource(Source):
         self.order = memory_order(sample, 1) if len(sample) else []
 
     def is_on(self, link: Link) -> bool:
-        return is_viewable(self._data) and link.has(self.view(0, 0))
+        return self._lends and link.has(self.view(0, 0))
 
     def view(self, start: int, stop: int) -> Tensor:
         return to_tensor(self._data[start:stop])
@@ -125,7 +130,9 @@ class IteratedSource(Source):
     """Each frame is copied before the next is asked for, so an iterable may reuse its buffer."""
 
     def __init__(self, frames: Iterable[Any]) -> None:
-        self.length = len(frames) if isinstance(frames, Sized) else None
+        self.length = None  # only for estimates, as it may be wrong
+        with contextlib.suppress(TypeError, NotImplementedError):
+            self.length = len(frames)  # type: ignore[arg-type]
         self._frames: Iterator[Tensor] = map(to_frame, frames)
         self._next = next(self._frames, None)
         self.kind = None if self._next is None else Kind.of(self._next)
@@ -138,9 +145,7 @@ class IteratedSource(Source):
         if self._next is None or self.kind is None:
             return 0
         self.kind.check(Kind.of(self._next), f"frame {self.position}")
-        # A length is a hint: it spares a short source a large chunk, and may be wrong.
-        hinted = (self.length or 0) - self.position
-        return hinted if hinted > 0 else math.inf
+        return math.inf
 
     def _copied_frames(self, count: int, stop: threading.Event) -> Iterator[Tensor]:
         for _ in range(count):
@@ -164,7 +169,7 @@ class IteratedSource(Source):
         if len(target) == 0:
             return 0
         buffer, first = pool.lease(target.nbytes), self.position
-        batch = staged(buffer, target[: len(buffer.memory) // target[0].nbytes])
+        batch = staged(buffer, target[: buffer.size // target[0].nbytes])
         try:
             for frame in self._copied_frames(len(batch), stop):
                 copy_on_host(batch[self.position - first], frame)
@@ -177,9 +182,10 @@ class IteratedSource(Source):
         return count
 
 
-def open_source(source: Any) -> Source:
+def open_source(source: Any, may_change: bool = False) -> Source:
+    """`may_change` is whether chunks go to code that could write to them."""
     if is_array(source):
-        return ArraySource(source)
+        return ArraySource(source, may_change)
     if not isinstance(source, (str, bytes, bytearray)) and _is_iterable(source):
         return IteratedSource(source)
     raise TypeError(

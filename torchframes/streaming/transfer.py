@@ -45,7 +45,9 @@ def copy_on_host(target: Tensor, source: Tensor) -> None:
 
 
 def staged(buffer: Buffer, like: Tensor) -> Tensor:
-    return buffer.memory[: like.nbytes].view(like.dtype).view(like.shape)
+    memory = buffer.memory if like.nbytes == buffer.size else buffer.memory[: like.nbytes]
+    memory = memory if like.dtype is torch.uint8 else memory.view(like.dtype)
+    return memory if like.dim() == 1 else memory.view(like.shape)
 
 
 class _Pieces:
@@ -63,11 +65,14 @@ class _Pieces:
     def take(self, room: int) -> tuple[Tensor, Tensor]:
         device, host = self.left.pop()
         while device.nbytes > room:
-            count = max(1, room * len(device) // device.nbytes)
-            if count < len(device):
-                self.left.append((device[count:], host[count:]))
-            whole = device.nbytes // len(device) <= room
-            device, host = (device[:count], host[:count]) if whole else (device[0], host[0])
+            rows = device.shape[0]
+            count = room * rows // device.nbytes
+            if count:
+                parts = list(zip(device.split(count), host.split(count), strict=True))
+            else:
+                parts = [(device[0], host[0]), *([(device[1:], host[1:])] if rows > 1 else [])]
+            self.left += reversed(parts)
+            device, host = self.left.pop()
         return device, host
 
 
@@ -92,7 +97,7 @@ def upload(link: Link, lane: Lane, target: Tensor, source: Tensor) -> bool:
     while pieces.left:
         buffer = pool.lease(pieces.wanted)
         try:
-            to, piece = pieces.take(len(buffer.memory))
+            to, piece = pieces.take(buffer.size)
             pinned = staged(buffer, piece)
             copy_on_host(pinned, piece)
             lane.copy(to, pinned)
@@ -114,8 +119,8 @@ def bring(link: Link, tensor: Tensor) -> Tensor:
 class Download:
     """A copy from a contiguous device tensor. `finish` may be called again after Ctrl-C."""
 
-    def __init__(self, link: Link, lane: Lane, target: Tensor, source: Tensor) -> None:
-        self._lane, self._direct = lane, is_direct(link, target)
+    def __init__(self, lane: Lane, target: Tensor, source: Tensor, direct: bool = False) -> None:
+        self._lane, self._direct = lane, direct
         self._pieces = _Pieces(source, target)
         self._queued: collections.deque[tuple[Mark, Buffer | None, Tensor, Tensor]] = (
             collections.deque()
@@ -124,14 +129,14 @@ class Download:
     def queue(self, most: float = torch.inf) -> None:
         """Have up to `most` pieces under way. The lane must be entered."""
         while self._pieces.left and len(self._queued) < most:
+            left = self._pieces.left.copy()
             buffer = None if self._direct else pool.lease(self._pieces.wanted)
             try:
-                source, target = self._pieces.take(
-                    len(buffer.memory) if buffer else self._pieces.wanted
-                )
+                source, target = self._pieces.take(buffer.size if buffer else self._pieces.wanted)
                 self._lane.copy(staged(buffer, source) if buffer else target, source)
                 self._queued.append((self._lane.mark(), buffer, source, target))
             except BaseException:
+                self._pieces.left = left
                 if buffer is not None:
                     pool.release(buffer, self._lane.mark())
                 raise
