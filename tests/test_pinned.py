@@ -222,7 +222,30 @@ def test_nothing_starts_cuda_in_a_forked_worker():
 import torch, torchframes
 from test_pinned import Streamed
 held = torchframes.pinned_empty(8, torch.uint8), Streamed()[0]
+torchframes.chunked_tile_means(torch.ones(4, 8, 8), 1)  # which leaves events in the pool
 loader = torch.utils.data.DataLoader(Streamed(), num_workers=2, multiprocessing_context="fork")
 print([(value.item(), used_cuda.item()) for value, used_cuda in loader])
 """
     assert run_python(code).strip() == "[(0.0, False), (257.0, False)]"
+
+
+def test_a_forked_child_frees_none_of_its_parents_events():
+    code = """
+import os, torch
+from torchframes.memory.ledger import Region, ledger
+from torchframes.memory.pool import pool
+
+class Event:
+    def __del__(self, parent=os.getpid(), os=os):
+        if os.getpid() != parent:  # where a CUDA event aborts the process
+            os._exit(9)
+
+pool.release(pool.lease(4096), Event())
+ledger._retired.append(Region(None, range(0), 0))
+ledger._retired[0].fence = [Event()]
+if os.fork():
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
+else:
+    assert ledger.used == 0 and pool.lease(4096).free_after is None
+"""
+    assert run_python(code) == "0\n"

@@ -1,9 +1,11 @@
 """The CUDA driver calls that torch lacks, and whether this process may use CUDA at all."""
 
 import contextlib
+import copy
 import ctypes
 import functools
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -83,3 +85,15 @@ def fence() -> list[torch.cuda.Event]:
                 handle = ctypes.c_void_p(events[-1].cuda_event)
                 _check(cuda.cuCtxRecordEvent(_primary_context(index), handle), "record an event")
     return events
+
+
+def reset_after_fork(state: object, reset: Callable[[], None]) -> None:
+    """Have a child call `reset`, but keep what `state` held: freeing an event there aborts."""
+
+    def in_child() -> None:
+        inherited = copy.copy(state)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+        reset()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=in_child)

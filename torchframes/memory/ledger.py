@@ -133,5 +133,4 @@ class Ledger:
 
 
 ledger = Ledger()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=ledger.reset)  # a child's copies are not pinned
+driver.reset_after_fork(ledger, ledger.reset)  # a child's copies are not pinned

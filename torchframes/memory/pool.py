@@ -6,7 +6,6 @@ leaves no room it gets a smaller buffer, and at worst one that is not pinned.
 
 import contextlib
 import mmap
-import os
 import threading
 from dataclasses import dataclass
 from typing import Protocol
@@ -14,6 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .driver import reset_after_fork
 from .ledger import Region, ledger
 
 LARGEST_BUFFER = 2**24  # larger ones fall out of the cache, and smaller ones cost more calls
@@ -134,5 +134,4 @@ class Pool:
 
 
 pool = Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.reset)
+reset_after_fork(pool, pool.reset)

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import os
 import queue
 import threading
 from collections.abc import Callable, Generator
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..memory.driver import reset_after_fork
 from ..memory.pool import Mark
 from .link import Link
 
@@ -28,8 +28,7 @@ def _end_readers() -> None:
         end()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_readers.clear)
+reset_after_fork(_readers, _readers.clear)
 
 
 def in_callers_mode() -> Callable[[], contextlib.AbstractContextManager[Any]]:
