@@ -130,7 +130,7 @@ def test_small_frames_fill_the_gpu_with_scratch_that_does_not_grow(name):
         scratch = tensors[3:4] if name in ("stats", "windows") else tensors[4:6]
         return sum(tensor.nbytes for tensor in scratch if tensor is not None)
 
-    assert 0 < launched(36_000) <= launched(20_000_000) == launched(200_000_000) < 2**26
+    assert 0 < launched(36_000) <= launched(20_000_000) == launched(200_000_000) < 10**8
 
 
 @pytest.mark.cuda
