@@ -49,7 +49,7 @@ class Lane:
 
 
 class _Entered:
-    """`torch.cuda.stream`, in a fifth of its time."""
+    """`torch.cuda.stream`, with fewer Python calls."""
 
     def __init__(self, stream: torch.Stream) -> None:
         self._stream = stream

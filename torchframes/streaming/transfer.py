@@ -32,7 +32,7 @@ def snapshot(link: Link, result: Tensor) -> Tensor:
 
 
 def copy_on_host(target: Tensor, source: Tensor) -> None:
-    """Torch copies on all cores, which is slower than on one where other threads copy too."""
+    """Torch copies on all cores, so where other threads copy too, this one keeps to its own."""
     _copiers.append(None)
     try:
         lazy = source.is_conj() or source.is_neg() or source.dtype != target.dtype
