@@ -2,6 +2,7 @@
 
 import itertools
 
+import links
 import numpy as np
 import oracle
 import pytest
@@ -16,6 +17,7 @@ from stack_oracle import assert_accumulated, random_shifts
 import torchframes
 from torchframes import FrameAccumulator
 from torchframes.accumulator import sources
+from torchframes.streaming import sizing
 
 SHAPE = (11, 3, 16)
 FRAMES, MASK = random_frames(SHAPE, torch.uint16), random_frames(SHAPE, torch.bool, 1)
@@ -183,14 +185,22 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("name", SOURCES)
-def test_kinds_of_source(device, name, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "COPIED_BYTES", 3 * FRAMES[0].nbytes)
+def test_kinds_of_source(late, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "CHUNK_BYTES", 3 * FRAMES[0].nbytes)
     monkeypatch.setattr(sources, "VIEWED_BYTES", 4 * FRAMES[0].nbytes)
     for mask, shifts in (None, None), (MASK, SHIFTS), (MASK[0], None), (MASK[:1], None):
         arrays = [None if tensor is None else tensor.numpy() for tensor in (mask, shifts)]
-        accumulator = FrameAccumulator(device=device).extend(SOURCES[name](tmp_path), *arrays)
-        assert accumulator.sum().device.type == device
+        accumulator = FrameAccumulator(device=late).extend(SOURCES[name](tmp_path), *arrays)
+        assert accumulator.sum().device.type == late
         assert_accumulated(accumulator, FRAMES, mask, shifts)
+
+
+def test_pinned_frames_may_change_at_once_and_a_long_run_shows_progress(late, capsys):
+    accumulator, buffer = FrameAccumulator(device=late), links.pinned_copy(FRAMES[0])
+    for frame in FRAMES[:4]:
+        accumulator.add(buffer.copy_(frame))
+    assert_accumulated(accumulator.extend(FRAMES[4:], progress=True), FRAMES)
+    assert "7/7" in capsys.readouterr().err
 
 
 def test_results_and_states_are_copies(device):
@@ -230,7 +240,7 @@ def test_ctrl_c_keeps_the_frames_of_a_live_source(device):
 
 REFUSED = {
     "shape": (lambda a: a.add(FRAMES[0].T), ValueError, r"\(16, 3\), but those before had"),
-    "stack as a frame": (lambda a: a.add(FRAMES), ValueError, r"extend\(\) a stack"),
+    "stack as a frame": (lambda a: a.add(FRAMES), ValueError, r"shape \(11, 3, 16\)"),
     "frame as a stack": (lambda a: a.extend(FRAMES[0]), ValueError, "time first"),
     "dtype": (lambda a: a.add(FRAMES[0].short()), TypeError, "those before were torch.uint16"),
     "complex": (lambda a: a.add(np.ones((3, 16), "c8")), TypeError, "unsupported dtype"),

@@ -4,7 +4,7 @@ import contextlib
 import io
 import signal
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from .._eager import never_compiled
 from .._interop import is_pil_image
-from ..ops import checks
+from ..ops import checks, stacks
+from ..streaming.link import DeviceLike, Turns, open_link
+from ..streaming.mapping import progress_bar
+from ..streaming.sources import ArraySource, Kind, open_source
 from . import saved, sources
 from .sources import Piece
 from .tally import Tally, field_dtypes
-
-DeviceLike = torch.device | str | int | None
 
 
 @contextlib.contextmanager
@@ -38,18 +39,6 @@ def _deferring_interrupts() -> Iterator[None]:
             handler(*caught[0])
 
 
-def _resolve_device(device: DeviceLike) -> torch.device:
-    if device is None:
-        in_worker = torch.utils.data.get_worker_info() is not None
-        device = "cuda" if not in_worker and torch.cuda.is_available() else "cpu"
-    device = torch.device(device)
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda" or not torch.cuda.is_available():
-        raise ValueError(f'device must be "cpu" or a CUDA GPU that is present, got "{device}"')
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
-
-
 class FrameAccumulator:
     """Per-pixel statistics of any number of frames, in memory that does not grow.
 
@@ -60,18 +49,18 @@ class FrameAccumulator:
     Args:
         track: Which of "sum", "mean", "std", "min" and "max" to keep. Fewer are faster.
         device: Where the sums are kept and results come back; frames are moved there. The default
-            is CUDA where there is one, except in a DataLoader's worker.
+            is CUDA where there is one, except in a worker process.
     """
 
     def __init__(
         self, track: str | Iterable[str] = saved.STATISTICS, device: DeviceLike = None
     ) -> None:
         self._track = saved.as_track(track)
-        self._device = _resolve_device(device)
+        self._link = open_link(device)
+        self._device = self._link.device
         self._tally: Tally | None = None
         self._frames_device: torch.device | None = None
-        self._stream: torch.cuda.Stream | None = None
-        self._lock = threading.RLock()
+        self._turns = Turns(self._link, "a FrameAccumulator")
 
     @property
     def device(self) -> torch.device:
@@ -83,55 +72,28 @@ class FrameAccumulator:
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
-        """One caller at a time, whose stream runs after the last caller's."""
-        with self._lock, _deferring_interrupts():
-            if self._device.type == "cuda":
-                if torch.cuda.is_current_stream_capturing():
-                    raise RuntimeError(
-                        "a CUDA graph cannot capture a FrameAccumulator, which counts frames on "
-                        "the host; use accumulate_"
-                    )
-                stream = torch.cuda.current_stream(self._device)
-                if self._stream is not None and stream != self._stream:
-                    stream.wait_stream(self._stream)
-                    for sums in self._tally or ():
-                        sums.record_stream(stream)
-                self._stream = stream
+        with self._turns.take(lambda: self._tally or ()), _deferring_interrupts():
             yield
 
     def _check_alike(
-        self, shape: torch.Size, dtype: torch.dtype, device: torch.device | None
+        self, shape: Sequence[int], dtype: torch.dtype, origin: torch.device | None
     ) -> None:
-        tally = self._tally
-        if tally is not None and shape != tally.layout.shape:
-            raise ValueError(
-                f"got frames of the shape {tuple(shape)}, but those before had "
-                f"{tuple(tally.layout.shape)}; add() takes one frame and extend() a stack"
-            )
-        if tally is not None and dtype != tally.dtype:
-            raise TypeError(
-                f"got frames of the dtype {dtype}, but those before were {tally.dtype}; "
-                "convert them, or give them an accumulator of their own"
-            )
-        if device is not None and self._frames_device not in (None, device):
-            raise ValueError(
-                f"got frames on {device}, but those before were on {self._frames_device}; "
-                f'move them with .to("{self._frames_device}")'
-            )
+        if self._tally is not None:
+            before = self._frames_device or origin or self._device
+            kind = Kind(tuple(self._tally.layout.shape), self._tally.dtype, before)
+            kind.check(Kind(tuple(shape), dtype, origin or before), "the new frame")
 
     def _add(self, piece: Piece) -> None:
-        frames, moved = piece.frames, piece.to(self._device)
+        frames = piece.frames
         with self._turn():
-            self._check_alike(frames.shape[1:], frames.dtype, frames.device)
-            if len(frames) == 0:
-                return
+            self._check_alike(frames.shape[1:], frames.dtype, piece.origin)
             tally = self._tally
             if tally is None:  # the sums lie as the frames do, which is fastest
-                layout = torch.empty_like(moved.frames[0], device="meta")
+                layout = torch.empty_like(frames[0], device="meta")
                 tally = Tally(frames.dtype, self._track, layout, self._device)
             tally = tally.with_room(len(frames), piece.uniform)
-            tally.add(*moved)
-            self._tally, self._frames_device = tally, frames.device
+            tally.add(frames, piece.mask, piece.shifts)
+            self._tally, self._frames_device = tally, piece.origin
 
     def _absorb(self, tally: Tally, frames_device: torch.device | None) -> None:
         """Take over a tally on this device that nothing else holds."""
@@ -151,39 +113,42 @@ class FrameAccumulator:
         `mask` is bools that broadcast to it, where true means "use". `shifts` is `(down, right)`.
         The frame may be overwritten as soon as this returns, on the same stream if it is on a GPU.
         """
-        self._add(sources.one_frame(frame, mask, shifts))
+        self._add(sources.one_frame(frame, mask, shifts, self._link))
         return self
 
     @never_compiled
-    def extend(self, source: Any, mask: Any = None, shifts: Any = None) -> "FrameAccumulator":
+    def extend(
+        self, source: Any, mask: Any = None, shifts: Any = None, *, progress: bool = False
+    ) -> "FrameAccumulator":
         """Add a `(T, ..., H, W)` tensor, array or memmap, or any iterable of frames.
 
         `mask` broadcasts to the stack, and `shifts` is `(T, 2)`, as for `accumulate_`. If an
         iterable raises or holds a bad frame, none of its frames count. After Ctrl-C, those so far
-        do.
+        do. Host frames are streamed, in bounded memory. `progress` shows a bar.
         """
         if is_pil_image(source):
             raise TypeError("source is one image, not a stack of frames; pass it to add()")
-        if sources.is_array(source):
-            for piece in sources.array_pieces(source, mask, shifts, self._device):
-                self._add(piece)
-            return self
-        if not isinstance(source, Iterable) or isinstance(source, (str, bytes, bytearray)):
-            raise TypeError(
-                f"source must be a tensor, an array or an iterable of frames, got "
-                f"{type(source).__name__}; cut a buffer into frames with as_frames"
-            )
-        staged = FrameAccumulator(self._track, self._device)
+        opened = open_source(source)
+        if opened.kind is not None:
+            stacks.check_stack_shape((opened.length or 1, *opened.kind.shape), opened.kind.dtype)
+            self._check_alike(*opened.kind)
+        is_whole = isinstance(opened, ArraySource)
+        staged = self if is_whole else FrameAccumulator(self._track, self._device)
         try:
-            for piece in sources.iterated_pieces(source, mask, shifts):
-                self._check_alike(piece.frames.shape[1:], piece.frames.dtype, piece.frames.device)
-                staged._add(piece)
+            with (
+                contextlib.closing(sources.pieces(opened, mask, shifts, self._link)) as pieces,
+                progress_bar(opened.length, progress) as bar,
+            ):
+                for piece in pieces:
+                    staged._add(piece)
+                    if bar is not None:
+                        bar.update(len(piece.frames))
         except Exception:
-            staged._tally = None
+            staged = self
             raise
         finally:  # Ctrl-C is how a live source ends, so it keeps the frames so far
-            with staged._turn():
-                if staged._tally is not None:
+            if staged is not self and staged._tally is not None:
+                with staged._turn():
                     self._absorb(staged._tally, staged._frames_device)
         return self
 

@@ -69,6 +69,7 @@ class Source:
     kind: Kind | None
     length: int | None
     order: list[int]  # of a stack's dimensions in memory
+    requires_grad = False
     in_memory = False  # so that reading never waits for a file or a camera
     position = 0  # the frames read so far
 
@@ -102,6 +103,7 @@ class ArraySource(Source):
             raise ValueError("a source needs a first dimension to cut along, but this is a scalar")
         self.length, sample = len(self._data), self.view(0, 2)
         self.kind = Kind.of(sample[0]) if len(sample) else None
+        self.requires_grad = sample.requires_grad
         self.order = memory_order(sample, 1) if len(sample) else []
 
     def is_on(self, link: Link) -> bool:
@@ -134,6 +136,7 @@ class IteratedSource(Source):
         self._frames: Iterator[Tensor] = map(to_frame, frames)
         self._next = next(self._frames, None)
         self.kind = None if self._next is None else Kind.of(self._next)
+        self.requires_grad = self._next is not None and self._next.requires_grad
         self.order = [] if self._next is None else memory_order(self._next[None], 1)
 
     def most_left(self) -> float:

@@ -106,6 +106,16 @@ def upload(link: Link, lane: Lane, target: Tensor, source: Tensor) -> bool:
     return False
 
 
+def bring(link: Link, tensor: Tensor) -> Tensor:
+    """The tensor on the device, for the current lane. The host's may then change at once."""
+    if link.has(tensor):
+        return tensor
+    lane, moved = link.current(), torch.empty_like(tensor, device=link.device)
+    if upload(link, lane, moved, tensor.detach()):
+        lane.mark(spin=True).synchronize()
+    return moved
+
+
 class Download:
     """A copy from a contiguous device tensor. `finish` may be called again after Ctrl-C."""
 
