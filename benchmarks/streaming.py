@@ -22,7 +22,7 @@ STACK_BYTES = 2**32
 CEILING_BYTES = 2**30
 LOOP_BYTES = 2**26  # that a peer's loop uploads at a time
 CAMERA, SMALL = (2048, 4096), (120, 240)
-ROUNDS = 3
+ROUNDS = 5
 THREADS = 8
 LATENCY_FRAMES = 1000
 

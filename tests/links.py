@@ -15,7 +15,7 @@ import torch
 
 import torchframes
 from torchframes.memory.pool import pool
-from torchframes.streaming import link
+from torchframes.streaming import lanes, link
 
 NAMES = ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.cuda)]
 LATE_SECONDS = 0.002
@@ -33,7 +33,7 @@ def _run(steps):
             del step
 
 
-class _LateLane(link.Lane):
+class _LateLane(lanes.Lane):
     def __init__(self):
         self.steps = queue.SimpleQueue()
         threading.Thread(target=_run, args=(self.steps,), daemon=True).start()
@@ -76,19 +76,23 @@ def assert_all_returned():
     assert (our_threads(), pool.leased) == ([], 0)
 
 
+def _late(copy):
+    def late_copy(lane, *arguments):
+        with torch.cuda.stream(lane.stream):
+            torch.cuda._sleep(int(LATE_SECONDS * 1.5e9))
+        copy(lane, *arguments)
+
+    return late_copy
+
+
 def activate(name, monkeypatch):
     """Gives the device's name, then checks that threads have ended and leases returned."""
     if name == "simulated":
         simulated = _Simulated()
         monkeypatch.setattr(link, "_link", lambda device: simulated)
     if name == "cuda":
-        copy = link.CudaLane.copy
-
-        def late_copy(lane, target, source):
-            linger(target if target.is_cuda else source)
-            copy(lane, target, source)
-
-        monkeypatch.setattr(link.CudaLane, "copy", late_copy)
+        for method in "copy", "copy_bytes":
+            monkeypatch.setattr(lanes.DriverLane, method, _late(getattr(lanes.DriverLane, method)))
     yield "cuda" if name == "cuda" else "cpu"
     assert_all_returned()
     torchframes.set_pinned_limit(0)

@@ -52,7 +52,7 @@ def test_pinned_frames_may_change_at_once(late):
     np.testing.assert_array_equal(total.cpu(), oracle.widened(FRAMES).sum(0))
 
 
-def test_results_come_back_in_batches(late):
+def test_many_chunks_come_back_in_order(late):
     frames = random_frames((150, 6, 6))
     assert torch.equal(
         chunked_tile_means(frames, 3, None, 1, late), torchframes.tile_means(frames, 3)

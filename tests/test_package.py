@@ -31,8 +31,12 @@ def test_the_public_surface():
         f"tile_stats({pairs}, {stats}",
         f"frame_stats(Tensor frames, Tensor? mask=None, {stats}",
         "window_mean(Tensor frames, SymInt size) -> Tensor",
+        "chunked_tile_means(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, "
+        "int? chunk_frames=None, Device? device=None) -> Tensor",
     ]
-    for name, rest in ("accumulate", adds), ("running_mean", blends):
+    streams = "total, Tensor frames, int? chunk_frames=None)"
+    in_place = {"accumulate": adds, "running_mean": blends, "chunked_accumulate": streams}
+    for name, rest in in_place.items():
         schemas += [
             f"{name}_(Tensor(a!) {rest} -> Tensor(a!)",
             f"_{name}_into(Tensor(a!) {rest} -> ()",

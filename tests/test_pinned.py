@@ -2,6 +2,8 @@
 
 import gc
 import mmap
+import threading
+import time
 
 import links
 import numpy as np
@@ -13,6 +15,7 @@ from processes import run_python
 import torchframes
 from torchframes import device_view, pin, pinned_bytes, pinned_empty, set_pinned_limit
 from torchframes.memory import system
+from torchframes.memory.ledger import ledger
 from torchframes.memory.pool import pool
 
 PAGE = mmap.PAGESIZE
@@ -99,6 +102,15 @@ def test_pinning_the_start_of_a_tensor_does_not_pin_the_rest():
         device_view(rows[1])
     held.append(pin(rows[1]))
     assert pinned_bytes() >= rows.nbytes
+
+
+def test_pin_waits_for_another_thread_that_is_unpinning(monkeypatch):
+    array, unlock, begun = np.ones(PAGE), ledger.unlock, threading.Event()
+    pin(array[:9])
+    monkeypatch.setattr(ledger, "unlock", lambda r: begun.set() or time.sleep(0.1) or unlock(r))
+    threading.Thread(target=ledger.collect, args=[True]).start()
+    assert begun.wait(9)
+    assert pin(array).data_ptr() == array.ctypes.data
 
 
 def test_neighbours_in_one_page_pin_separately():

@@ -16,7 +16,8 @@ from torchvision import tv_tensors
 
 import torchframes
 from torchframes import FrameRing, Pipeline, prefetch
-from torchframes.streaming import pipeline, transfer
+from torchframes.streaming import futures as results
+from torchframes.streaming import transfer
 
 
 def send_tagged(pipe, thread, count, own_stream):
@@ -52,7 +53,7 @@ def test_100_000_tagged_frames(device, own_stream):
 
 @pytest.mark.parametrize("large", [False, True])
 def test_a_result_is_right_when_first_read(late, large, monkeypatch):
-    monkeypatch.setattr(pipeline, "SMALL_RESULT", 0 if large else 2**20)
+    monkeypatch.setattr(results, "SMALL_RESULT", 0 if large else 2**20)
     result = torch.empty(64, 16, dtype=torch.int32, device=late)
     pipe = Pipeline(
         lambda x: {"turned": linger(result, 0.01).copy_(x.T).T, "name": "a"}, device=late
@@ -60,6 +61,53 @@ def test_a_result_is_right_when_first_read(late, large, monkeypatch):
     futures = [pipe.submit(frame.numpy()) for frame in tagged(30)]
     assert torch.equal(torch.stack([future.result()["turned"] for future in futures]), tagged(30))
     assert futures[0].result()["name"] == "a"
+
+
+def in_a_crowd(pipe, call):
+    """`call`'s outcome, while another thread is inside `submit`."""
+    pipe._submitting.add(other := object())
+    try:
+        return call()
+    finally:
+        pipe._submitting.discard(other)
+
+
+@pytest.mark.parametrize("kind", ["pageable", "strided", "pinned", "zero copy", "empty", "large"])
+def test_a_relayed_frame_is_like_any_other(late, kind):
+    frame = {
+        "strided": lambda: tagged(9)[:, ::2],
+        "pinned": lambda: links.pinned_copy(tagged(9)),
+        "zero copy": lambda: links.pinned_copy(tagged(9)),
+        "empty": lambda: tagged(0),
+        "large": lambda: tagged(9, (700, 700)),
+    }.get(kind, lambda: tagged(9))()
+    expected, pipe = -frame, Pipeline(lambda x: -linger(x), device=late)
+    future = in_a_crowd(pipe, lambda: pipe.submit(frame, zero_copy=kind == "zero copy"))
+    if kind != "zero copy":
+        frame.fill_(-1)
+    assert torch.equal(future.result(), expected)
+
+
+def test_a_relayed_fn_sees_its_callers_modes_and_reports_to_it(late):
+    def fn(frame):
+        if len(frame) == 1:
+            raise KeyboardInterrupt
+        inner = pipe.submit(torch.ones(2)).result(9) if len(frame) == 3 else [None]
+        return torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"), inner[0]
+
+    def outcome(size):
+        return in_a_crowd(pipe, lambda: pipe.submit(torch.ones(size))).result(9)
+
+    pipe = Pipeline(fn, device=late)
+    with torch.inference_mode():
+        assert outcome(2) == (True, False, None)
+    with torch.autocast("cpu"):
+        assert outcome(2) == (False, True, None)
+    with pytest.raises(KeyboardInterrupt):
+        outcome(1)
+    assert outcome(3) == (False, False, False)
+    pipe.close()
+    assert links.our_threads() == []
 
 
 def test_futures_follow_concurrent_futures(late):
@@ -100,13 +148,17 @@ def test_a_lazily_conjugated_result(late):
     assert Pipeline(torch.conj, device=late).submit(values).result().tolist() == [1 - 2j, 3 + 4j]
 
 
+def interrupt(*_):
+    signal.default_int_handler(signal.SIGINT, None)
+
+
 def test_ctrl_c_in_a_download_loses_nothing(late, monkeypatch):
-    monkeypatch.setattr(pipeline, "POLL_SECONDS", 0.3)
-    monkeypatch.setattr(pipeline, "IDLE_POLLS", 1)
+    monkeypatch.setattr(results, "POLL_SECONDS", 0.3)
+    monkeypatch.setattr(results, "IDLE_POLLS", 1)
     future = Pipeline(torch.neg, device=late).submit(torch.ones(2**19))
     if not future.done():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            patch.setattr(transfer, "staged", lambda *_: signal.default_int_handler(0, None))
+            patch.setattr(transfer.Piece, "start_emptying", interrupt)
             future.result()
     assert future.result().unique().item() == -1
 
@@ -159,7 +211,7 @@ def test_depth_timeouts_and_the_callers_stream():
         first.result(0.01)
     second = pipe.submit(frame)
     frame.fill_(0)
-    assert first.done()
+    assert first.fetched
     assert first.result().tolist() == second.result().tolist() == [6, 6]
 
 
@@ -202,6 +254,18 @@ def test_a_ring_orders_streams():
     ring.push(tagged(9)[8])
     side.synchronize()
     assert kept[:, 0, 0].tolist() == copy[:, 0, 0].tolist() == [0, 1]
+
+
+@pytest.mark.cuda
+def test_a_window_follows_a_push_on_another_stream():
+    ring, side, frames = FrameRing(1), torch.cuda.Stream(), tagged(3).cuda()
+    ring.push(frames[1])
+    with torch.cuda.stream(side):
+        ring.window(copy=True)
+    torch.cuda.synchronize()
+    ring.push(linger(frames[2], 0.2))
+    with torch.cuda.stream(side):
+        assert ring.window(copy=True).cpu().unique().item() == 2
 
 
 def test_what_a_ring_refuses(late):
@@ -255,3 +319,12 @@ def test_prefetch_from_a_loader_that_reuses_its_batch_and_then_fails(late):
         seen.extend(time.sleep(0.005) or batch.max().item() for batch in prefetch(loader(), late))
     assert seen == list(range(9))
     assert next(iter(prefetch(loader(), late))).max() == 0
+
+
+@pytest.mark.cuda
+def test_prefetch_waits_for_what_the_loader_queued():
+    batch = torch.zeros(4, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        batch.cpu()
+        loader = (linger(batch, 0.2).fill_(7) for _ in range(1))
+        assert [found.tolist() for found in prefetch(loader)] == [[7] * 4]

@@ -1,16 +1,17 @@
-"""The CUDA driver calls that torch lacks, and whether this process may use CUDA at all."""
+"""The CUDA driver calls that torch lacks or makes slowly, and whether CUDA may be used at all."""
 
-import contextlib
 import copy
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
+LIBRARY = "libcuda.so.1"
 PORTABLE_AND_MAPPED, READ_ONLY = 3, 8  # flags of cuMemHostRegister
-ALREADY_REGISTERED = 712
+BLOCKING, UNTIMED = 1, 2  # of cuEventCreate
+NOT_READY, ALREADY_REGISTERED = 600, 712
 
 
 def may_use_cuda() -> bool:
@@ -28,7 +29,7 @@ def _library() -> ctypes.CDLL:
     if torch.version.hip:
         raise RuntimeError("pinning memory needs NVIDIA's driver; use Tensor.pin_memory() on ROCm")
     torch.cuda.init()
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(LIBRARY)
 
 
 def _check(status: int, action: str) -> None:
@@ -39,35 +40,80 @@ def _check(status: int, action: str) -> None:
         raise error(f"CUDA could not {action}: {(text.value or b'unknown error').decode()}")
 
 
-@functools.cache
-def _primary_context(index: int) -> ctypes.c_void_p:
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    _check(_library().cuDeviceGet(ctypes.byref(device), index), f"find GPU {index}")
-    _check(_library().cuDevicePrimaryCtxRetain(ctypes.byref(context), device), "start")
-    return context
+class Context:
+    """A GPU's primary context, which is the one that torch uses."""
+
+    def __init__(self, index: int) -> None:
+        device, self.handle = ctypes.c_int(), ctypes.c_void_p()
+        self.blocking, self.quick = _library(), ctypes.PyDLL(LIBRARY)  # which keeps the GIL
+        _check(self.blocking.cuDeviceGet(ctypes.byref(device), index), f"find GPU {index}")
+        _check(self.blocking.cuDevicePrimaryCtxRetain(ctypes.byref(self.handle), device), "start")
+        self._push, self._pop = self.quick.cuCtxPushCurrent_v2, self.quick.cuCtxPopCurrent_v2
+        self.spare_events: tuple[list[ctypes.c_void_p], ...] = [], []  # that sleep, and that spin
+
+    def call(self, action: str, function: Callable[..., int], *arguments: object) -> bool:
+        """False for "not ready". The calling thread may have another context, or none yet."""
+        try:
+            status = self._push(self.handle) or function(*arguments)
+        finally:
+            self._pop(None)
+        if status and status != NOT_READY:
+            _check(status, action)
+        return not status
+
+    def copy(self, target: int, source: int, nbytes: int, stream: ctypes.c_void_p) -> None:
+        """Queue a copy between the device and pinned memory."""
+        span = ctypes.c_void_p(target), ctypes.c_void_p(source), ctypes.c_size_t(nbytes)
+        self.call("copy", self.quick.cuMemcpyAsync, *span, stream)
 
 
-@contextlib.contextmanager
-def _on(index: int) -> Iterator[ctypes.CDLL]:
-    """A thread that has launched nothing yet has no context."""
-    _check(_library().cuCtxPushCurrent_v2(_primary_context(index)), "start")
-    try:
-        yield _library()
-    finally:
-        _library().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+context = functools.cache(Context)
+
+
+class Event:
+    """The end of a stream's work so far. Its handle is used again, and never destroyed."""
+
+    _handle = None
+
+    def __init__(self, context: Context, stream: ctypes.c_void_p, spin: bool) -> None:
+        self._context, self._spare, self._has_passed = context, context.spare_events[spin], False
+        try:
+            handle = self._spare.pop()
+        except IndexError:
+            handle, flags = ctypes.c_void_p(), UNTIMED | BLOCKING * (not spin)
+            context.call("make an event", context.quick.cuEventCreate, ctypes.byref(handle), flags)
+        self._handle = handle
+        context.call("record an event", context.quick.cuEventRecord, handle, stream)
+
+    def __del__(self) -> None:
+        if self._handle is not None:
+            self._spare.append(self._handle)
+
+    def query(self) -> bool:
+        on = self._context
+        if not self._has_passed and on.call("finish", on.quick.cuEventQuery, self._handle):
+            self._has_passed = True
+        return self._has_passed
+
+    def synchronize(self) -> None:
+        if not self.query():
+            self._context.call("finish", self._context.blocking.cuEventSynchronize, self._handle)
+            self._has_passed = True
+
+    def hold_back(self, stream: ctypes.c_void_p) -> None:
+        on = self._context
+        on.call("order two streams", on.quick.cuStreamWaitEvent, stream, self._handle, 0)
 
 
 def register(address: int, nbytes: int, read_only: bool, index: int) -> None:
     """Pin memory for every GPU, by way of GPU `index`."""
+    span = ctypes.c_void_p(address), ctypes.c_size_t(nbytes)
     flags = PORTABLE_AND_MAPPED | READ_ONLY * read_only
-    with _on(index) as cuda:
-        status = cuda.cuMemHostRegister_v2(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), flags)
-    _check(status, f"pin {nbytes:,} bytes")
+    context(index).call(f"pin {nbytes:,} bytes", _library().cuMemHostRegister_v2, *span, flags)
 
 
 def unregister(address: int, index: int) -> None:
-    with _on(index) as cuda:
-        _check(cuda.cuMemHostUnregister(ctypes.c_void_p(address)), "unpin memory")
+    context(index).call("unpin memory", _library().cuMemHostUnregister, ctypes.c_void_p(address))
 
 
 def fence() -> list[torch.cuda.Event]:
@@ -81,9 +127,8 @@ def fence() -> list[torch.cuda.Event]:
         events.append(torch.cuda.current_stream(index).record_event())
         events.append(torch.cuda.default_stream(index).record_event())
         if hasattr(_library(), "cuCtxRecordEvent"):
-            with _on(index) as cuda:
-                handle = ctypes.c_void_p(events[-1].cuda_event)
-                _check(cuda.cuCtxRecordEvent(_primary_context(index), handle), "record an event")
+            on, handle = context(index), ctypes.c_void_p(events[-1].cuda_event)
+            on.call("record an event", _library().cuCtxRecordEvent, on.handle, handle)
     return events
 
 

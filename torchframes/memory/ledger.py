@@ -30,6 +30,7 @@ class Region:
         self.counted = counted
         self.gpu: int | None = None  # that it was registered through
         self.holder: Callable[[], object] = lambda: None  # that users' tensors keep alive
+        self.is_retired = False
         self.fence: list[Any] | None = None
         self.process = os.getpid()
 
@@ -95,6 +96,7 @@ class Ledger:
     def _retire(self, region: Region) -> None:
         if region.process == os.getpid():
             self._retired.append(region)
+            region.is_retired = True
 
     def collect(self, wait: bool = False) -> None:
         """Unlock the retired regions that the GPU is done with, or `wait` until it is."""

@@ -1,6 +1,7 @@
 """Pinned tensors for users, and CUDA tensors on the same bytes."""
 
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -103,12 +104,13 @@ def pin(array: Any) -> Tensor:
     if not span:
         return tensor
     holder = _find_holder(span)
-    if holder is None and ledger.overlapping(span):
-        ledger.collect(wait=True)
-        if ledger.overlapping(span):
+    while holder is None and (others := ledger.overlapping(span)):
+        if driver.is_capturing() or not all(region.is_retired for region in others):
             raise ValueError(
                 "part of this memory is pinned already; drop that tensor, or pin the whole first"
             )
+        ledger.collect(wait=True)
+        time.sleep(0)  # another thread may be the one that collects them
     if holder is None and is_pinned(tensor):
         return tensor
     read_only = isinstance(array, np.ndarray) and not array.flags.writeable

@@ -17,7 +17,7 @@ from .driver import reset_after_fork
 from .ledger import Region, ledger
 
 LARGEST_BUFFER = 2**24  # larger ones fall out of the cache, and smaller ones cost more calls
-SPARE_BUFFERS = 3  # of a size: one being copied by the GPU, one queued, and one to fill
+SPARE_BUFFERS = 4  # of a size, queued for the GPU before a caller waits for one
 LIMIT_SHARE = 4  # a buffer takes at most this part of the limit
 SMALLEST_SHARE = 64  # below this part of what was asked, unpinned memory is faster
 
@@ -36,6 +36,10 @@ class Buffer:
     size: int
     region: Region | None
     free_after: Mark | None = None
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.region is not None
 
     def is_free(self) -> bool:
         return self.free_after is None or self.free_after.query()
@@ -127,7 +131,7 @@ class Pool:
         buffer.free_after = free_after
         with self._lock:
             self.leased -= 1
-            if buffer.region is not None:
+            if buffer.is_pinned:
                 self._returned.append(buffer)
         while ledger.used > ledger.limit and self.free_one():  # the limit has been lowered
             pass

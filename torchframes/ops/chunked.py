@@ -1,8 +1,11 @@
-"""`chunked_tile_means` and `chunked_accumulate_`, which stream a host stack through a device."""
+"""`chunked_tile_means` and `chunked_accumulate_`, which stream a host stack through a device.
+
+Their kernels are quick and never block, so frames in memory need no thread to read ahead.
+"""
 
 import contextlib
 import functools
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,7 @@ from torch.fx import Proxy
 from .._arguments import at_least
 from .._interop import is_viewable
 from ..frames import as_frames
-from ..streaming.chunks import Chunk, stream
+from ..streaming.chunks import stream
 from ..streaming.link import open_link
 from ..streaming.mapping import map_source
 from ..streaming.sizing import Sizing
@@ -24,7 +27,6 @@ from .tiling import Pair, as_pair
 
 ops = torch.ops.torchframes
 TAGS = (torch.Tag.cudagraph_unsafe,)  # they wait, and copy on the host
-MOST_GATHERED, GATHERED_BYTES = 64, 2**24  # of results that wait on the device
 
 
 def _check_chunk_frames(chunk_frames: int | None) -> None:
@@ -60,22 +62,12 @@ def _chunk_means(grid: Sizes, tile: Sizes, chunk: Tensor) -> Tensor:
 
 
 def _source_means(
-    source: Any, grid: Sizes, tile: Sizes, chunk_frames: int | None, device: Any
+    source: Any, grid: Sizes, tile: Sizes, chunk_frames: int | None, device: Any, out: Any = None
 ) -> Tensor:
     sizing, link = Sizing(chunk_frames, 0, None), open_link(device)
-    fn = functools.partial(_chunk_means, grid, tile)
-    means: Tensor = map_source(fn, open_source(source), link, sizing)
+    fn, opened = functools.partial(_chunk_means, grid, tile), open_source(source)
+    means: Tensor = map_source(fn, opened, link, sizing, out, ahead=not opened.in_memory)
     return means
-
-
-def _stream(source: Any, chunk_frames: int | None, device: Any) -> Generator[Chunk, None, None]:
-    """Our kernels are quick and never block, so frames in memory need no thread to read ahead.
-
-    Staging is faster in the caller's thread, whose team of copying threads is already awake.
-    """
-    sizing, link = Sizing(chunk_frames, 0, None), open_link(device)
-    opened = open_source(source)
-    return stream(opened, link, sizing, ahead=not opened.in_memory)
 
 
 def _fake_means(
@@ -99,17 +91,8 @@ def _means(
 ) -> Tensor:
     out = _fake_means(frames, grid, tile, chunk_frames)
     stack, rows = (frames[None], out[None]) if frames.dim() == 2 else (frames, out)
-    gathered, written = [], 0
-    with contextlib.closing(_stream(stack.detach(), chunk_frames, device)) as arrivals:
-        for start, chunk in arrivals:
-            gathered.append(_chunk_means(grid, tile, chunk))
-            stop = start + len(chunk)
-            del chunk
-            # Each download stops the host, so they are few.
-            is_full = len(gathered) == MOST_GATHERED or rows[written:stop].nbytes >= GATHERED_BYTES
-            if is_full or stop == len(rows):
-                rows[written:stop] = torch.cat(gathered)
-                gathered, written = [], stop
+    if len(stack):
+        _source_means(stack.detach(), grid, tile, chunk_frames, device, rows)
     return out
 
 
@@ -155,7 +138,9 @@ registry.define(
 
 
 def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None) -> None:
-    with contextlib.closing(_stream(source, chunk_frames, total.device)) as arrivals:
+    sizing, link = Sizing(chunk_frames, 0, None), open_link(total.device)
+    opened = open_source(source)
+    with contextlib.closing(stream(opened, link, sizing, ahead=not opened.in_memory)) as arrivals:
         for _, chunk in arrivals:
             if chunk.dim() == total.dim():  # which `accumulate_` would take for one frame
                 raise ValueError(
@@ -163,6 +148,7 @@ def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None) -> None:
                     f"{tuple(chunk.shape[1:])}; they must match"
                 )
             ops.accumulate_(total, chunk)
+            del chunk  # so that the next takes its memory
 
 
 def _check_accumulate(total: Tensor, frames: Tensor, chunk_frames: int | None = None) -> Tensor:
@@ -218,7 +204,7 @@ def chunked_tile_means(
     Args:
         frames: `(T, ..., H, W)`. Outside TorchScript, any source that `chunks` takes.
         grid, tile: As for `tile_means`.
-        chunk_frames: The frames that go to the device at a time. By default up to 64 MiB of them.
+        chunk_frames: The frames that go to the device at a time. By default up to 256 MiB of them.
         device: Where they go. The default is CUDA where there is one, and otherwise the CPU.
     """
     grids, tiles = as_pair("grid", grid), as_pair("tile", tile)

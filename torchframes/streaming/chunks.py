@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..memory.pool import Mark
 from .ahead import run_ahead
-from .link import DeviceLike, Lane, Link, open_link, refuse_capture
+from .lanes import Lane
+from .link import DeviceLike, Link, open_link, refuse_capture
 from .sizing import Sizing
 from .sources import Kind, Source, open_source
 
@@ -35,11 +36,16 @@ def _slices(source: Source, sizing: Sizing) -> Generator[Chunk, None, None]:
         start = stop - sizing.overlap
 
 
-def _allocate(source: Source, kind: Kind, link: Link, sizing: Sizing, kept: int) -> Tensor:
+def _allocate(source: Source, kind: Kind, link: Link, sizing: Sizing, tail: list[Tensor]) -> Tensor:
+    """A chunk, and the first time also the tensor that takes the overlap from one to the next."""
     while True:
+        kept = min(sizing.overlap, source.position)
         count = int(min(sizing.frames, kept + source.most_left()))
         try:
             with torch.inference_mode(False):  # so that it counts its changes
+                if sizing.overlap and not tail:
+                    shape = min(sizing.overlap, count), *kind.shape
+                    tail.append(link.empty(shape, kind.dtype, source.order))
                 return link.empty((count, *kind.shape), kind.dtype, source.order)
         except torch.OutOfMemoryError as error:
             sizing.shrink(count, error)
@@ -47,30 +53,24 @@ def _allocate(source: Source, kind: Kind, link: Link, sizing: Sizing, kept: int)
 
 def _fill(
     source: Source,
-    kind: Kind,
     link: Link,
     lane: Lane,
-    sizing: Sizing,
+    frames: Tensor,
     tail: list[Tensor],
     stop: threading.Event,
 ) -> tuple[Chunk, BaseException | None]:
-    """The next chunk, as far as the source got. `tail` takes the overlap from one to the next."""
-    kept, first, failure = len(tail[0]) if tail else 0, source.position, None
-    frames = _allocate(source, kind, link, sizing, kept)
-    if tail:
-        lane.copy(frames[:kept], tail.pop())
+    """The next chunk, as far as the source got."""
+    first, failure = source.position, None
+    kept = len(tail[0]) if tail and first else 0
+    if kept:
+        lane.copy(frames[:kept], tail[0])
     try:
         source.read(link, lane, frames[kept:], stop)
     except BaseException as error:
         failure = error
     frames = frames[: kept + source.position - first]
-    if sizing.overlap:  # a copy, since the consumer may change its chunk
-        last = frames[-sizing.overlap :]
-        try:
-            tail.append(torch.empty_like(last))
-            lane.copy(tail[0], last)
-        except torch.OutOfMemoryError as error:
-            failure = failure or error
+    if tail and len(frames) > len(tail[0]):  # a copy, since the consumer may change its chunk
+        lane.copy(tail[0], frames[-len(tail[0]) :])
     return Chunk(first - kept, frames), failure
 
 
@@ -83,9 +83,10 @@ def _uploads(
         while source.most_left() and not stop.is_set():
             first = source.position
             with lane.entered():
-                chunk, failure = _fill(source, kind, link, lane, sizing, tail, stop)
+                frames = _allocate(source, kind, link, sizing, tail)
+                chunk, failure = _fill(source, link, lane, frames, tail, stop)
             ready, parcel = lane.mark(), [chunk]
-            del chunk
+            del chunk, frames
             if source.position > first:
                 yield parcel.pop(), ready
             if failure is not None:
@@ -125,7 +126,7 @@ def stream(
     """Chunks ready for the current stream. Close it to end the thread that reads `ahead`."""
     if source.kind is None:
         return _slices(source, sizing)
-    sizing.fit(link, source.kind.nbytes, copies)
+    sizing.fit(link, source.kind.nbytes, copies, ahead)
     if source.is_on(link):
         return _slices(source, sizing)
     refuse_capture(link, "streaming")

@@ -1,94 +1,19 @@
-"""A device and its streams. On the CPU every step happens at once, through the same calls."""
+"""A device, with its lanes and its memory."""
 
 import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..memory import driver
-from ..memory.pool import Mark, new_pages
+from ..memory.pool import new_pages
+from .lanes import CudaLane, DriverLane, Lane
 
 DeviceLike = torch.device | str | int | None
 OWN_PAGES_BYTES = 2**21  # from which chunks on the heap would fragment it
-
-
-class _Passed:
-    def query(self) -> bool:
-        return True
-
-    def synchronize(self) -> None:
-        pass
-
-
-@dataclass
-class Lane:
-    """A queue of work on a device."""
-
-    def entered(self) -> contextlib.AbstractContextManager[None]:
-        """Makes this the calling thread's current lane."""
-        return contextlib.nullcontext()
-
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        """Queue a copy. The lane must be entered."""
-        target.copy_(source)
-
-    def mark(self, spin: bool = False) -> Mark:
-        """The end of the work so far. A thread that waits for it sleeps, or will `spin`."""
-        return _Passed()
-
-    def wait(self, mark: Mark) -> None:
-        """Hold later work back until `mark`, but not the host."""
-        mark.synchronize()
-
-    def hold(self, tensor: Tensor) -> None:
-        """Keep a tensor's memory from being reused, once it is freed, until this lane is done."""
-
-
-class _Entered:
-    """`torch.cuda.stream`, with fewer Python calls."""
-
-    def __init__(self, stream: torch.Stream) -> None:
-        self._stream = stream
-
-    def __enter__(self) -> None:
-        index = self._stream.device_index
-        self._device, self._before = (
-            torch._C._cuda_getDevice(),
-            torch.accelerator.current_stream(index),
-        )
-        torch.accelerator.set_stream(self._stream)
-
-    def __exit__(self, *_: object) -> None:
-        torch.accelerator.set_stream(self._before)
-        if self._device != self._stream.device_index:
-            torch.cuda._maybe_exchange_device(self._device)  # starts no context there
-
-
-@dataclass
-class CudaLane(Lane):
-    stream: torch.cuda.Stream
-
-    def entered(self) -> contextlib.AbstractContextManager[None]:
-        return _Entered(self.stream)
-
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        target.copy_(source, non_blocking=True)
-
-    def mark(self, spin: bool = False) -> Mark:
-        event = torch.cuda.Event(blocking=not spin)
-        event.record(self.stream)
-        return event
-
-    def wait(self, mark: Mark) -> None:
-        self.stream.wait_event(mark)  # type: ignore[arg-type]
-
-    def hold(self, tensor: Tensor) -> None:
-        if tensor.is_cuda:
-            tensor.record_stream(self.stream)
 
 
 class Link:
@@ -101,9 +26,10 @@ class Link:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.upload, self.download = self.new_lane(), self.new_lane()
+        self.upload, self.download = self.new_lane(urgent=True), self.new_lane(urgent=True)
 
-    def new_lane(self) -> Lane:
+    def new_lane(self, urgent: bool = False) -> Lane:
+        """Torch deals out streams in rotation, and urgent ones apart from the others."""
         return Lane()
 
     def current(self) -> Lane:
@@ -129,11 +55,19 @@ class Link:
 class CudaLink(Link):
     stages = True
 
-    def new_lane(self) -> Lane:
-        return CudaLane(torch.cuda.Stream(self.device))
+    def __init__(self, device: torch.device) -> None:
+        self._lane = CudaLane if torch.version.hip else DriverLane
+        self._lanes: dict[int, Lane] = {}  # by handle, since torch is slow to wrap a stream
+        super().__init__(device)
+
+    def new_lane(self, urgent: bool = False) -> Lane:
+        return self._lane(torch.cuda.Stream(self.device, priority=-urgent))
 
     def current(self) -> Lane:
-        return CudaLane(torch.cuda.current_stream(self.device))
+        handle = torch._C._cuda_getCurrentRawStream(self.device.index)
+        if handle not in self._lanes:
+            self._lanes[handle] = self._lane(torch.cuda.current_stream(self.device))
+        return self._lanes[handle]
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Tensor:
         return torch.empty_permuted(shape, tuple(order), dtype=dtype, device=self.device)

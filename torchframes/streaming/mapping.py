@@ -36,19 +36,29 @@ class _Writer:
     def __init__(self, link: Link) -> None:
         self._link, self._mode = link, in_callers_mode()
         self._thread = ThreadPoolExecutor(1, "torchframes-writer")
-        self._writes: collections.deque[Future[None]] = collections.deque()
+        self._writes: collections.deque[Future[Mark | None]] = collections.deque()
+        self._last_direct: Mark | None = None
 
-    def _download(self, target: Tensor, results: list[Tensor], done: Mark, mapped: Any) -> None:
-        download = Download(
-            self._link.download, target, results.pop(), is_direct(self._link, target)
-        )
+    def _download(
+        self, target: Tensor, results: list[Tensor], done: Mark, mapped: Any
+    ) -> Mark | None:
+        """A direct copy is only queued, so that the next can follow it with no gap."""
+        lane, result = self._link.download, results.pop()
+        done.synchronize()
+        if is_direct(self._link, target):
+            with self._mode(), lane.entered():
+                lane.copy(target, result)
+            lane.hold(result)
+            self._last_direct = lane.mark()
+            return self._last_direct
+        download = Download(lane, target, result)
         try:
-            done.synchronize()
             with self._mode():
                 download.finish()
         finally:
             download.abandon()
         release_pages(mapped)
+        return None
 
     def write(self, target: Tensor, result: Tensor, mapped: Any) -> None:
         if self._link.must_download(result) and target.is_cpu:
@@ -63,10 +73,13 @@ class _Writer:
 
     def wait(self, left: int = 0) -> None:
         while len(self._writes) > left:
-            self._writes.popleft().result()
+            if (written := self._writes.popleft().result()) is not None:
+                written.synchronize()
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+        if self._last_direct is not None:
+            self._last_direct.synchronize()
 
 
 def _applied(
@@ -111,6 +124,7 @@ def map_source(
     sizing: Sizing,
     out: Any = None,
     progress: bool = False,
+    ahead: bool = True,
 ) -> Any:
     results = Results(out)
     if source.kind is None:
@@ -128,7 +142,7 @@ def map_source(
             bar.update(numbers.stop - bar.n)
 
     with (
-        contextlib.closing(stream(source, link, sizing, COPIES)) as arrivals,
+        contextlib.closing(stream(source, link, sizing, COPIES, ahead)) as arrivals,
         contextlib.closing(_Writer(link)) as writer,
         progress_bar(source.length, progress) as bar,
     ):

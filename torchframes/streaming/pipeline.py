@@ -1,12 +1,10 @@
 """`Pipeline`: single frames from any thread to a device, and their results back."""
 
-import collections
-import contextlib
 import functools
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -16,82 +14,130 @@ from torch.utils import _pytree
 from .._arguments import at_least
 from ..memory.pinned import device_view, is_pinned
 from ..memory.pool import Mark
+from .ahead import in_callers_mode
+from .futures import Outstanding, Result
 from .link import DeviceLike, Link, open_link, refuse_capture
+from .relay import Relay
 from .sources import to_frame
-from .transfer import Download, snapshot, upload
+from .transfer import Piece, stage_first, upload
 
-SMALL_RESULT = 2**20  # bytes; a larger one leaves the compute stream before it is downloaded
-POLL_SECONDS = 1e-3
-IDLE_POLLS = 100  # after which the watcher ends, until the next frame
+HOLD_SECONDS = (
+    1e-3  # for which the relay keeps a caller whose result may come, to wake it only once
+)
 
 
-class _Result(Future[Any]):
-    """Finished by whoever comes first: a caller that wants it, or the pipeline's watcher."""
+class _Work:
+    """A function, and the lane on which it runs for one frame at a time."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.set_running_or_notify_cancel()
-        self._fetching = threading.Lock()
-        self.fetched = False
-        self.computed: Mark | None = None
-        self.downloads: list[Download] = []
-        self.value: Any = None
-        self.error: BaseException | None = None
+    def __init__(self, fn: Callable[[Tensor], Any], link: Link) -> None:
+        self._fn, self.link, self.lane = fn, link, link.new_lane()
+        self._calling = threading.RLock()
+        self.thread: int | None = None  # that is inside `fn`
+        self.outstanding = Outstanding()
 
-    def fetch(self) -> None:
-        """Bring the value to the host. Every step can be repeated, as after Ctrl-C."""
-        with self._fetching:
+    def call(self, frame: Tensor, uploaded: Mark | None, set_up: Mark, future: Result) -> None:
+        with self._calling, self.lane.entered():
+            self.lane.wait(set_up)
+            if uploaded is not None:
+                self.lane.wait(uploaded)
+                self.lane.hold(frame)
+            outer, self.thread = self.thread, threading.get_ident()
             try:
-                if self.computed is not None and not self.fetched:
-                    self.computed.synchronize()
-                for download in self.downloads:
-                    download.finish()
+                result = self._fn(frame)
+                expect = functools.partial(future.expect, self.link, self.lane)
+                is_single = isinstance(result, Tensor)  # for which a pytree takes too long
+                future.value = (
+                    expect(result) if is_single else _pytree.tree_map_only(Tensor, expect, result)
+                )
             except Exception as error:
-                self.error = self.error or error
-            while self.downloads:
-                self.downloads.pop().abandon()
-            self.fetched = True
+                future.error = error
+            finally:
+                self.thread = outer
+                future.computed = self.lane.mark(spin=True)
 
-    def finish(self) -> None:
-        """Also runs the callbacks, so `submit` leaves it to others: its caller may hold a lock."""
-        self.fetch()
-        with contextlib.suppress(InvalidStateError):
-            if self.error is None:
-                self.set_result(self.value)
-            else:
-                self.set_exception(self.error)
 
-    def is_ready(self) -> bool:
+class _Frame:
+    """One call of `submit`, whose steps the caller takes, or the relay does."""
+
+    def __init__(self, work: _Work, tensor: Tensor, zero_copy: bool) -> None:
+        self._work, self._tensor = work, tensor
+        self._in_place = zero_copy and tensor.is_cpu and is_pinned(tensor)
+        self._callers_lane, self._mode = work.link.current(), in_callers_mode()
+        self._first: Piece | None = None
+        self._deadline = 0.0
+        self.released = threading.Lock()
+        self.released.acquire()
+        self.future: Result | None = None
+        self.read: Mark | None = None  # by the device, straight from the caller's memory
+        self.failure: BaseException | None = None  # for `submit` to raise
+
+    def _upload(self) -> tuple[Tensor, Mark | None]:
+        link, tensor = self._work.link, self._tensor
+        if self._in_place:
+            return device_view(tensor) if link.device.type == "cuda" else tensor, None
+        lane = link.upload if tensor.is_cpu else self._callers_lane
+        with lane.entered():
+            on_device = torch.empty_like(tensor, device=link.device)
+            first, self._first = self._first, None
+            is_direct = upload(link, lane, on_device, tensor, first)
+        uploaded = lane.mark(spin=True)
+        self.read = uploaded if is_direct else None
+        return on_device, uploaded
+
+    def begin(self) -> None:
         try:
-            return self.computed is None or self.computed.query()
-        except RuntimeError:  # the device has failed, which `finish` reports
-            return True
+            self._first = stage_first(self._work.link, self._tensor)
+        except BaseException as error:
+            self.failure = error
 
-    def _await(self, timeout: float | None) -> None:
-        """Without the watcher, which may be the caller."""
-        if timeout is not None:
-            deadline = time.monotonic() + timeout
-            while not self.is_ready():
-                if time.monotonic() >= deadline:
-                    return
-                time.sleep(POLL_SECONDS / 10)
-        if not self.done():
-            self.finish()
+    def launch(self) -> None:
+        if self.failure is not None:
+            return
+        try:
+            with self._mode():
+                on_device, uploaded = self._upload()
+                set_up = self._callers_lane.mark(spin=True)  # which may have written `fn`'s state
+                self.future = Result()
+                self._work.call(on_device, uploaded, set_up, self.future)
+        except BaseException as error:
+            self.failure = error
+            if self._first is not None:
+                self._first.release(None)
+        self._deadline = time.perf_counter() + HOLD_SECONDS
 
-    def result(self, timeout: float | None = None) -> Any:
-        self._await(timeout)
-        return super().result(None if timeout is None else 0)
+    def settle(self) -> bool:
+        future = self.future
+        if future is not None and future.is_small and future.is_ready():
+            future.finish()  # it has no callbacks yet
+        elif future is not None and future.is_small and time.perf_counter() < self._deadline:
+            return False
+        self.hand_back()
+        self.released.release()
+        return True
 
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._await(timeout)
-        return super().exception(None if timeout is None else 0)
+    def hand_back(self) -> None:
+        try:
+            if self.future is not None and not self._work.link.stages:
+                self.future.finish()
+            elif self.future is not None and not self.future.fetched:
+                self._work.outstanding.watch(self.future)
+        except Exception as error:
+            self.failure = self.failure or error
+
+
+def _has_thread_state(frame: Tensor) -> bool:
+    """Whether torch would treat `fn` differently in another thread."""
+    casts = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+    dispatches = torch._C._len_torch_dispatch_stack() > 0
+    return casts or dispatches or torch.overrides.has_torch_function((frame,))
 
 
 class Pipeline:
     """Runs `fn` on a device for frames that any number of threads submit.
 
-    Uploads overlap each other and `fn`. `fn` is called by one submitting thread at a time, on a
-    stream of the pipeline's own and without gradients, so it may keep state.
+    Uploads overlap each other and `fn`. `fn` is called for one frame at a time, before its
+    `submit` returns, on a stream of the pipeline's own and without gradients, so it may keep state.
+    When several threads submit at once, a thread of the pipeline's calls it for them.
 
     Args:
         fn: Takes one frame, and returns tensors, alone or in tuples, lists or dicts.
@@ -105,14 +151,9 @@ class Pipeline:
     ) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function, got {type(fn).__name__}")
-        self._fn, self._depth = fn, at_least(1, "depth", depth)
-        self._link: Link = open_link(device)
-        self._lane = self._link.new_lane()
-        self._calling = threading.RLock()
-        self._books = threading.Lock()
-        self._outstanding: collections.deque[_Result] = collections.deque()
-        self._watcher: threading.Thread | None = None
-        self._closed = False
+        self._depth = at_least(1, "depth", depth)
+        self._work, self._relay = _Work(fn, open_link(device)), Relay()
+        self._submitting: set[_Frame] = set()
 
     def submit(self, frame: Any, *, zero_copy: bool = False) -> Future[Any]:
         """Start on a frame. The future's `result()` is on the host, and is the caller's to keep.
@@ -121,110 +162,38 @@ class Pipeline:
         `fn` reads the frame where it lies, so leave it unchanged until the future is done. An
         error in `fn` is raised by `result()`.
         """
-        if self._closed:
+        work = self._work
+        if work.outstanding.closed:
             raise RuntimeError("cannot submit to a Pipeline that has been closed")
-        tensor, link = to_frame(frame).detach(), self._link
-        refuse_capture(link, "a Pipeline")
-        self._make_room()
-        if zero_copy and tensor.is_cpu and is_pinned(tensor):
-            on_device, uploaded, in_use = (
-                device_view(tensor) if link.device.type == "cuda" else tensor,
-                None,
-                False,
-            )
-        else:
-            lane = link.upload if tensor.is_cpu else link.current()
-            with lane.entered():
-                on_device = torch.empty_like(tensor, device=link.device)
-                in_use = upload(link, lane, on_device, tensor)
-            uploaded = lane.mark(spin=True)
-        future = _Result()
+        tensor = to_frame(frame)
+        refuse_capture(work.link, "a Pipeline")
+        work.outstanding.make_room(self._depth)
+        job = _Frame(work, tensor.detach() if tensor.requires_grad else tensor, zero_copy)
         try:
-            self._call(on_device, uploaded, future)
+            self._submitting.add(job)
+            if self._is_crowded(tensor) and self._relay.offer(job):
+                job.released.acquire()
+            else:
+                job.launch()
+                job.hand_back()
         finally:
-            self._watch(future)
-            if in_use and uploaded is not None:
-                uploaded.synchronize()
-        return future
+            self._submitting.discard(job)
+            if job.read is not None:
+                job.read.synchronize()
+        if job.failure is not None or job.future is None:
+            raise job.failure or RuntimeError("the frame was not launched")
+        return job.future
 
-    def _call(self, frame: Tensor, uploaded: Mark | None, future: _Result) -> None:
-        lane, earlier = self._lane, self._link.current().mark()  # which may have set up `fn`
-        with self._calling, lane.entered(), torch.no_grad():
-            lane.wait(earlier)
-            if uploaded is not None:
-                lane.wait(uploaded)
-                lane.hold(frame)
-            try:
-                result, fetch = self._fn(frame), functools.partial(self._target, future)
-                is_single = isinstance(result, Tensor)  # for which a pytree takes too long
-                future.value = (
-                    fetch(result) if is_single else _pytree.tree_map_only(Tensor, fetch, result)
-                )
-            except Exception as error:
-                future.error = error
-            finally:
-                future.computed = lane.mark(spin=True)
-
-    def _target(self, future: _Result, result: Tensor) -> Tensor:
-        """The host tensor that will hold a result."""
-        link = self._link
-        with torch.inference_mode(False):  # another thread may fill it
-            target = torch.empty(result.shape, dtype=result.dtype, device="cpu")
-        if not link.must_download(result):
-            return target.copy_(result)
-        if result.nbytes > SMALL_RESULT:
-            future.downloads.append(Download(link.download, target, snapshot(link, result)))
-        else:
-            # Torch would apply a lazy sign on the host, before the bytes arrive.
-            plain = result.resolve_conj().resolve_neg().contiguous()
-            future.downloads.append(Download(self._lane, target, plain))
-            future.downloads[-1].queue()
-        return target
-
-    def _watch(self, future: _Result) -> None:
-        if not self._link.stages:
-            future.finish()
-            return
-        with self._books:
-            self._outstanding.append(future)
-            if self._watcher is None:
-                self._watcher = threading.Thread(target=self._poll, name="torchframes-pipeline")
-                self._watcher.start()
-
-    def _oldest(self) -> _Result | None:
-        with self._books:
-            while self._outstanding and self._outstanding[0].done():
-                self._outstanding.popleft()
-            return self._outstanding[0] if self._outstanding else None
-
-    def _make_room(self) -> None:
-        if len(self._outstanding) >= self._depth:
-            with self._books:
-                waiting = [future for future in self._outstanding if not future.fetched]
-            for future in waiting[: max(0, len(waiting) - self._depth + 1)]:
-                future.fetch()
-
-    def _poll(self) -> None:
-        """Finishes what nobody waits for. It polls, because waking it would delay those who do."""
-        idle = 0
-        while True:
-            time.sleep(POLL_SECONDS)
-            idle = 0 if self._outstanding else idle + 1
-            while (future := self._oldest()) is not None and future.is_ready():
-                future.finish()
-            with self._books:
-                if not self._outstanding and (idle >= IDLE_POLLS or self._closed):
-                    self._watcher = None
-                    return
+    def _is_crowded(self, frame: Tensor) -> bool:
+        if len(self._submitting) < 2 or not self._work.link.stages or not frame.is_cpu:
+            return False
+        return self._work.thread != threading.get_ident() and not _has_thread_state(frame)
 
     def close(self) -> None:
         """Wait for the outstanding results, and refuse more frames. Dropping it is safe too."""
-        self._closed = True
-        while (future := self._oldest()) is not None:
-            future.finish()
-        watcher = self._watcher
-        if watcher is not None and watcher is not threading.current_thread():
-            watcher.join()
+        self._work.outstanding.closed = True
+        self._relay.join()
+        self._work.outstanding.finish_all()
 
     def __enter__(self) -> "Pipeline":
         return self

@@ -54,6 +54,7 @@ class Joined:
             self._filled = 0
         part = slice(self._filled, self._filled + rows)
         self._filled += rows
+        torch.autograd.graph.increment_version(self._blocks[-1])  # a copy of bytes does not
         return self._blocks[-1][part], self.out[part] if isinstance(self.out, np.memmap) else None
 
     def whole(self) -> Any:

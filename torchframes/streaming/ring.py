@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .._arguments import at_least
 from .._eager import never_compiled
-from .link import DeviceLike, Lane, Turns, open_link
+from .lanes import Lane
+from .link import DeviceLike, Turns, open_link
 from .sources import Kind, to_frame
 from .transfer import memory_order, upload
 

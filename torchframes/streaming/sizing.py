@@ -6,6 +6,7 @@ from .._arguments import at_least
 from .link import Link
 
 CHUNK_BYTES = 2**26  # a millisecond of the link, beside which the calls for a chunk cost little
+LONE_CHUNK_BYTES = 2**28  # where nothing is read ahead, and the link idles between chunks
 FREE_SHARE = 16  # an automatic chunk takes at most this part of the free memory
 DEPTH = 2
 
@@ -28,14 +29,15 @@ class Sizing:
                 f"got overlap={overlap} and chunk_frames={chunk_frames}"
             )
 
-    def fit(self, link: Link, frame_bytes: int, copies: int) -> None:
+    def fit(self, link: Link, frame_bytes: int, copies: int, ahead: bool) -> None:
         """`copies` is how many tensors of a chunk's size there are for each chunk."""
         self._frame_bytes = size = max(1, frame_bytes)
         room = torch.inf if self._limit is None else self._limit
         # The consumer's chunk, those ahead of it, and the frames kept for the overlap.
         full_depth = copies * (DEPTH + 2)
         if self._automatic:
-            nbytes = min(CHUNK_BYTES, link.free_bytes() / FREE_SHARE, room / full_depth)
+            most = CHUNK_BYTES if ahead or not link.stages else LONE_CHUNK_BYTES
+            nbytes = min(most, link.free_bytes() / FREE_SHARE, room / full_depth)
             self.frames = max(self.frames, int(nbytes // size))
         # With a depth of 1: the chunk in hand and the next, and any result and its copy.
         needed = ((2 * copies) * self.frames + self.overlap) * size

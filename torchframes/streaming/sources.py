@@ -14,8 +14,9 @@ from .._interop import is_pil_image, is_viewable, to_tensor
 from ..frames import as_frames
 from ..memory.pool import pool
 from ..memory.system import release_pages
-from .link import Lane, Link
-from .transfer import copy_on_host, memory_order, staged, upload
+from .lanes import Lane
+from .link import Link
+from .transfer import Piece, memory_order, send, upload
 
 SMALL_FRAME = 2**20  # bytes; smaller ones share a staging buffer
 
@@ -165,21 +166,24 @@ class IteratedSource(Source):
                 lane.mark().synchronize()
 
     def _read_batch(self, lane: Lane, target: Tensor, stop: threading.Event) -> int:
-        """Small frames go up together, as many as a buffer takes."""
+        """Small frames go up together, as many as a buffer takes. Gives their bytes."""
         if len(target) == 0:
             return 0
-        buffer, first = pool.lease(target.nbytes), self.position
-        batch = staged(buffer, target[: buffer.size // target[0].nbytes])
+        size, buffer, filled = target.nbytes // len(target), pool.lease(target.nbytes), 0
         try:
-            for frame in self._copied_frames(len(batch), stop):
-                copy_on_host(batch[self.position - first], frame)
+            for frame in self._copied_frames(min(len(target), buffer.size // size), stop):
+                piece = Piece(frame, 0, buffer, filled)
+                try:
+                    piece.start_filling()
+                finally:
+                    piece.wait()
+                filled += size
         finally:  # also the frames before one that failed
-            count = self.position - first
             try:
-                lane.copy(target[:count], batch[:count])
+                send(lane, target, 0, buffer, filled)
             finally:
                 pool.release(buffer, lane.mark())
-        return count
+        return filled
 
 
 def open_source(source: Any, may_change: bool = False) -> Source:

@@ -1,16 +1,17 @@
 """Copies between the host and a device, in pieces, through leased buffers."""
 
 import collections
-import ctypes
 
 import torch
 from torch import Tensor
 
 from ..memory.pinned import is_pinned
 from ..memory.pool import Buffer, Mark, pool
-from .link import Lane, Link
+from .copiers import HostCopy
+from .lanes import Lane
+from .link import Link
 
-_copiers: list[None] = []  # one entry for each thread that is copying on the host
+AT_ONCE = 2  # pieces of a copy, so that the host works on one while the device has another
 
 
 def memory_order(tensor: Tensor, first: int = 0) -> list[int]:
@@ -31,58 +32,102 @@ def snapshot(link: Link, result: Tensor) -> Tensor:
     return result
 
 
-def copy_on_host(target: Tensor, source: Tensor) -> None:
-    """Torch copies on all cores, so where other threads copy too, this one keeps to its own."""
-    _copiers.append(None)
-    try:
-        lazy = source.is_conj() or source.is_neg() or source.dtype != target.dtype
-        if len(_copiers) > 1 and source.is_contiguous() and target.is_contiguous() and not lazy:
-            ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
-        else:
-            target.copy_(source)
-    finally:
-        _copiers.pop()
-
-
-def staged(buffer: Buffer, like: Tensor) -> Tensor:
-    memory = buffer.memory if like.nbytes == buffer.size else buffer.memory[: like.nbytes]
-    memory = memory if like.dtype is torch.uint8 else memory.view(like.dtype)
-    return memory if like.dim() == 1 else memory.view(like.shape)
-
-
-class _Pieces:
-    """Cuts a dense device tensor and a host tensor of its shape into matching dense runs."""
-
-    def __init__(self, on_device: Tensor, on_host: Tensor) -> None:
-        if on_device.dim() == 0 or (on_device.is_contiguous() and on_host.is_contiguous()):
-            on_device, on_host = on_device.view(-1), on_host.view(-1)
-        self.left = [(on_device, on_host)] if on_device.numel() else []
-
-    @property
-    def wanted(self) -> int:
-        return self.left[-1][0].nbytes
-
-    def take(self, room: int) -> tuple[Tensor, Tensor]:
-        device, host = self.left.pop()
-        while device.nbytes > room:
-            rows = device.shape[0]
-            count = room * rows // device.nbytes
-            if count:
-                parts = list(zip(device.split(count), host.split(count), strict=True))
-            else:
-                parts = [(device[0], host[0]), *([(device[1:], host[1:])] if rows > 1 else [])]
-            self.left += reversed(parts)
-            device, host = self.left.pop()
-        return device, host
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its bytes are its values, in order."""
+    is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    return type(tensor) is Tensor and tensor.is_contiguous() and not is_lazy
 
 
 def is_direct(link: Link, on_host: Tensor) -> bool:
     """Whether the device can copy to or from a host tensor by itself."""
-    plain = on_host.is_contiguous() and not (on_host.is_conj() or on_host.is_neg())
-    return not link.stages or not on_host.is_cpu or (plain and is_pinned(on_host))
+    return not link.stages or not on_host.is_cpu or (is_plain(on_host) and is_pinned(on_host))
 
 
-def upload(link: Link, lane: Lane, target: Tensor, source: Tensor) -> bool:
+def _run(host: Tensor, offset: int, room: int) -> Tensor:
+    """The largest slice that fits `room`, from `offset` bytes into a contiguous copy of `host`."""
+    host = host[None]
+    while True:
+        row = host.nbytes // len(host)
+        index, offset = divmod(offset, row)
+        if offset == 0 and row <= room:
+            return host[index : index + room // row]
+        host = host[index]
+
+
+class Piece:
+    """As much of a host tensor, from a byte `offset`, as fits a buffer from the byte `at`."""
+
+    def __init__(self, host: Tensor, offset: int, buffer: Buffer, at: int = 0) -> None:
+        self.offset, self.buffer, self._at, room = offset, buffer, at, buffer.size - at
+        self._is_plain, self._copy = is_plain(host), HostCopy()
+        self._host = host if self._is_plain else _run(host, offset, room)
+        self.nbytes = min(room, host.nbytes - offset) if self._is_plain else self._host.nbytes
+
+    def _staged(self) -> Tensor:
+        memory = self.buffer.memory[self._at : self._at + self.nbytes]
+        return memory.view(self._host.dtype).view(self._host.shape)
+
+    def start_filling(self) -> None:
+        if self._is_plain:
+            self._copy.start(self.buffer.memory, self._at, self._host, self.offset, self.nbytes)
+        else:
+            self._staged().copy_(self._host)
+
+    def start_emptying(self) -> None:
+        self.wait()
+        if self._is_plain:
+            self._copy.start(self._host, self.offset, self.buffer.memory, self._at, self.nbytes)
+        else:
+            self._host.copy_(self._staged())
+
+    def wait(self) -> None:
+        self._copy.wait()
+
+    def release(self, free_after: Mark | None) -> None:
+        self.wait()
+        pool.release(self.buffer, free_after)
+
+
+def send(lane: Lane, target: Tensor, offset: int, buffer: Buffer, nbytes: int) -> None:
+    lane.copy_bytes(target, offset, buffer.memory, 0, nbytes, buffer.is_pinned)
+
+
+def stage_first(link: Link, source: Tensor) -> Piece | None:
+    """Start early on a host tensor that `upload` will stage for a contiguous target."""
+    if not source.nbytes or not is_plain(source) or is_direct(link, source):
+        return None
+    piece = Piece(source, 0, pool.lease(source.nbytes))
+    try:
+        piece.start_filling()
+    except BaseException:
+        piece.release(None)
+        raise
+    return piece
+
+
+def _stage(lane: Lane, target: Tensor, source: Tensor, first: Piece | None) -> None:
+    filling = collections.deque([first] if first else [])
+    offset, end = first.nbytes if first else 0, source.nbytes
+    try:
+        while offset < end or filling:
+            if offset < end and len(filling) < AT_ONCE:
+                filling.append(piece := Piece(source, offset, pool.lease(end - offset)))
+                piece.start_filling()
+                offset += piece.nbytes
+            else:
+                piece = filling[0]
+                piece.wait()
+                send(lane, target, piece.offset, piece.buffer, piece.nbytes)
+                sent = lane.mark(spin=True)  # a sleeper wakes too late to keep the link busy
+                filling.popleft().release(sent)
+    finally:
+        for piece in filling:
+            piece.release(lane.mark())
+
+
+def upload(
+    link: Link, lane: Lane, target: Tensor, source: Tensor, first: Piece | None = None
+) -> bool:
     """Queue a copy into a dense device tensor. The lane must be entered.
 
     Returns whether the device will read `source` itself, which must then not change until it has.
@@ -90,19 +135,10 @@ def upload(link: Link, lane: Lane, target: Tensor, source: Tensor) -> bool:
     if not target.is_contiguous():
         order = memory_order(target)
         target, source = target.permute(order), source.permute(order)
-    if is_direct(link, source):
+    if first is None and is_direct(link, source):
         lane.copy(target, source)
         return link.stages and source.is_cpu
-    pieces = _Pieces(target, source)
-    while pieces.left:
-        buffer = pool.lease(pieces.wanted)
-        try:
-            to, piece = pieces.take(buffer.size)
-            pinned = staged(buffer, piece)
-            copy_on_host(pinned, piece)
-            lane.copy(to, pinned)
-        finally:
-            pool.release(buffer, lane.mark())
+    _stage(lane, target, source, first)
     return False
 
 
@@ -117,47 +153,42 @@ def bring(link: Link, tensor: Tensor) -> Tensor:
 
 
 class Download:
-    """A copy from a contiguous device tensor. `finish` may be called again after Ctrl-C."""
+    """A copy from a plain device tensor. `finish` may be called again after Ctrl-C."""
 
-    def __init__(self, lane: Lane, target: Tensor, source: Tensor, direct: bool = False) -> None:
-        self._lane, self._direct = lane, direct
-        self._pieces = _Pieces(source, target)
-        self._queued: collections.deque[tuple[Mark, Buffer | None, Tensor, Tensor]] = (
-            collections.deque()
-        )
+    def __init__(self, lane: Lane, target: Tensor, source: Tensor) -> None:
+        self._lane, self._target, self._source = lane, target, source
+        self._offset = 0  # of the next piece
+        self._queued: collections.deque[tuple[Piece, Mark]] = collections.deque()
 
     def queue(self, most: float = torch.inf) -> None:
         """Have up to `most` pieces under way. The lane must be entered."""
-        while self._pieces.left and len(self._queued) < most:
-            left = self._pieces.left.copy()
-            buffer = None if self._direct else pool.lease(self._pieces.wanted)
+        lane, end = self._lane, self._source.nbytes
+        while self._offset < end and len(self._queued) < most:
+            buffer = pool.lease(end - self._offset)
             try:
-                source, target = self._pieces.take(buffer.size if buffer else self._pieces.wanted)
-                self._lane.copy(staged(buffer, source) if buffer else target, source)
-                self._queued.append((self._lane.mark(), buffer, source, target))
+                piece = Piece(self._target, self._offset, buffer)
+                span = self._source, self._offset, piece.nbytes
+                lane.copy_bytes(buffer.memory, 0, *span, buffer.is_pinned)
+                queued = piece, lane.mark()
             except BaseException:
-                self._pieces.left = left
-                if buffer is not None:
-                    pool.release(buffer, self._lane.mark())
+                pool.release(buffer, lane.mark())
                 raise
+            self._queued.append(queued)
+            self._offset += piece.nbytes
 
     def finish(self) -> None:
-        while self._pieces.left or self._queued:
-            if self._pieces.left:
+        while self._offset < self._source.nbytes or self._queued:
+            if self._offset < self._source.nbytes:
                 with self._lane.entered():
-                    self.queue(2)
-            mark, buffer, source, target = self._queued[0]
-            mark.synchronize()
-            if buffer is not None:
-                copy_on_host(target, staged(buffer, source))
+                    self.queue(AT_ONCE)
+            piece, arrived = self._queued[0]
+            arrived.synchronize()
+            piece.start_emptying()
+            piece.wait()
             self._queued.popleft()
-            if buffer is not None:
-                pool.release(buffer, None)
+            piece.release(None)
 
     def abandon(self) -> None:
         while self._queued:
-            mark, buffer, *_ = self._queued.popleft()
-            if buffer is None:
-                mark.synchronize()
-            else:
-                pool.release(buffer, mark)
+            piece, arrived = self._queued.popleft()
+            piece.release(arrived)
