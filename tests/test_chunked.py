@@ -5,6 +5,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from links import linger
 from oracle import random_frames
 from processes import run_saved_model
 
@@ -47,7 +48,8 @@ def test_any_source_and_chunk_size_gives_the_same_bits(late, name, chunk_frames)
 
 def test_pinned_frames_may_change_at_once(late):
     frames = links.pinned_copy(FRAMES)
-    total = chunked_accumulate_(zeros(late), frames)
+    chunked_accumulate_(zeros(late), frames).cpu()  # a first call is slow
+    total = chunked_accumulate_(linger(zeros(late), 0.1), frames)
     frames.fill_(0)
     np.testing.assert_array_equal(total.cpu(), oracle.widened(FRAMES).sum(0))
 

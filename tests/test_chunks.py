@@ -108,6 +108,22 @@ def test_a_busy_consumer_gets_every_frame_right(late):
     assert torch.cat(seen).tolist() == list(range(1000))
 
 
+def test_an_eager_consumer_gets_every_frame_right(late):
+    seen = [chunk.clone() for chunk in chunks(tagged(200), chunk_frames=5, device=late)]
+    assert torch.equal(torch.cat(seen).cpu(), tagged(200))
+
+
+@pytest.mark.parametrize("kind", ["chunks", "prefetch"])
+def test_a_chunk_that_is_dropped_late_is_not_overwritten_early(late, kind):
+    frames, seen, before = tagged(60), [], None
+    with torch.cuda.stream(torch.cuda.Stream() if late == "cuda" else None):
+        batches = torchframes.prefetch(frames.split(5), late)
+        for chunk in chunks(frames, chunk_frames=5, device=late) if kind == "chunks" else batches:
+            seen += [] if before is None else [linger(before, 0.05).clone()]
+            before = chunk
+        assert torch.equal(torch.cat(seen).cpu(), frames[:-5])
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("pinned", [False, True])
 def test_on_a_side_stream_with_a_source_that_the_gpu_has_just_written(pinned, monkeypatch):

@@ -1,23 +1,25 @@
-"""`Pipeline`, `FrameRing` and `prefetch`."""
+"""`Pipeline`."""
 
+import _thread
 import collections
 import concurrent.futures
-import dataclasses
+import contextlib
+import contextvars
+import gc
 import signal
 import threading
 import time
+import weakref
 
 import links
-import numpy as np
 import pytest
 import torch
 from links import linger, tagged
-from torchvision import tv_tensors
+from torch.testing._internal.two_tensor import TwoTensor
 
-import torchframes
-from torchframes import FrameRing, Pipeline, prefetch
+from torchframes import Pipeline
+from torchframes.streaming import copiers, link, transfer
 from torchframes.streaming import futures as results
-from torchframes.streaming import transfer
 
 
 def send_tagged(pipe, thread, count, own_stream):
@@ -63,13 +65,18 @@ def test_a_result_is_right_when_first_read(late, large, monkeypatch):
     assert futures[0].result()["name"] == "a"
 
 
+def test_fn_waits_for_the_upload(late):
+    pipe = Pipeline(torch.neg, device=late)
+    assert all(torch.equal(pipe.submit(frame).result(), -frame) for frame in tagged(20))
+
+
 def in_a_crowd(pipe, call):
     """`call`'s outcome, while another thread is inside `submit`."""
-    pipe._submitting.add(other := object())
+    pipe._callers.add(other := object())
     try:
         return call()
     finally:
-        pipe._submitting.discard(other)
+        pipe._callers.discard(other)
 
 
 @pytest.mark.parametrize("kind", ["pageable", "strided", "pinned", "zero copy", "empty", "large"])
@@ -108,6 +115,74 @@ def test_a_relayed_fn_sees_its_callers_modes_and_reports_to_it(late):
     assert outcome(3) == (False, False, False)
     pipe.close()
     assert links.our_threads() == []
+
+
+def test_a_relayed_fn_sees_context_variables(late):
+    (variable := contextvars.ContextVar("name")).set("mine")
+    pipe = Pipeline(lambda _: variable.get(), device=late)
+    assert in_a_crowd(pipe, lambda: pipe.submit(torch.ones(2))).result() == "mine"
+
+
+def test_ctrl_c_withdraws_a_frame_that_waits_for_the_relay(late):
+    if not link.open_link(late).stages:
+        pytest.skip("the CPU has no relay")
+    seen, entered, leave = [], threading.Event(), threading.Event()
+    pipe = Pipeline(lambda x: (seen.append(len(x)), entered.set(), leave.wait(9)), device=late)
+    slow = threading.Thread(target=in_a_crowd, args=(pipe, lambda: pipe.submit(torch.ones(1))))
+    slow.start()
+    assert entered.wait(9)
+    threading.Timer(0.1, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):
+        pipe.submit(torch.ones(2))
+    leave.set()
+    slow.join()
+    pipe.close()
+    assert seen == [1]
+
+
+def test_fn_may_close_its_pipeline_while_a_frame_is_relayed(late):
+    def fn(frame):
+        if len(frame) == 1:
+            other.start()
+            time.sleep(0.1)
+            pipe.close()
+        return len(frame)
+
+    pipe, found = Pipeline(fn, device=late), []
+    other = threading.Thread(target=lambda: found.append(pipe.submit(torch.ones(2)).result()))
+    assert pipe.submit(torch.ones(1)).result() == 1
+    other.join(9)
+    assert found == [2]
+
+
+def test_it_works_when_no_thread_can_start(late, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    pipe, frame = Pipeline(torch.neg, device=late), tagged(3, (500, 500))
+    monkeypatch.setattr(copiers, "_copiers", copiers._Copiers())
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert torch.equal(in_a_crowd(pipe, lambda: pipe.submit(frame)).result(), -frame)
+    pipe.close()
+
+
+def test_a_failed_frame_is_freed_without_the_collector(late):
+    frames = []
+    pipe = Pipeline(lambda x: (frames.append(weakref.ref(x)), x[9]), device=late)
+    gc.disable()
+    try:
+        for submit in pipe.submit, lambda x: in_a_crowd(pipe, lambda: pipe.submit(x)):
+            with contextlib.suppress(IndexError):
+                submit(torch.ones(2)).result()
+        pipe.close()
+        assert [frame() for frame in frames] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_a_subclass_without_bytes_of_its_own(late):
+    pair = TwoTensor(torch.ones(3), torch.ones(3))
+    assert Pipeline(lambda x: x.b + 1, device=late).submit(pair).result().tolist() == [2] * 3
 
 
 def test_futures_follow_concurrent_futures(late):
@@ -224,107 +299,3 @@ def test_a_result_does_not_wait_for_unrelated_work():
         torch.cuda._sleep(10**9)
     assert pipe.submit(torch.ones(2)).result().tolist() == [-1, -1]
     assert not other.query()
-
-
-@pytest.mark.parametrize("pinned", [False, True])
-@pytest.mark.parametrize("size", [1, 4])
-def test_a_ring_gives_the_last_frames_in_recycled_memory(late, size, pinned):
-    ring, frames, storages, means = FrameRing(size, device=late), tagged(11), set(), []
-    buffer = links.pinned_copy(frames[0]) if pinned else frames[0].clone()
-    for count, frame in enumerate(frames, 1):
-        ring.push(buffer.copy_(frame))
-        buffer.fill_(-1)
-        assert len(ring) == min(count, size)
-        storages.add(ring.window().untyped_storage().data_ptr())
-        means.append(linger(ring.window()).clone())
-    assert all(torch.equal(seen.cpu(), frames[:n][-size:]) for n, seen in enumerate(means, 1))
-    assert len(storages) == 1
-
-
-@pytest.mark.cuda
-def test_a_ring_orders_streams():
-    ring, side = FrameRing(2), torch.cuda.Stream()
-    for frame in tagged(2):
-        ring.push(frame)
-    with torch.cuda.stream(side):
-        window = ring.window()
-    copy = ring.window(copy=True)
-    with torch.cuda.stream(side):
-        kept = linger(window, 0.2).clone()
-    ring.push(tagged(9)[8])
-    side.synchronize()
-    assert kept[:, 0, 0].tolist() == copy[:, 0, 0].tolist() == [0, 1]
-
-
-@pytest.mark.cuda
-def test_a_window_follows_a_push_on_another_stream():
-    ring, side, frames = FrameRing(1), torch.cuda.Stream(), tagged(3).cuda()
-    ring.push(frames[1])
-    with torch.cuda.stream(side):
-        ring.window(copy=True)
-    torch.cuda.synchronize()
-    ring.push(linger(frames[2], 0.2))
-    with torch.cuda.stream(side):
-        assert ring.window(copy=True).cpu().unique().item() == 2
-
-
-def test_what_a_ring_refuses(late):
-    ring = FrameRing(2, device=late)
-    with pytest.raises(ValueError, match="no frames yet"):
-        ring.window()
-    ring.push(np.ones((2, 3), "u1"))
-    with pytest.raises(ValueError, match=r"frame 1 has the shape \(3, 2\)"):
-        ring.push(np.ones((3, 2), "u1"))
-    assert ring.window().shape == (1, 2, 3)
-    with pytest.raises(ValueError, match="size must be 1 or more"):
-        FrameRing(0)
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_prefetch_keeps_a_loaders_order_and_length(late, workers):
-    data = torch.utils.data.TensorDataset(tagged(22), torch.arange(22))
-    options = {"num_workers": workers, "pin_memory": late == "cuda" and workers > 0}
-    batches = prefetch(torch.utils.data.DataLoader(data, 4, **options), late)
-    assert len(batches) == 6
-    for _ in range(2):
-        seen = [linger(frames, 0.01)[:, -1, -1] + labels for frames, labels in batches]
-        assert torch.cat(seen).tolist() == list(range(0, 44, 2))
-        assert seen[0].device.type == late
-
-
-@dataclasses.dataclass(frozen=True)
-class Sample:
-    image: torch.Tensor
-    more: object
-
-
-def test_prefetch_keeps_the_nesting(late):
-    image = tv_tensors.Image(torch.ones(3, 4, 4))
-    nested = {"stats": torchframes.Stats(*tagged(5)), "names": ["a"], "empty": torch.ones(0)}
-    (sample,) = prefetch([Sample(image, collections.UserDict(nested))], late)
-    assert (type(sample.image), sample.image.device.type) == (tv_tensors.Image, late)
-    assert (sample.more["stats"].max.device.type, sample.more["names"]) == (late, ["a"])
-    assert sample.more["stats"].max.unique().item() == 3
-    assert nested["stats"].max.is_cpu
-
-
-def test_prefetch_from_a_loader_that_reuses_its_batch_and_then_fails(late):
-    def loader():
-        batch = links.pinned_copy(tagged(1))
-        yield from (batch.fill_(i) for i in range(9))
-        raise OSError("gone")
-
-    seen = []
-    with pytest.raises(OSError, match="gone"):
-        seen.extend(time.sleep(0.005) or batch.max().item() for batch in prefetch(loader(), late))
-    assert seen == list(range(9))
-    assert next(iter(prefetch(loader(), late))).max() == 0
-
-
-@pytest.mark.cuda
-def test_prefetch_waits_for_what_the_loader_queued():
-    batch = torch.zeros(4, device="cuda")
-    with torch.cuda.stream(torch.cuda.Stream()):
-        batch.cpu()
-        loader = (linger(batch, 0.2).fill_(7) for _ in range(1))
-        assert [found.tolist() for found in prefetch(loader)] == [[7] * 4]

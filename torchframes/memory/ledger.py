@@ -82,11 +82,13 @@ class Ledger:
         return region
 
     def unlock(self, region: Region) -> None:
-        """The GPU must be done with it."""
+        """The GPU must be done with it. It can be repeated, as after Ctrl-C."""
         if region.gpu is not None:
-            driver.unregister(region.span.start, region.gpu)
+            gpu, region.gpu = region.gpu, None
+            driver.unregister(region.span.start, gpu)
         self._locked.discard(region)
-        self._count(-region.counted)
+        counted, region.counted = region.counted, 0
+        self._count(-counted)
 
     def retire_with(self, holder: object, region: Region) -> None:
         """Unlock the region when `holder` has gone and the GPU has caught up."""
@@ -125,8 +127,8 @@ class Ledger:
             for event in region.fence if wait and region.fence else ():
                 event.synchronize()
             if all(event.query() for event in region.fence or ()):
-                regions.remove(region)
                 self.unlock(region)
+                regions.remove(region)
 
     def overlapping(self, span: range) -> list[Region]:
         """The regions that are locked, whether or not they are still held."""

@@ -5,6 +5,7 @@ from preparing the next copy meanwhile.
 """
 
 import ctypes
+import functools
 import sys
 import threading
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from .. import cpu_kernels
 from ..memory.driver import reset_after_fork
+from .threads import start_thread
 
 SHARED_BYTES = 2**19  # a smaller copy takes less time than waking the threads
 BLOCK_BYTES = 2**16  # at least. A copy no larger keeps the GIL, which is slower to hand over
@@ -32,24 +34,24 @@ class _Copiers:
         self._lock = threading.Lock()
         self.count = 0
         self.kernel: Any = None
-        self._queue: Any = None
         self.queue = 0  # its address
 
-    def hire(self, count: int) -> None:
+    def hire(self, count: int) -> bool:
+        """Whether there are any, after trying for `count`."""
+        if self.count >= count:
+            return True
         with self._lock:
             if not self.queue:
                 self.kernel = cpu_kernels.load("copy_queue")
-                self._queue = self.new_record()
-                self.queue = ctypes.addressof(self._queue)
+                record = self.new_record()
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(record))  # its threads never end
+                self.queue = ctypes.addressof(record)
             idle = self.new_record()
             self.kernel.act(self.kernel.WAIT, self.queue, ctypes.addressof(idle))  # compiles it
-            while self.count < count:
-                name, held = "torchframes-copier", [self._queue]
-                threading.Thread(target=self._serve, args=held, name=name, daemon=True).start()
+            serve = functools.partial(self.kernel.act, self.kernel.SERVE, self.queue, 0)
+            while self.count < count and start_thread(serve, "copier", daemon=True):
                 self.count += 1
-
-    def _serve(self, queue: Any) -> None:
-        self.kernel.act(self.kernel.SERVE, ctypes.addressof(queue), 0)
+        return self.count > 0
 
     def new_record(self, *words: int) -> Any:
         return (ctypes.c_int64 * self.kernel.WORDS)(*words)
@@ -68,12 +70,10 @@ class HostCopy:
         """`to` and `at` are offsets in bytes."""
         span = target.data_ptr() + to, source.data_ptr() + at, nbytes
         threads = torch.get_num_threads() if nbytes >= SHARED_BYTES else 1
-        if threads == 1 or sys.platform != "linux":
+        threads -= threads // 4  # the callers need cores too
+        if threads == 1 or sys.platform != "linux" or not _copiers.hire(threads):
             (ctypes.memmove if nbytes > BLOCK_BYTES else _move_with_gil)(*span)
             return
-        threads -= threads // 4  # the callers need cores too
-        if _copiers.count < threads:
-            _copiers.hire(threads)
         block = max(1, nbytes // (BLOCKS_EACH * threads * BLOCK_BYTES)) * BLOCK_BYTES
         job, kernel = _copiers.new_record(*span, block), _copiers.kernel
         self._running = _copiers.queue, job, target, source

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..memory.pool import Mark
 from .lanes import Lane
 from .link import Link
+from .threads import start_thread
 from .transfer import Download, is_plain, snapshot
 
 SMALL_RESULT = 2**20  # bytes; a larger one leaves the compute stream before it is downloaded
@@ -43,7 +44,9 @@ class Result(Future[Any]):
             self.is_small = False
             self.downloads.append(Download(link.download, target, snapshot(link, result)))
         else:
-            plain = result if is_plain(result) else snapshot(link, result)
+            # Memory that is not torch's may be the host's, from which a copy waits for the lane.
+            is_own = is_plain(result) and result.untyped_storage().resizable()
+            plain = result if is_own else snapshot(link, result)
             self.downloads.append(Download(lane, target, plain))
             self.downloads[-1].queue()
         return target
@@ -90,7 +93,10 @@ class Result(Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         self._await(timeout)
-        return super().result(None if timeout is None else 0)
+        try:
+            return super().result(None if timeout is None else 0)
+        finally:
+            del self  # or its error's traceback would lead back to it
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._await(timeout)
@@ -106,12 +112,13 @@ class Outstanding:
         self._watcher: threading.Thread | None = None
         self.closed = False
 
-    def watch(self, future: Result) -> None:
+    def watch(self, future: Result) -> bool:
+        """False if there can be no watcher."""
         with self._lock:
-            self._futures.append(future)
-            if self._watcher is None:
-                self._watcher = threading.Thread(target=self._poll, name="torchframes-pipeline")
-                self._watcher.start()
+            self._watcher = self._watcher or start_thread(self._poll, "pipeline")
+            if self._watcher is not None:
+                self._futures.append(future)
+            return self._watcher is not None
 
     def _oldest(self) -> Result | None:
         with self._lock:

@@ -46,7 +46,8 @@ class Link:
         return tensor.device == self.device and not (self.stages and tensor.is_cpu)
 
     def must_download(self, tensor: Tensor) -> bool:
-        return self.stages and tensor.device == self.device
+        """A subclass may have no bytes of its own, so torch copies that."""
+        return self.stages and tensor.device == self.device and type(tensor) is Tensor
 
     def free_bytes(self) -> float:
         return torch.inf

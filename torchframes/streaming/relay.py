@@ -8,12 +8,14 @@ import queue
 import threading
 from typing import Protocol
 
+from .threads import start_thread
+
 BUSY_POLL_SECONDS = 5e-5
 IDLE_SECONDS = 0.1  # after which the thread ends, until the next job
 
 
 class Job(Protocol):
-    """Its steps keep their errors for its caller."""
+    """Its steps never raise."""
 
     def begin(self) -> None:
         """Start what can go on during other jobs' `launch`."""
@@ -29,19 +31,15 @@ class Relay:
         self._lock = threading.Lock()
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._idle_seconds = IDLE_SECONDS
 
     def offer(self, job: Job) -> bool:
-        """False if Python is exiting, and starts no more threads."""
+        """False if there can be no thread."""
         with self._lock:
-            if self._thread is None:
-                thread = threading.Thread(target=self._serve, name="torchframes-pipeline-relay")
-                try:
-                    thread.start()
-                except RuntimeError:
-                    return False
-                self._thread = thread
-            self._inbox.put(job)
-        return True
+            self._thread = self._thread or start_thread(self._serve, "pipeline-relay")
+            if self._thread is not None:
+                self._inbox.put(job)
+            return self._thread is not None
 
     def _next(self, wait: float) -> Job | None:
         try:
@@ -53,7 +51,7 @@ class Relay:
         begun: collections.deque[Job] = collections.deque()
         launched: collections.deque[Job] = collections.deque()
         while True:
-            job = self._next(0 if begun else BUSY_POLL_SECONDS if launched else IDLE_SECONDS)
+            job = self._next(0 if begun else BUSY_POLL_SECONDS if launched else self._idle_seconds)
             if job is not None:
                 job.begin()
                 begun.append(job)
@@ -71,7 +69,7 @@ class Relay:
     def join(self) -> None:
         """Let the thread end as soon as it has no job."""
         with self._lock:
-            thread = self._thread
+            thread, self._idle_seconds = self._thread, 0
             if thread is None or thread is threading.current_thread():
                 return
             self._inbox.put(None)

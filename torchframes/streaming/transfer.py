@@ -39,8 +39,10 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_direct(link: Link, on_host: Tensor) -> bool:
-    """Whether the device can copy to or from a host tensor by itself."""
-    return not link.stages or not on_host.is_cpu or (is_plain(on_host) and is_pinned(on_host))
+    """Whether a copy to or from a host tensor is left to torch, with no staging."""
+    if not link.stages or not on_host.is_cpu or type(on_host) is not Tensor:
+        return True
+    return is_plain(on_host) and is_pinned(on_host)
 
 
 def _run(host: Tensor, offset: int, room: int) -> Tensor:
