@@ -273,7 +273,8 @@ def test_a_steady_state_pins_and_allocates_nothing(late):
     def counts():
         map_chunks(torch.neg, tagged(200), chunk_frames=8, device=late)
         driver_calls = torch.cuda.memory_stats()["num_device_alloc"] if late == "cuda" else 0
-        return {buffer.memory.data_ptr() for buffer in pool.pool._returned}, driver_calls
+        buffers = itertools.chain(*pool.pool._returned.values())
+        return {buffer.memory.data_ptr() for buffer in buffers}, driver_calls
 
     for _ in range(3):
         counts()

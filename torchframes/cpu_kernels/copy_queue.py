@@ -17,14 +17,12 @@ FIRST, LAST = range(2)  # the words of the queue
 TARGET, SOURCE, NBYTES, BLOCK, CLAIMED, UNFINISHED, NEXT = range(7)  # of a job
 CONDITION, MUTEX = 64, 128  # offsets in bytes
 POST, WAIT, SERVE = range(3)
-YIELDS = 2000  # about a millisecond
 
 word = types.int64
 _lock: Any = types.ExternalFunction("pthread_mutex_lock", types.intc(word))
 _unlock: Any = types.ExternalFunction("pthread_mutex_unlock", types.intc(word))
 _sleep: Any = types.ExternalFunction("pthread_cond_wait", types.intc(word, word))
 _wake: Any = types.ExternalFunction("pthread_cond_broadcast", types.intc(word))
-_yield: Any = types.ExternalFunction("sched_yield", types.intc())
 _move: Any = types.ExternalFunction("memmove", word(word, word, word))
 
 
@@ -43,11 +41,6 @@ def _post(queue: int, job: int) -> None:
 
 @inline
 def _wait(queue: int, job: int) -> None:
-    # A caller that sleeps wakes late, and on a core whose cache the copy has emptied.
-    for _ in range(YIELDS):
-        if not read(job, UNFINISHED, word):
-            break
-        _yield()
     _lock(queue + MUTEX)
     while read(job, UNFINISHED, word):
         _sleep(job + CONDITION, queue + MUTEX)

@@ -45,7 +45,8 @@ class Ledger:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self.used = 0
-        self._locked: set[Region] = set()
+        self._locked: set[Region] = set()  # which must not be freed, even if they are lost
+        self._lent: set[Region] = set()  # those that users' tensors are on
         # Finalizers may run in any thread at any time, so they take no lock.
         self._retired: collections.deque[Region] = collections.deque()
 
@@ -86,6 +87,7 @@ class Ledger:
         if region.gpu is not None:
             gpu, region.gpu = region.gpu, None
             driver.unregister(region.span.start, gpu)
+        self._lent.discard(region)
         self._locked.discard(region)
         counted, region.counted = region.counted, 0
         self._count(-counted)
@@ -93,6 +95,8 @@ class Ledger:
     def retire_with(self, holder: object, region: Region) -> None:
         """Unlock the region when `holder` has gone and the GPU has caught up."""
         region.holder = weakref.ref(holder)
+        if region.counted:
+            self._lent.add(region)
         weakref.finalize(holder, self._retire, region).atexit = False
 
     def _retire(self, region: Region) -> None:
@@ -131,9 +135,9 @@ class Ledger:
                 regions.remove(region)
 
     def overlapping(self, span: range) -> list[Region]:
-        """The regions that are locked, whether or not they are still held."""
-        locked = self._locked.copy()
-        return [r for r in locked if r.span.start < span.stop and span.start < r.span.stop]
+        """The regions that are locked for users, whether or not they are still held."""
+        lent = self._lent.copy()
+        return [r for r in lent if r.span.start < span.stop and span.start < r.span.stop]
 
 
 ledger = Ledger()

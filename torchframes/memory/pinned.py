@@ -133,11 +133,11 @@ def _host_tensor(array: Any, name: str) -> Tensor:
 def is_pinned(tensor: Tensor) -> bool:
     """Whether a host tensor is pinned by us, by torch or by another library, and will stay so."""
     span = _span(tensor)
-    if _find_holder(span) is not None:
-        return True
     # Torch asks only about the start of the storage, which we may have pinned by itself.
-    from_start = range(tensor.untyped_storage().data_ptr(), span.stop)
-    return driver.may_use_cuda() and not ledger.overlapping(from_start) and tensor.is_pinned()
+    storage_start = span.start - int(tensor.storage_offset()) * tensor.itemsize
+    if ledger.overlapping(range(storage_start, span.stop)):
+        return _find_holder(span) is not None
+    return driver.may_use_cuda() and tensor.is_pinned()
 
 
 def device_view(pinned: Any) -> Tensor:

@@ -7,6 +7,7 @@ leaves no room it gets a smaller buffer, and at worst one that is not pinned.
 import contextlib
 import mmap
 import threading
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from .driver import reset_after_fork
 from .ledger import Region, ledger
 
-LARGEST_BUFFER = 2**24  # larger ones fall out of the cache, and smaller ones cost more calls
+LARGEST_BUFFER = 2**23  # larger ones fall out of the cache, and smaller ones cost more calls
 SPARE_BUFFERS = 4  # of a size, queued for the GPU before a caller waits for one
 LIMIT_SHARE = 4  # a buffer takes at most this part of the limit
 SMALLEST_SHARE = 64  # below this part of what was asked, unpinned memory is faster
@@ -41,13 +42,6 @@ class Buffer:
     def is_pinned(self) -> bool:
         return self.region is not None
 
-    def is_free(self) -> bool:
-        return self.free_after is None or self.free_after.query()
-
-    def wait(self) -> None:
-        if self.free_after is not None:
-            self.free_after.synchronize()
-
 
 def new_pages(nbytes: int) -> tuple[Tensor, range]:
     """Bytes in pages of their own, and their addresses."""
@@ -66,24 +60,32 @@ class Pool:
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self._returned: list[Buffer] = []  # oldest first
+        self._returned: dict[int, list[Buffer]] = defaultdict(list)  # by size, oldest first
         self.leased = 0
 
-    def _take(self, size: int | None, spare: int = 1) -> Buffer | None:
-        """A free buffer of a size, or of any, or else the oldest, if `spare` have come back."""
+    def _take(self, size: int, spare: int = 1) -> Buffer | None:
+        """A free buffer of a size, or else the oldest, if `spare` have come back."""
         with self._lock:
-            found = [buffer for buffer in self._returned if size is None or buffer.size == size]
+            found = self._returned[size]
             if len(found) < spare:
                 return None
-            buffer = next(filter(Buffer.is_free, found), found[0])
-            self._returned.remove(buffer)
+            for buffer in found:
+                if buffer.free_after is None or buffer.free_after.query():
+                    found.remove(buffer)
+                    return buffer
+            buffer = found.pop(0)
         try:
-            buffer.wait()
+            if buffer.free_after is not None:
+                buffer.free_after.synchronize()
         except BaseException:
             with self._lock:
-                self._returned.insert(0, buffer)
+                found.insert(0, buffer)
             raise
         return buffer
+
+    def _idle_sizes(self) -> list[int]:
+        with self._lock:
+            return [size for size, buffers in self._returned.items() if buffers]
 
     def _new(self, size: int) -> Buffer | None:
         if ledger.used + size > ledger.limit:
@@ -95,7 +97,7 @@ class Pool:
         return None if region is None else Buffer(memory, size, region)
 
     def free_one(self) -> bool:
-        buffer = self._take(None)
+        buffer = next(filter(None, map(self._take, self._idle_sizes())), None)
         if buffer is not None and buffer.region is not None:
             ledger.unlock(buffer.region)
         return buffer is not None
@@ -107,10 +109,8 @@ class Pool:
             buffer = self._take(size, SPARE_BUFFERS) or self._new(size) or self._take(size)
             if buffer is not None:
                 return buffer
-            with self._lock:
-                others = [buffer.size for buffer in self._returned]
             # Use what is there before pinning anew, or callers would evict each other for ever.
-            near = [other for other in others if other >= first // SMALLEST_SHARE]
+            near = [other for other in self._idle_sizes() if other >= first // SMALLEST_SHARE]
             buffer = self._take(max(near)) if near else None
             if buffer is not None:
                 return buffer
@@ -132,7 +132,7 @@ class Pool:
         with self._lock:
             self.leased -= 1
             if buffer.is_pinned:
-                self._returned.append(buffer)
+                self._returned[buffer.size].append(buffer)
         while ledger.used > ledger.limit and self.free_one():  # the limit has been lowered
             pass
 

@@ -1,5 +1,6 @@
-"""How much memory this process may use, and how it gives back the pages of a mapped file."""
+"""How much memory this process may use, and advice to the system about its pages."""
 
+import ctypes
 import mmap
 import os
 from collections.abc import Iterator
@@ -7,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 ROOT = Path("/")
+HUGE_PAGE = 2**21
 ASSUMED_BYTES = 2**33  # where the system does not tell
 
 
@@ -40,6 +43,15 @@ def byte_range(address: int, shape: tuple[int, ...], strides: tuple[int, ...], s
     reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     lowest = address + sum(reach for reach in reaches if reach < 0)
     return range(lowest, lowest if 0 in shape else lowest + sum(map(abs, reaches)) + size)
+
+
+def prefer_huge_pages(fresh: Tensor) -> Tensor:
+    """Touching new memory a small page at a time takes longer than the copy into it."""
+    if fresh.nbytes >= 2 * HUGE_PAGE and fresh.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -fresh.data_ptr() % mmap.PAGESIZE
+        span = ctypes.c_void_p(fresh.data_ptr() + skipped), ctypes.c_size_t(fresh.nbytes - skipped)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+    return fresh
 
 
 def release_pages(array: object) -> None:

@@ -1,7 +1,4 @@
-"""`chunked_tile_means` and `chunked_accumulate_`, which stream a host stack through a device.
-
-Their kernels are quick and never block, so frames in memory need no thread to read ahead.
-"""
+"""`chunked_tile_means` and `chunked_accumulate_`, which stream a host stack through a device."""
 
 import contextlib
 import functools
@@ -16,10 +13,10 @@ from torch.fx import Proxy
 from .._arguments import at_least
 from .._interop import is_viewable
 from ..frames import as_frames
-from ..streaming.chunks import stream
+from ..memory.system import prefer_huge_pages
+from ..streaming.chunks import plan_for_kernels, stream
 from ..streaming.link import open_link
 from ..streaming.mapping import map_source
-from ..streaming.sizing import Sizing
 from ..streaming.sources import is_array, open_source
 from . import accumulation, checks, registry, stacks, tiles
 from .tiles import Sizes
@@ -64,9 +61,10 @@ def _chunk_means(grid: Sizes, tile: Sizes, chunk: Tensor) -> Tensor:
 def _source_means(
     source: Any, grid: Sizes, tile: Sizes, chunk_frames: int | None, device: Any, out: Any = None
 ) -> Tensor:
-    sizing, link = Sizing(chunk_frames, 0, None), open_link(device)
-    fn, opened = functools.partial(_chunk_means, grid, tile), open_source(source)
-    means: Tensor = map_source(fn, opened, link, sizing, out, ahead=not opened.in_memory)
+    link, opened = open_link(device), open_source(source)
+    sizing, ahead = plan_for_kernels(opened, link, chunk_frames)
+    fn = functools.partial(_chunk_means, grid, tile)
+    means: Tensor = map_source(fn, opened, link, sizing, out, ahead=ahead)
     return means
 
 
@@ -89,7 +87,7 @@ def _means(
     chunk_frames: int | None = None,
     device: torch.device | None = None,
 ) -> Tensor:
-    out = _fake_means(frames, grid, tile, chunk_frames)
+    out = prefer_huge_pages(_fake_means(frames, grid, tile, chunk_frames))
     stack, rows = (frames[None], out[None]) if frames.dim() == 2 else (frames, out)
     if len(stack):
         _source_means(stack.detach(), grid, tile, chunk_frames, device, rows)
@@ -138,9 +136,9 @@ registry.define(
 
 
 def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None) -> None:
-    sizing, link = Sizing(chunk_frames, 0, None), open_link(total.device)
-    opened = open_source(source)
-    with contextlib.closing(stream(opened, link, sizing, ahead=not opened.in_memory)) as arrivals:
+    link, opened = open_link(total.device), open_source(source)
+    sizing, ahead = plan_for_kernels(opened, link, chunk_frames)
+    with contextlib.closing(stream(opened, link, sizing, ahead=ahead)) as arrivals:
         for _, chunk in arrivals:
             if chunk.dim() == total.dim():  # which `accumulate_` would take for one frame
                 raise ValueError(

@@ -12,8 +12,9 @@ from ..memory.pool import Mark
 from .ahead import run_ahead
 from .lanes import Lane
 from .link import DeviceLike, Link, open_link, refuse_capture
-from .sizing import Sizing
+from .sizing import LARGE_CHUNK_BYTES, Sizing
 from .sources import Kind, Source, open_source
+from .transfer import is_direct
 
 
 class Chunk(NamedTuple):
@@ -126,11 +127,23 @@ def stream(
     """Chunks ready for the current stream. Close it to end the thread that reads `ahead`."""
     if source.kind is None:
         return _slices(source, sizing)
-    sizing.fit(link, source.kind.nbytes, copies, ahead)
+    sizing.fit(link, source.kind.nbytes, copies)
     if source.is_on(link):
         return _slices(source, sizing)
     refuse_capture(link, "streaming")
     return _arrivals(source, source.kind, link, sizing, ahead)
+
+
+def plan_for_kernels(source: Source, link: Link, chunk_frames: int | None) -> tuple[Sizing, bool]:
+    """The sizing, and whether to read `ahead`, for a consumer that is quick and never blocks.
+
+    Staging already overlaps the upload. Pinned frames need the thread's lane to overlap the kernel.
+    """
+    sizing = Sizing(chunk_frames, 0, None, large=source.in_memory and link.stages)
+    if not source.in_memory or source.kind is None:
+        return sizing, True
+    is_long = (source.length or 0) * source.kind.nbytes > LARGE_CHUNK_BYTES
+    return sizing, is_long and link.stages and is_direct(link, source.view(0, 2))
 
 
 def _frames_of(arrivals: Generator[Chunk, None, None]) -> Generator[Tensor, None, None]:

@@ -1,6 +1,6 @@
 """Copies of host bytes, on threads that all callers share.
 
-Torch's own copy starts a team of spinning threads for each calling thread, and keeps the caller
+Torch's own copy starts a team of threads for each calling thread, and keeps the caller
 from preparing the next copy meanwhile.
 """
 

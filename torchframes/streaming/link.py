@@ -76,8 +76,9 @@ class CudaLink(Link):
     def free_bytes(self) -> float:
         free, total = torch.cuda.mem_get_info(self.device)
         allowed = torch.cuda.get_per_process_memory_fraction(self.device) * total
-        reachable = min(allowed, free + torch.cuda.memory_reserved(self.device))
-        return reachable - torch.cuda.memory_allocated(self.device)
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)  # flattening them is slow
+        reserved, used = (stats[f"{n}_bytes"]["all"]["current"] for n in ("reserved", "allocated"))
+        return float(min(allowed, free + reserved) - used)
 
 
 @functools.cache

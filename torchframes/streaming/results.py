@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from .._interop import is_viewable, to_tensor
+from ..memory.system import prefer_huge_pages
 from .sources import is_array
 
 
@@ -50,7 +51,8 @@ class Joined:
                 )
             self._blocks[-1:] = [block[: self._filled] for block in self._blocks[-1:]]
             shape = max(rows, expected), *result.shape[1:]
-            self._blocks.append(torch.empty(shape, dtype=result.dtype, device="cpu"))
+            block = torch.empty(shape, dtype=result.dtype, device="cpu")
+            self._blocks.append(prefer_huge_pages(block))
             self._filled = 0
         part = slice(self._filled, self._filled + rows)
         self._filled += rows

@@ -6,7 +6,7 @@ from .._arguments import at_least
 from .link import Link
 
 CHUNK_BYTES = 2**26  # a millisecond of the link, beside which the calls for a chunk cost little
-LONE_CHUNK_BYTES = 2**28  # where nothing is read ahead, and the link idles between chunks
+LARGE_CHUNK_BYTES = 2**28  # for our own kernels, which need no memory beside the chunk
 FREE_SHARE = 16  # an automatic chunk takes at most this part of the free memory
 DEPTH = 2
 
@@ -14,7 +14,10 @@ DEPTH = 2
 class Sizing:
     """`frames` counts the overlap too. It shrinks when an automatic size runs out of memory."""
 
-    def __init__(self, chunk_frames: int | None, overlap: int, memory_limit: int | None) -> None:
+    def __init__(
+        self, chunk_frames: int | None, overlap: int, memory_limit: int | None, large: bool = False
+    ) -> None:
+        self._most_bytes = LARGE_CHUNK_BYTES if large else CHUNK_BYTES
         self.overlap = at_least(0, "overlap", overlap)
         self._automatic = chunk_frames is None
         self.frames = (
@@ -29,15 +32,14 @@ class Sizing:
                 f"got overlap={overlap} and chunk_frames={chunk_frames}"
             )
 
-    def fit(self, link: Link, frame_bytes: int, copies: int, ahead: bool) -> None:
+    def fit(self, link: Link, frame_bytes: int, copies: int) -> None:
         """`copies` is how many tensors of a chunk's size there are for each chunk."""
         self._frame_bytes = size = max(1, frame_bytes)
         room = torch.inf if self._limit is None else self._limit
         # The consumer's chunk, those ahead of it, and the frames kept for the overlap.
         full_depth = copies * (DEPTH + 2)
         if self._automatic:
-            most = CHUNK_BYTES if ahead or not link.stages else LONE_CHUNK_BYTES
-            nbytes = min(most, link.free_bytes() / FREE_SHARE, room / full_depth)
+            nbytes = min(self._most_bytes, link.free_bytes() / FREE_SHARE, room / full_depth)
             self.frames = max(self.frames, int(nbytes // size))
         # With a depth of 1: the chunk in hand and the next, and any result and its copy.
         needed = ((2 * copies) * self.frames + self.overlap) * size

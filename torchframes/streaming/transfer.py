@@ -11,7 +11,7 @@ from .copiers import HostCopy
 from .lanes import Lane
 from .link import Link
 
-AT_ONCE = 2  # pieces of a copy, so that the host works on one while the device has another
+AT_ONCE = 3  # pieces of a copy, so that neither the host's threads nor the device runs dry
 
 
 def memory_order(tensor: Tensor, first: int = 0) -> list[int]:
