@@ -5,6 +5,7 @@ import collections
 import concurrent.futures
 import contextlib
 import contextvars
+import functools
 import gc
 import signal
 import threading
@@ -18,7 +19,7 @@ from links import linger, tagged
 from torch.testing._internal.two_tensor import TwoTensor
 
 from torchframes import Pipeline
-from torchframes.streaming import copiers, link, transfer
+from torchframes.streaming import copiers, link, relay, transfer
 from torchframes.streaming import futures as results
 
 
@@ -115,6 +116,16 @@ def test_a_relayed_fn_sees_its_callers_modes_and_reports_to_it(late):
     assert outcome(3) == (False, False, False)
     pipe.close()
     assert links.our_threads() == []
+
+
+def test_the_relay_ends_however_short_its_polls(late, monkeypatch):
+    monkeypatch.setattr(relay, "BUSY_POLL_SECONDS", 1e-7)
+    monkeypatch.setattr(relay, "IDLE_SECONDS", 1e-7)
+    pipe = Pipeline(torch.neg, device=late)
+    for frame in tagged(50):
+        future = in_a_crowd(pipe, functools.partial(pipe.submit, frame))
+        assert torch.equal(future.result(), -frame)
+    links.assert_all_returned()
 
 
 def test_a_relayed_fn_sees_context_variables(late):

@@ -4,7 +4,6 @@ Python that moves from core to core, handing over the GIL as it goes, is several
 """
 
 import collections
-import queue
 import threading
 from typing import Protocol
 
@@ -29,7 +28,9 @@ class Job(Protocol):
 class Relay:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        # Not a SimpleQueue, whose `get` waits for ever if a short timeout ends at the wrong moment.
+        self._inbox: collections.deque[Job | None] = collections.deque()
+        self._bell = threading.Lock()  # released to ring it
         self._thread: threading.Thread | None = None
         self._idle_seconds = IDLE_SECONDS
 
@@ -38,14 +39,19 @@ class Relay:
         with self._lock:
             self._thread = self._thread or start_thread(self._serve, "pipeline-relay")
             if self._thread is not None:
-                self._inbox.put(job)
+                self._put(job)
             return self._thread is not None
 
+    def _put(self, job: Job | None) -> None:
+        self._inbox.append(job)
+        if self._bell.locked():
+            self._bell.release()
+
     def _next(self, wait: float) -> Job | None:
-        try:
-            return self._inbox.get(wait > 0, wait)
-        except queue.Empty:
-            return None
+        while not self._inbox:
+            if not self._bell.acquire(timeout=wait):
+                return None
+        return self._inbox.popleft()
 
     def _serve(self) -> None:
         begun: collections.deque[Job] = collections.deque()
@@ -60,7 +66,7 @@ class Relay:
                 launched.append(begun.popleft())
             elif not launched:
                 with self._lock:
-                    if self._inbox.empty():
+                    if not self._inbox:
                         self._thread = None
                         return
             while launched and launched[0].settle():
@@ -72,5 +78,5 @@ class Relay:
             thread, self._idle_seconds = self._thread, 0
             if thread is None or thread is threading.current_thread():
                 return
-            self._inbox.put(None)
+            self._put(None)
         thread.join()
