@@ -7,6 +7,8 @@ lists here and in the modules that it names; everything else may change.
 from . import export, transforms
 from .accumulator.frame_accumulator import FrameAccumulator
 from .frames import as_frames
+from .io.frame_file import FrameFile
+from .io.opening import open_frames
 from .memory.pinned import device_view, pin, pinned_bytes, pinned_empty, set_pinned_limit
 from .ops.accumulation import accumulate_, running_mean_
 from .ops.accumulation_stats import frame_stats, window_mean
@@ -23,6 +25,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "FrameAccumulator",
+    "FrameFile",
     "FrameRing",
     "Pipeline",
     "Stats",
@@ -35,6 +38,7 @@ __all__ = [
     "export",
     "frame_stats",
     "map_chunks",
+    "open_frames",
     "pin",
     "pinned_bytes",
     "pinned_empty",

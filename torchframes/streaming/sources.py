@@ -188,13 +188,15 @@ class IteratedSource(Source):
 
 def open_source(source: Any, may_change: bool = False) -> Source:
     """`may_change` is whether chunks go to code that could write to them."""
+    if hasattr(source, "_lend"):  # an opened file
+        source = source._lend()
     if is_array(source):
         return ArraySource(source, may_change)
     if not isinstance(source, (str, bytes, bytearray)) and _is_iterable(source):
         return IteratedSource(source)
     raise TypeError(
         f"source must be a tensor, an array or an iterable of frames, got "
-        f"{type(source).__name__}; cut a buffer into frames with as_frames"
+        f"{type(source).__name__}; open a file with open_frames, or cut a buffer with as_frames"
     )
 
 

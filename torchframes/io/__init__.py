@@ -1,0 +1,1 @@
+"""Reads frames from files, and writes results to them. Private."""

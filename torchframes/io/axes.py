@@ -1,0 +1,114 @@
+"""Which axes of a stored array are time, channels, rows and columns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .errors import FileError
+from .reader import Array
+
+Axis = int | str
+Selection = Mapping[Any, int] | None
+COLOR_COUNTS = (3, 4)
+
+
+class Axes:
+    """Cuts a stored array into `count` frames of `shape`.
+
+    Args:
+        labels: A letter for each axis, where the format has them. "S" is a pixel's samples.
+        axis: The one that is time, by number or letter. Any others stay in each frame.
+        select: An index for each axis to drop.
+        layout: "HWC" if the last axis is channels, "CHW" if the third from last is, or "HW".
+    """
+
+    def __init__(
+        self,
+        name: str,
+        stored: Sequence[int],
+        labels: str = "",
+        axis: Axis | None = None,
+        select: Selection = None,
+        layout: str | None = None,
+    ) -> None:
+        self._name, self._stored, self._labels = name, tuple(map(int, stored)), labels
+        self._fixed = self._selected(select)
+        left = [d for d in range(len(self._stored)) if d not in self._fixed]
+        layout = self._layout(layout, left)
+        if len(left) < len(layout):
+            raise self._error(f"a frame needs {len(layout)} of them")
+        outer, inner = left[: -len(layout)], left[-len(layout) :]
+        self._time = self._find_time(axis, outer)
+        self._fixed |= {d: 0 for d in outer if self._stored[d] == 1 and d != self._time}
+        kept = [d for d in outer if d != self._time and d not in self._fixed]
+        self._is_interleaved = layout == "HWC"
+        kept += [inner[2], *inner[:2]] if self._is_interleaved else inner
+        self.shape = tuple(self._stored[d] for d in kept)
+        self.count = 1 if self._time is None else self._stored[self._time]
+
+    def _error(self, advice: str) -> FileError:
+        names = self._labels or range(len(self._stored))
+        axes = ", ".join(f"{n}: {size}" for n, size in zip(names, self._stored, strict=True))
+        return FileError(self._name, f"its axes and their sizes are ({axes}); {advice}")
+
+    def _number(self, axis: Axis, option: str) -> int:
+        count = len(self._stored)
+        if isinstance(axis, str) and len(axis) == 1 and self._labels.count(axis.upper()) == 1:
+            return self._labels.index(axis.upper())
+        if isinstance(axis, (int, np.integer)) and -count <= axis < count:
+            return int(axis) % count
+        raise self._error(f"{option} must name one of them, got {axis!r}")
+
+    def _selected(self, select: Selection) -> dict[int, int]:
+        if not isinstance(select, (Mapping, type(None))):
+            raise self._error(f"select must map axes to indices, as {{0: 2}} does, got {select!r}")
+        fixed = {self._number(axis, "select"): index for axis, index in (select or {}).items()}
+        for d, index in fixed.items():
+            size = self._stored[d]
+            if not isinstance(index, (int, np.integer)) or not -size <= index < size:
+                raise self._error(f"select needs an index below {size}, got {index!r}")
+        return {d: int(index) % self._stored[d] for d, index in fixed.items()}
+
+    def _layout(self, layout: str | None, left: list[int]) -> str:
+        if layout is not None:
+            if str(layout).strip().upper() not in ("HW", "HWC", "CHW"):
+                raise self._error(f"layout must be HW, HWC or CHW, got {layout!r}")
+            return layout.strip().upper()
+        labels = "".join(self._labels[d] for d in left) if self._labels else ""
+        if "S" in labels:
+            return "HWC" if labels.endswith("S") else "CHW"
+        if not labels and len(left) > 2 and self._stored[left[-1]] in COLOR_COUNTS:
+            raise self._error("pass layout=HWC if the last is colour, or else layout=HW")
+        return "HW"
+
+    def _find_time(self, axis: Axis | None, outer: list[int]) -> int | None:
+        if axis is not None:
+            if self._number(axis, "axis") not in outer:
+                raise self._error(f"axis must come before those of a frame, got {axis!r}")
+            return self._number(axis, "axis")
+        long = [d for d in outer if self._stored[d] > 1]
+        if len(long) > 1:
+            first, second = (self._labels[d] if self._labels else d for d in long[:2])
+            raise self._error(
+                f"several could be time, so pass axis={first} to keep the others in each frame, "
+                f"or select an index of axis {second} to drop it"
+            )
+        return long[0] if long else None
+
+    def index(self, frame: int) -> tuple[int | slice, ...]:
+        """Where a frame is in the stored array. `arrange` what it picks."""
+        fixed = self._fixed | ({} if self._time is None else {self._time: frame})
+        return tuple(fixed.get(d, slice(None)) for d in range(len(self._stored)))
+
+    def arrange(self, picked: Array) -> Array:
+        return np.moveaxis(picked, -1, -3) if self._is_interleaved else picked
+
+    def view(self, stored: Array) -> Array:
+        """All the frames of an array, time first."""
+        left = [d for d in range(len(self._stored)) if d not in self._fixed]
+        picked = stored[tuple(self._fixed.get(d, slice(None)) for d in range(len(self._stored)))]
+        frames = (
+            picked[None] if self._time is None else np.moveaxis(picked, left.index(self._time), 0)
+        )
+        return self.arrange(frames)

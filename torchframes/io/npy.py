@@ -1,0 +1,43 @@
+"""NumPy's .npy files, memory-mapped."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from .axes import Axes, Axis, Selection
+from .reader import Array, Reader
+
+
+class NpyReader(Reader):
+    format, kind = "npy", "a .npy file"
+
+    def __init__(
+        self,
+        path: Path,
+        max_frame_bytes: int,
+        *,
+        axis: Axis | None = None,
+        select: Selection = None,
+        layout: str | None = None,
+    ) -> None:
+        super().__init__(path, max_frame_bytes)
+        with self.path.open("rb") as file:
+            is_first_version = np.lib.format.read_magic(file) == (1, 0)
+            shape, self._is_fortran, self._stored_dtype = (
+                np.lib.format.read_array_header_1_0(file)
+                if is_first_version
+                else np.lib.format.read_array_header_2_0(file)
+            )
+            self._offset, self._stored_shape = file.tell(), shape
+        self._axes = Axes(self.name, shape, "", axis, select, layout)
+        self.count = self._axes.count
+        self.check_holds(self._offset + math.prod(shape) * self._stored_dtype.itemsize)
+        self.describe(self._axes.shape, self._stored_dtype)
+
+    def mapped(self) -> Array:
+        arguments = self._stored_dtype, "r", self._offset, self._stored_shape
+        return self._axes.view(np.memmap(self.path, *arguments, "F" if self._is_fortran else "C"))
+
+
+READER = NpyReader

@@ -1,0 +1,131 @@
+"""`open_frames`: picks the reader for a path."""
+
+import errno
+import glob
+import importlib
+import inspect
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+from .._arguments import at_least
+from .errors import FileError, blaming
+from .frame_file import FrameFile
+from .reader import MAX_FRAME_BYTES, Reader
+
+# Each format has a module of its name, with a class `READER`. Other extensions are tried as video.
+EXTENSIONS = {
+    "raw": (".raw", ".yuv", ".bin", ".gray", ".nv12", ".yuyv"),
+    "npy": (".npy",),
+    "tiff": (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk"),
+    "fits": (".fits", ".fit", ".fts", ".fz", ".fits.gz", ".fit.gz", ".fts.gz"),
+    "mrc": (".mrc", ".mrcs", ".map", ".st", ".ali", ".rec", ".mrc.gz", ".map.gz"),
+    "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".nxs"),
+    "image": (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".pgm", ".ppm", ".pbm", ".pnm", ".gif"),
+    "video": (),
+    "folder": (),
+}
+SIGNATURES = {
+    "npy": (b"\x93NUMPY",),
+    "tiff": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
+    "fits": (b"SIMPLE  =",),
+    "hdf5": (b"\x89HDF\r\n\x1a\n",),
+    "image": (b"\x89PNG", b"\xff\xd8\xff"),
+}
+
+
+def format_by_name(path: Path) -> str | None:
+    name = path.name.lower()
+    return next((found for found, ends in EXTENSIONS.items() if name.endswith(ends)), None)
+
+
+def _format_by_content(path: Path) -> str:
+    with path.open("rb") as file:
+        head = file.read(16)
+    is_movie = path.suffix.lower() in (".mjpg", ".mjpeg")  # which start as an image does
+    found = (name for name, starts in SIGNATURES.items() if head.startswith(starts))
+    return "video" if is_movie else next(found, "video")
+
+
+def _find_format(path: Path, asked: str | None, has_shape: bool) -> str:
+    if not path.exists() and glob.escape(str(path)) != str(path):
+        return "folder"
+    if "://" in str(path).replace(":/", "://") and not path.exists():
+        raise FileNotFoundError(errno.ENOENT, "No such file, and URLs are not opened", str(path))
+    status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        return "folder"
+    if not stat.S_ISREG(status.st_mode):
+        return "pipe"
+    if status.st_size == 0:
+        raise FileError(str(path), "the file is empty")
+    return asked or ("raw" if has_shape else format_by_name(path) or _format_by_content(path))
+
+
+def reader_class(format: str) -> Any:
+    return importlib.import_module(f".{format}", __package__).READER
+
+
+def open_reader(path: Any, format: str | None, max_frame_bytes: int, **options: Any) -> Reader:
+    if path == "-" or hasattr(path, "readinto"):
+        name, found = (
+            "standard input" if path == "-" else str(getattr(path, "name", "pipe")),
+            "pipe",
+        )
+    elif isinstance(path, (str, bytes, os.PathLike)):
+        if not os.fspath(path):
+            raise FileNotFoundError(errno.ENOENT, "The path is empty", "")
+        path = Path(os.fsdecode(path))
+        name, found = str(path), _find_format(path, format, "shape" in options)
+    else:
+        raise TypeError(f"path must be a path or a binary file, got {type(path).__name__}")
+    if found == "pipe" and format not in (None, "raw"):
+        raise FileError(name, f"only raw frames are read from a pipe, but format is {format}")
+
+    reader = reader_class(found)
+    parameters = inspect.signature(reader).parameters.values()
+    known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    unknown = [option for option in options if option not in known]
+    if unknown and not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        raise FileError(
+            name,
+            f"{unknown[0]} does not apply to the format {reader.format}, whose options are "
+            + ", ".join(known),
+        )
+    with blaming(name, reader.kind):
+        opened: Reader = reader(path, max_frame_bytes, **options)
+    return opened
+
+
+def open_frames(
+    path: Any,
+    *,
+    start: int | None = None,
+    stop: int | None = None,
+    step: int | None = None,
+    format: str | None = None,
+    max_frame_bytes: int = MAX_FRAME_BYTES,
+    **options: Any,
+) -> FrameFile:
+    """A source that yields one tensor a frame, read lazily and at its full bit depth.
+
+    Args:
+        path: A file, a folder or a glob of images, or for raw frames a pipe, an open binary file
+            or "-". It is never taken as a URL.
+        start, stop, step: The frames to read, as in a slice.
+        format: The default follows the extension, then the content, and is "raw" with `shape`.
+        max_frame_bytes: A larger frame is refused before anything is allocated for it.
+        options: Those of the format, which docs/files.md lists. None leaves one at its default.
+
+    Raises:
+        OSError: The file cannot be opened.
+        ValueError: It is damaged, or the options do not fit it. Reading raises this too.
+        ImportError: Its format needs `pip install 'torchframes[io]'`.
+    """
+    if format is not None and format not in EXTENSIONS:
+        raise ValueError(f"format must be one of {', '.join(EXTENSIONS)}, got {format!r}")
+    limit = at_least(1, "max_frame_bytes", max_frame_bytes)
+    given = {name: value for name, value in options.items() if value is not None}
+    frames: FrameFile = FrameFile(open_reader(path, format, limit, **given))[start:stop:step]
+    return frames

@@ -1,0 +1,90 @@
+"""What each format's reader provides."""
+
+import math
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from .._interop import DTYPES
+from ..memory.system import release_pages
+from .errors import FileError
+
+Array = npt.NDArray[Any]
+MAX_FRAME_BYTES = 2**30
+
+
+class Frame(NamedTuple):
+    pixels: Array  # in any strides and byte order, valid until the next frame, and never written
+    time: float | None = None  # in seconds
+
+
+class Reader:
+    """Reads only a header when it is made, and holds no file open between reads.
+
+    A subclass takes its format's options as keyword-only arguments, and calls `describe`.
+    """
+
+    format: str  # as `open_frames` names it
+    kind: str  # for "damaged, or not ..."
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    count: int | None = None  # where it is certain without reading
+    count_hint: int | None = None
+    rate: float | None = None
+    color_range: str | None = None  # "limited" or "full"
+    pixel_format: str | None = None
+    is_repeatable = True
+
+    def __init__(self, path: Path, max_frame_bytes: int) -> None:
+        self.path, self.name = path.absolute(), str(path)
+        self.paths = [self.path]  # all that it reads
+        self.max_frame_bytes = max_frame_bytes
+        self.details: dict[str, str] = {}  # for people
+
+    def error(self, cause: str) -> FileError:
+        return FileError(self.name, cause)
+
+    def check_size(self, shape: tuple[int, ...], itemsize: int) -> None:
+        """Call it before anything of that size is allocated."""
+        if (nbytes := math.prod(shape) * itemsize) > self.max_frame_bytes:
+            raise self.error(
+                f"a frame of the shape {shape} takes {nbytes:,} bytes, but the limit is "
+                f"{self.max_frame_bytes:,}; raise max_frame_bytes if the file is right"
+            )
+
+    def check_holds(self, nbytes: int) -> None:
+        """`nbytes` is how far into the file its header says that it reaches."""
+        if nbytes > (size := self.path.stat().st_size):
+            raise self.error(f"truncated: its header needs {nbytes:,} bytes, but it has {size:,}")
+
+    def describe(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> None:
+        self.shape, self.dtype = tuple(map(int, shape)), np.dtype(dtype).newbyteorder("=")
+        if self.dtype.name not in DTYPES:
+            raise self.error(f"it holds {self.dtype}, but frames are plain numbers")
+        if min(self.shape) < 1 or self.count == 0:
+            raise self.error("it holds no pixels")
+        self.check_size(self.shape, self.dtype.itemsize)
+
+    def find_count(self) -> int | None:
+        """The number of frames, if a pass that does not decode them can tell."""
+        return self.count
+
+    def find_times(self) -> list[float] | None:
+        """Each frame's time, where the file has them."""
+        return None
+
+    def mapped(self) -> Array | None:
+        """All the frames as a view of a read-only `np.memmap`, where they are stored plainly."""
+        return None
+
+    def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
+        """The frames that a slice picks. `stop` is at most `count`, and None only if that is."""
+        frames = self.mapped()
+        if frames is None:
+            raise NotImplementedError
+        for pixels in frames[start:stop:step]:
+            yield Frame(pixels)
+            release_pages(pixels)
