@@ -35,21 +35,24 @@ class Axes:
         self._name, self._stored, self._labels = name, tuple(map(int, stored)), labels
         self._fixed = self._selected(select)
         left = [d for d in range(len(self._stored)) if d not in self._fixed]
-        layout = self._layout(layout, left)
+        layout = self._layout(layout, left, axis)
         if len(left) < len(layout):
             raise self._error(f"a frame needs {len(layout)} of them")
         outer, inner = left[: -len(layout)], left[-len(layout) :]
-        self._time = self._find_time(axis, outer)
-        self._fixed |= {d: 0 for d in outer if self._stored[d] == 1 and d != self._time}
-        kept = [d for d in outer if d != self._time and d not in self._fixed]
+        self.time = self._find_time(axis, outer)
+        self._fixed |= {d: 0 for d in outer if self._stored[d] == 1 and d != self.time}
+        kept = [d for d in outer if d != self.time and d not in self._fixed]
         self._is_interleaved = layout == "HWC"
         kept += [inner[2], *inner[:2]] if self._is_interleaved else inner
         self.shape = tuple(self._stored[d] for d in kept)
-        self.count = 1 if self._time is None else self._stored[self._time]
+        self.count = 1 if self.time is None else self._stored[self.time]
+
+    def _label(self, d: int) -> str:
+        is_unique = self._labels and self._labels.count(self._labels[d]) == 1
+        return self._labels[d] if is_unique else str(d)
 
     def _error(self, advice: str) -> FileError:
-        names = self._labels or range(len(self._stored))
-        axes = ", ".join(f"{n}: {size}" for n, size in zip(names, self._stored, strict=True))
+        axes = ", ".join(f"{self._label(d)}: {size}" for d, size in enumerate(self._stored))
         return FileError(self._name, f"its axes and their sizes are ({axes}); {advice}")
 
     def _number(self, axis: Axis, option: str) -> int:
@@ -70,14 +73,16 @@ class Axes:
                 raise self._error(f"select needs an index below {size}, got {index!r}")
         return {d: int(index) % self._stored[d] for d, index in fixed.items()}
 
-    def _layout(self, layout: str | None, left: list[int]) -> str:
+    def _layout(self, layout: str | None, left: list[int], axis: Axis | None) -> str:
         if layout is not None:
             if str(layout).strip().upper() not in ("HW", "HWC", "CHW"):
                 raise self._error(f"layout must be HW, HWC or CHW, got {layout!r}")
             return layout.strip().upper()
         labels = "".join(self._labels[d] for d in left) if self._labels else ""
-        if "S" in labels:
-            return "HWC" if labels.endswith("S") else "CHW"
+        if labels.endswith("S") or labels[-3:-1] == "YX":
+            return "HWC"
+        if "S" in labels[:-2]:  # tifffile writes three or four frames as planar colour
+            return "HW" if axis is not None and self._number(axis, "axis") == left[-3] else "CHW"
         if not labels and len(left) > 2 and self._stored[left[-1]] in COLOR_COUNTS:
             raise self._error("pass layout=HWC if the last is colour, or else layout=HW")
         return "HW"
@@ -89,7 +94,7 @@ class Axes:
             return self._number(axis, "axis")
         long = [d for d in outer if self._stored[d] > 1]
         if len(long) > 1:
-            first, second = (self._labels[d] if self._labels else d for d in long[:2])
+            first, second = map(self._label, long[:2])
             raise self._error(
                 f"several could be time, so pass axis={first} to keep the others in each frame, "
                 f"or select an index of axis {second} to drop it"
@@ -98,7 +103,7 @@ class Axes:
 
     def index(self, frame: int) -> tuple[int | slice, ...]:
         """Where a frame is in the stored array. `arrange` what it picks."""
-        fixed = self._fixed | ({} if self._time is None else {self._time: frame})
+        fixed = self._fixed | ({} if self.time is None else {self.time: frame})
         return tuple(fixed.get(d, slice(None)) for d in range(len(self._stored)))
 
     def arrange(self, picked: Array) -> Array:
@@ -109,6 +114,6 @@ class Axes:
         left = [d for d in range(len(self._stored)) if d not in self._fixed]
         picked = stored[tuple(self._fixed.get(d, slice(None)) for d in range(len(self._stored)))]
         frames = (
-            picked[None] if self._time is None else np.moveaxis(picked, left.index(self._time), 0)
+            picked[None] if self.time is None else np.moveaxis(picked, left.index(self.time), 0)
         )
         return self.arrange(frames)
