@@ -1,0 +1,65 @@
+"""An array that lies in C order in a file, which may be gzipped as a whole."""
+
+import gzip
+import math
+import os
+from collections.abc import Generator
+from pathlib import Path
+from typing import IO, Any, NamedTuple, cast
+
+import numpy as np
+
+from ..memory.system import release_pages
+from .axes import Axes
+from .pieces import frames_from_planes
+from .reader import Array, Frame, Reader
+
+
+def is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(3) == b"\x1f\x8b\x08"
+
+
+def open_unzipped(path: Path) -> IO[bytes]:
+    return cast(IO[bytes], gzip.open(path)) if is_gzipped(path) else path.open("rb")
+
+
+def unzipped_size(path: Path) -> int:
+    """This reads a gzipped file through, and so verifies its checksum."""
+    with open_unzipped(path) as file:
+        return file.seek(0, os.SEEK_END)
+
+
+def check_reach(reader: Reader, nbytes: int, size: int, whose: str = "its header") -> None:
+    """`Reader.check_holds` for unzipped bytes, or for another file."""
+    if nbytes > size:
+        raise reader.error(f"truncated: {whose} needs {nbytes:,} bytes, but it has {size:,}")
+
+
+class FlatArray(NamedTuple):
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    is_gzipped: bool = False
+
+    def mapped(self, axes: Axes) -> Array | None:
+        if self.is_gzipped:
+            return None
+        return axes.view(np.memmap(self.path, self.dtype, "r", self.offset, self.shape))
+
+    def read(self, axes: Axes, numbers: range) -> Generator[Frame, None, None]:
+        if (frames := self.mapped(axes)) is not None:
+            for number in numbers:
+                yield Frame(frames[number])
+                release_pages(frames[number])
+            return
+        outer, plane = self.shape[:-2], self.shape[-2:]
+        nbytes = math.prod(plane) * self.dtype.itemsize
+        with gzip.open(self.path) as file:
+
+            def read_plane(number: int) -> Array:
+                file.seek(self.offset + number * nbytes)
+                return np.frombuffer(file.read(nbytes), self.dtype).reshape(plane)
+
+            yield from frames_from_planes(axes, numbers, outer, read_plane)

@@ -1,0 +1,75 @@
+"""Frames out of an array that is stored in pieces: pages, planes, tiles or chunks."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from .axes import Axes
+from .reader import MAX_FRAME_BYTES, Array, Frame, Reader
+
+Index = tuple[int | slice, ...]
+BUFFER_BYTES = 2**27
+BATCH_BYTES = 2**20  # small frames are fetched together, since each call has a fixed cost
+
+
+def check_piece(reader: Reader, shape: tuple[int, ...], itemsize: int) -> None:
+    """A piece is decoded whole. It may well exceed a tight limit on frames."""
+    limit = max(reader.max_frame_bytes, MAX_FRAME_BYTES)
+    if (nbytes := math.prod(shape) * itemsize) > limit:
+        raise reader.error(
+            f"it is stored in pieces of the shape {shape}, which take {nbytes:,} bytes, but the "
+            f"limit is {limit:,}; raise max_frame_bytes if the file is right"
+        )
+
+
+def frames_from_planes(
+    axes: Axes, numbers: range, outer: tuple[int, ...], read_plane: Callable[[int], Array]
+) -> Iterator[Frame]:
+    """`outer` is the stored shape before the axes of a plane. Planes are numbered in C order."""
+    read_plane = functools.lru_cache(1)(read_plane)  # one plane may hold many frames
+    for number in numbers:
+        index = axes.index(number)
+        planes = np.zeros((), np.int64)
+        for size, at in zip(outer, index, strict=False):
+            is_kept = isinstance(at, slice)
+            planes = np.add.outer(planes * size, np.arange(size)[at] if is_kept else np.array(at))
+        parts = (read_plane(int(plane))[index[len(outer) :]] for plane in planes.flat)
+        picked = next(parts)
+        if planes.ndim:
+            first, picked = picked, np.empty((planes.size, *picked.shape), picked.dtype)
+            picked[0] = first
+            for position, part in enumerate(parts, 1):
+                picked[position] = part
+            picked = picked.reshape(planes.shape + first.shape)
+        yield Frame(axes.arrange(picked))
+
+
+def frames_from_chunks(
+    axes: Axes,
+    numbers: range,
+    chunk: tuple[int, ...],
+    itemsize: int,
+    fetch: Callable[[Index], Array],
+) -> Iterator[Frame]:
+    """Fetches the frames that share chunks at once, as far as the buffer holds them."""
+    time, frame_bytes = axes.time, math.prod(axes.shape) * itemsize
+    if time is None:
+        yield from (Frame(axes.arrange(fetch(axes.index(number)))) for number in numbers)
+        return
+    depth = chunk[time]
+    if numbers.step == 1:
+        depth *= max(1, BATCH_BYTES // (depth * frame_bytes))
+    while numbers:
+        sharing = range(numbers.start, (numbers.start // depth + 1) * depth, numbers.step)
+        batch = numbers[: min(len(sharing), max(1, BUFFER_BYTES // frame_bytes))]
+        numbers = numbers[len(batch) :]
+        index = list(axes.index(0))
+        index[time] = slice(batch.start, batch[-1] + 1, batch.step)
+        position = sum(isinstance(at, slice) for at in index[:time])
+        block = np.moveaxis(fetch(tuple(index)), position, 0)
+        yield from (Frame(axes.arrange(picked)) for picked in block[:-1])
+        last = block[-1].copy() if len(block) > 1 else block[0]
+        del block  # so that the frame in the caller's hands does not keep a second buffer alive
+        yield Frame(axes.arrange(last))
