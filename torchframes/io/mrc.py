@@ -1,0 +1,96 @@
+"""MRC and CCP4 files, from electron microscopy."""
+
+import math
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from .axes import Axes, Axis, Selection
+from .errors import require
+from .flat import FlatArray, check_reach, is_gzipped, open_unzipped, unzipped_size
+from .reader import Array, Frame, Reader
+
+HEADER_BYTES = 1024
+IMOD_STAMP, IMOD_OFFSET = 1146047817, 152  # flags follow it, of which the lowest is "signed bytes"
+
+
+def _has_unsigned_bytes(head: bytes, order: str) -> bool:
+    stamp, flags = np.frombuffer(head, order + "i4", 2, IMOD_OFFSET)
+    return bool(stamp == IMOD_STAMP and not flags & 1)
+
+
+def _byte_order(head: bytes) -> Literal["<", ">"]:
+    """The machine stamp is often blank or wrong, but sizes and mode are small in only one order."""
+    little, big = (np.frombuffer(head, order + "u4", 4).max() for order in "<>")
+    return "<" if little <= big else ">"
+
+
+class MrcReader(Reader):
+    format, kind = "mrc", "an MRC file"
+
+    def __init__(
+        self,
+        path: Path,
+        max_frame_bytes: int,
+        *,
+        axis: Axis | None = None,
+        select: Selection = None,
+        layout: str | None = None,
+    ) -> None:
+        super().__init__(path, max_frame_bytes)
+        # `mrcfile.open` would allocate whatever extended header the file claims.
+        fields = require("mrcfile.dtypes", self.name).HEADER_DTYPE
+        size = unzipped_size(self.path)
+        check_reach(self, HEADER_BYTES, size)
+        with open_unzipped(self.path) as file:
+            head = file.read(HEADER_BYTES)
+        order = _byte_order(head)
+        header = np.frombuffer(head, fields.newbyteorder(order))[0]
+        dtype = self._dtype(int(header["mode"])).newbyteorder(order)
+        if dtype == np.int8 and _has_unsigned_bytes(head, order):
+            dtype = np.dtype(np.uint8)
+        shape, offset = self._shape(header), HEADER_BYTES + int(header["nsymbt"])
+        self._check_length(offset, shape, dtype.itemsize, size)
+        self._stored = FlatArray(self.path, offset, shape, dtype, is_gzipped(self.path))
+        self._axes = Axes(self.name, shape, "", axis, select, layout or "HW")
+        self.count, self.pixel_format = self._axes.count, f"mode {header['mode']}"
+        self.describe(self._axes.shape, dtype)
+        if header["mx"] > 0 and header["cella"]["x"] > 0:
+            self.details["pixel size"] = f"{float(header['cella']['x']) / header['mx']:.6g} Å"
+
+    def _dtype(self, mode: int) -> np.dtype[Any]:
+        try:
+            dtype: np.dtype[Any] = require("mrcfile.utils", self.name).dtype_from_mode(mode)
+        except ValueError:
+            raise self.error(
+                f"damaged, or not an MRC file of mode 0, 1, 2, 4, 6 or 12 (its mode is {mode})"
+            ) from None
+        return dtype
+
+    def _shape(self, header: Any) -> tuple[int, ...]:
+        nz, ny, nx, mz, extra = (int(header[name]) for name in ("nz", "ny", "nx", "mz", "nsymbt"))
+        if min(nz, ny, nx) < 1 or extra < 0:
+            raise ValueError(f"its sizes are {nz, ny, nx}, after {extra} bytes of extended header")
+        has_volumes = require("mrcfile.utils", self.name).spacegroup_is_volume_stack(header["ispg"])
+        return (nz // mz, mz, ny, nx) if has_volumes and mz > 0 and nz % mz == 0 else (nz, ny, nx)
+
+    def _check_length(self, offset: int, shape: tuple[int, ...], itemsize: int, size: int) -> None:
+        end = offset + math.prod(shape) * itemsize
+        check_reach(self, end, size)
+        uncounted, padding = divmod(size - end, math.prod(shape[-2:]) * itemsize)
+        if uncounted and not padding:
+            counted = math.prod(shape[:-2])
+            raise self.error(
+                f"damaged: its header counts {counted} sections, but it holds {counted + uncounted}"
+            )
+
+    def mapped(self) -> Array | None:
+        return self._stored.mapped(self._axes)
+
+    def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
+        return self._stored.read(self._axes, range(self._axes.count)[start:stop:step])
+
+
+READER = MrcReader
