@@ -1,0 +1,39 @@
+"""Turns and mirrors frames as the display matrix tells a player to."""
+
+import struct
+from typing import Any, NamedTuple
+
+from .reader import Array
+
+
+class Orientation(NamedTuple):
+    """Rows and columns are swapped first, and then each runs forwards (1) or backwards (-1)."""
+
+    is_swapped: bool = False
+    down: int = 1
+    right: int = 1
+
+    @classmethod
+    def of(cls, frame: Any) -> "Orientation":
+        """To the nearest quarter turn."""
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        if matrix is None:
+            return cls()
+        # The pixel (x, y) is shown at (a x + c y, b x + d y).
+        a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
+        is_swapped = abs(b) + abs(c) > abs(a) + abs(d)
+        down, right = (b, c) if is_swapped else (d, a)
+        return cls(is_swapped, -1 if down < 0 else 1, -1 if right < 0 else 1)
+
+    def apply(self, pixels: Array) -> Array:
+        if self.is_swapped:
+            pixels = pixels.swapaxes(-1, -2)
+        return pixels[..., :: self.down, :: self.right]
+
+    def __str__(self) -> str:
+        is_mirrored = (self.down != self.right) != self.is_swapped
+        degrees = (90 if self.is_swapped else 0) + (0 if self.down > 0 else 180)
+        return f"{degrees} degrees clockwise" + (", then mirrored" if is_mirrored else "")
+
+
+UPRIGHT = Orientation()

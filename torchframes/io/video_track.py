@@ -1,0 +1,93 @@
+"""Opens a video file, and nothing but that file, and says what is known of its chosen stream."""
+
+import contextlib
+import dataclasses
+import errno
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .errors import FileError, require
+
+# Demuxers that read only the file they are given. Playlists and scripts (hls, concat, sdp), name
+# patterns (image2) and text drawn as a picture (tty) are left out.
+DEMUXERS = (
+    "mov,matroska,avi,yuv4mpegpipe,mpegts,mpeg,flv,live_flv,asf,ogg,nut,mxf,gxf,dv,ivf,rm,wtv,swf,"
+    "dhav,cine,ser,nsv,nuv,bink,smk,flic,gif,apng,h261,h263,h264,hevc,vvc,av1,obu,apv,m4v,vc1,"
+    "mpegvideo,dirac,dnxhd,mjpeg,mpjpeg,jpeg_pipe,png_pipe,j2k_pipe,"
+    "mp3,wav,flac,aac,ac3,aiff"  # so that sound is refused for having no video stream
+)
+# Decoders otherwise paint over damage, or leave a frame out, and only log it.
+ERROR_DETECTION = "crccheck+buffer+explode"
+# H.264's marks damaged frames itself, and "explode" would refuse a start at an open group.
+H264_ERROR_DETECTION = "crccheck+buffer"
+COVER_ART = 0x400 | 0x800  # AV_DISPOSITION_ATTACHED_PIC and AV_DISPOSITION_TIMED_THUMBNAILS
+
+
+def video_streams(container: Any) -> list[Any]:
+    return [s for s in container.streams.video if not int(s.disposition) & COVER_ART]
+
+
+def summary(stream: Any) -> str:
+    decoder = stream.codec_context
+    return "no decoder" if decoder is None else f"{decoder.name} {decoder.width}x{decoder.height}"
+
+
+@dataclasses.dataclass
+class Track:
+    """One video stream of a file. It holds nothing open."""
+
+    path: Path  # absolute
+    name: str
+    number: int  # among the video streams
+    max_frame_bytes: int
+    first_pts: int | None = None  # of the first frame that is shown
+    has_frame_per_packet: bool = False
+
+    def error(self, cause: str) -> FileError:
+        return FileError(self.name, cause)
+
+    @property
+    def _max_pixels(self) -> str:
+        # A pixel takes a byte or more, and decoders count their padding against this limit.
+        return str(min(self.max_frame_bytes * 5 // 4 + 2**17, 2**31 - 1))
+
+    def _open_container(self, may_decode: bool) -> Any:
+        av = require("av", self.name)
+        options = {"format_whitelist": DEMUXERS, "protocol_whitelist": "file"}
+        if not may_decode:
+            options["codec_whitelist"] = "none"
+        try:
+            return av.open(
+                f"file:{self.path}",
+                container_options=options,
+                options={"max_pixels": self._max_pixels} if may_decode else {},
+                metadata_errors="replace",
+            )
+        except av.FFmpegError as error:
+            if error.errno in (errno.ENOENT, errno.EACCES):
+                raise OSError(error.errno, error.strerror, self.name) from error
+            raise self.error(f"damaged, or not a video ({error.strerror})") from error
+
+    def _choose(self, container: Any) -> Any:
+        streams = video_streams(container)
+        if not streams:
+            others = ", ".join(sorted({s.type for s in container.streams} - {"video"}))
+            raise self.error("it has no video stream" + (f", only {others}" if others else ""))
+        if self.number >= len(streams):
+            listed = ", ".join(f"{n} ({summary(s)})" for n, s in enumerate(streams))
+            raise self.error(f"stream is {self.number}, but its video streams are {listed}")
+        if streams[self.number].codec_context is None:
+            raise self.error("FFmpeg has no decoder for its video stream")
+        return streams[self.number]
+
+    @contextlib.contextmanager
+    def open(self, threads: str = "AUTO", *, may_decode: bool = True) -> Iterator[Any]:
+        """PyAV's stream, ready to decode. "AUTO" is threads over both frames and slices."""
+        with self._open_container(may_decode) as container:
+            stream = self._choose(container)
+            decoder = stream.codec_context
+            decoder.thread_type = threads
+            detection = H264_ERROR_DETECTION if decoder.name == "h264" else ERROR_DETECTION
+            decoder.options = {"err_detect": detection, "max_pixels": self._max_pixels}
+            yield stream
