@@ -8,13 +8,18 @@ import torch
 ROOT = Path(__file__).parents[1]
 
 
-def run_python(code, *arguments, **environment):
-    """Run code in a new interpreter that finds the checkout and these tests. Gives its output."""
+def environment(**changes):
+    """For a new interpreter that finds the checkout and these tests."""
     inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    return {**inherited, "PYTHONPATH": path, **changes}
+
+
+def run_python(code, *arguments, **changes):
+    """Run code in a new interpreter. Gives its output."""
     done = subprocess.run(
         [sys.executable, "-c", code, *map(str, arguments)],
-        env={**inherited, "PYTHONPATH": path, **environment},
+        env=environment(**changes),
         capture_output=True,
         text=True,
         timeout=900,

@@ -339,7 +339,7 @@ class TestPixelFormats:
     ("data", "options", "error", "message"),
     [
         (None, {}, TypeError, "NoneType.*Check that the frame was read"),
-        ("video.yuv", {}, TypeError, "is a str.*np.memmap"),
+        ("video.yuv", {}, TypeError, "is a str.*open_frames"),
         ([GRAY], {}, TypeError, "is a list.*np.stack"),
         (GRAY.__dlpack__(), {}, TypeError, "torch.from_dlpack"),
         (np.ma.masked_less(GRAY, 9), {}, TypeError, "masked array.*mask="),

@@ -16,12 +16,13 @@ from benchmarks.__main__ import FAMILIES
 
 def test_the_public_surface():
     assert torchframes.__all__ == [
-        "FrameAccumulator", "FrameRing", "Pipeline", "Stats", "accumulate_", "as_frames",
-        "chunked_accumulate_", "chunked_tile_means", "chunks", "device_view", "export",
-        "frame_stats", "map_chunks", "pin", "pinned_bytes", "pinned_empty", "prefetch",
-        "running_mean_", "set_pinned_limit", "tile_means", "tile_stats", "transforms",
-        "window_mean",
+        "FrameAccumulator", "FrameFile", "FrameRing", "Pipeline", "Stats", "accumulate_",
+        "as_frames", "chunked_accumulate_", "chunked_tile_means", "chunks", "device_view",
+        "distributed", "export", "frame_stats", "map_chunks", "open_frames", "pin", "pinned_bytes",
+        "pinned_empty", "prefetch", "running_mean_", "set_pinned_limit", "tile_means",
+        "tile_stats", "transforms", "window_mean",
     ]  # fmt: skip
+    assert torchframes.distributed.__all__ == ["gather", "merge", "shard"]
     pairs = "Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, Tensor? mask=None"
     stats = "int correction=0) -> (Tensor mean, Tensor std, Tensor min, Tensor max, Tensor count)"
     adds = "total, Tensor frames, Tensor? mask=None, Tensor? shifts=None)"

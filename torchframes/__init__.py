@@ -4,7 +4,7 @@ Importing the package registers `torch.ops.torchframes`. The public interface is
 lists here and in the modules that it names; everything else may change.
 """
 
-from . import export, transforms
+from . import distributed, export, transforms
 from .accumulator.frame_accumulator import FrameAccumulator
 from .frames import as_frames
 from .io.frame_file import FrameFile
@@ -35,6 +35,7 @@ __all__ = [
     "chunked_tile_means",
     "chunks",
     "device_view",
+    "distributed",
     "export",
     "frame_stats",
     "map_chunks",

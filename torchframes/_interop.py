@@ -181,7 +181,7 @@ def _from_buffer(data: Any) -> Tensor:
 
 def _conversion_advice(data: object) -> str:
     if isinstance(data, str) or hasattr(data, "__fspath__") or hasattr(data, "read"):
-        return 'Map a raw file with np.memmap(path, mode="r"), and decode any other file first.'
+        return "Read a file with open_frames(path)."
     if isinstance(data, list | tuple):
         return "Join the frames with np.stack() or torch.stack()."
     if type(data).__name__ == "PyCapsule":

@@ -1,21 +1,17 @@
 """Anything that holds pixels, as a tensor of frames."""
 
-import math
-import operator
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from ._interop import DTYPES, Encoding, decode, is_pil_image, to_tensor
-from ._pixel_formats import PIXEL_FORMATS, SAME_LUMA, PixelFormat
+from ._interop import Encoding, decode, is_pil_image, to_tensor
+from ._pixel_formats import PixelFormat
+from ._raw_layout import measure, parse_options, parse_shape
 
 __all__ = ["as_frames"]
 
-_LAYOUTS = ("HWC", "CHW", "HW")
 _BYTE_DTYPES = (torch.uint8, torch.int8)
 
 
@@ -54,12 +50,7 @@ def as_frames(
         >>> as_frames(bytes(2 * 720 * 640), shape=(480, 640), pixel_format="nv12").shape
         torch.Size([2, 480, 640])
     """
-    layout = None if layout is None else _parse_layout(layout)
-    encoding = None if dtype is None else _parse_dtype(dtype)
-    luma = None if pixel_format is None else _parse_pixel_format(pixel_format)
-    if luma is not None:
-        _check_luma_options(luma, layout, encoding)
-        encoding = encoding or Encoding(luma.dtype)
+    layout, encoding, luma = parse_options(layout, dtype, pixel_format)
     if pitch is not None and shape is None:
         raise ValueError(
             f"pitch={pitch!r} needs shape=(H, W): it describes the rows of flat data. To drop the "
@@ -77,7 +68,7 @@ def as_frames(
         encoding = _encoding_left_to_apply(encoding, data, frames, luma, flat=shape is not None)
 
     if shape is not None:
-        frames = _cut(frames, _parse_shape(shape, layout, luma), layout, encoding, pitch, luma)
+        frames = _cut(frames, parse_shape(shape, layout, luma), layout, encoding, pitch, luma)
     else:
         _check_dimensions(frames, layout, luma)
         if luma is not None:
@@ -102,12 +93,7 @@ def _cut(
     flat = data.reshape(-1)
     pixel = encoding or Encoding(flat.dtype)
     size = pixel.dtype.itemsize
-    row_dims = 2 if layout == "HWC" else 1
-    rows = math.prod(shape[:-row_dims])
-    row_samples = luma.row_samples(shape[-1]) if luma else math.prod(shape[-row_dims:])
-    row_bytes = row_samples * size
-    pitch = row_bytes if pitch is None else _parse_pitch(pitch, row_bytes)
-    frame_bytes = rows * pitch + (luma.chroma_bytes(rows, shape[-1], pitch) if luma else 0)
+    rows, row_bytes, pitch, frame_bytes = measure(shape, layout, size, pitch, luma)
 
     total_bytes = flat.numel() * flat.element_size()
     count, left_over = total_bytes // frame_bytes, total_bytes % frame_bytes
@@ -128,7 +114,7 @@ def _cut(
     planes = flat.view(count, frame_bytes // unit)[:, : rows * pitch // unit]
     samples = planes.view(count, rows, pitch // unit)[..., : row_bytes // unit]
     if encoding is not None:
-        samples = decode(samples.view(count, rows, row_samples, size), encoding)
+        samples = decode(samples.view(count, rows, row_bytes // size, size), encoding)
     return luma.luma_of_rows(samples, shape[-1]) if luma else samples.view(count, *shape)
 
 
@@ -167,19 +153,6 @@ def _check_dimensions(frames: Tensor, layout: str | None, luma: PixelFormat | No
         )
 
 
-def _check_luma_options(luma: PixelFormat, layout: str | None, encoding: Encoding | None) -> None:
-    if layout not in (None, "HW"):
-        raise ValueError(
-            f"layout={layout!r} conflicts with pixel_format={luma.name!r}, whose luma has no "
-            "channels. Leave layout out."
-        )
-    if encoding is not None and encoding.dtype != luma.dtype:
-        raise ValueError(
-            f"dtype {encoding} conflicts with pixel_format={luma.name!r}, whose luma is "
-            f"{Encoding(luma.dtype)}. Leave dtype out."
-        )
-
-
 def _check_pil_options(layout: str | None, shape: object, pixel_format: str | None) -> None:
     options = {
         "layout": None if layout == "HWC" else layout,
@@ -193,80 +166,3 @@ def _check_pil_options(layout: str | None, shape: object, pixel_format: str | No
                 f"mode and comes out channels first. Leave {name} out; image.resize() and "
                 "image.convert() change the image."
             )
-
-
-def _parse_layout(layout: object) -> str:
-    name = layout.strip().upper() if isinstance(layout, str) else None
-    if name is None or name not in _LAYOUTS:
-        raise (TypeError if name is None else ValueError)(
-            f"layout must be 'HWC', 'CHW' or 'HW', but is {layout!r}. Name only the last "
-            "dimensions: 'HWC' also fits a batch of shape (N, H, W, C)."
-        )
-    return name
-
-
-def _parse_pixel_format(pixel_format: object) -> PixelFormat:
-    name = pixel_format.strip().lower() if isinstance(pixel_format, str) else None
-    if name is not None and name in PIXEL_FORMATS:
-        return PIXEL_FORMATS[name]
-    advice = 'For packed colour such as RGB, pass shape=(H, W, C) and layout="HWC" instead.'
-    for known, other_names in SAME_LUMA.items():
-        if name in other_names:
-            advice = f"Use {known!r}, which has the same luma."
-    raise (TypeError if name is None else ValueError)(
-        f"pixel_format must be one of {', '.join(PIXEL_FORMATS)}, but is {pixel_format!r}. {advice}"
-    )
-
-
-def _parse_dtype(dtype: Any) -> Encoding:
-    if isinstance(dtype, torch.dtype | str):
-        known = DTYPES.get(str(dtype).strip().lower().removeprefix("torch."))
-        if known is not None:
-            return Encoding(known)
-    try:
-        return Encoding.from_numpy(np.dtype(dtype.strip() if isinstance(dtype, str) else dtype))
-    except (TypeError, ValueError, SyntaxError):  # NumPy evaluates parts of some strings
-        raise TypeError(
-            f"dtype must be a torch or NumPy dtype among {', '.join(DTYPES)}, but is {dtype!r}. "
-            "Write, for example, torch.uint16, or '>u2' for big-endian."
-        ) from None
-
-
-def _parse_shape(shape: Any, layout: str | None, luma: PixelFormat | None) -> tuple[int, ...]:
-    try:
-        if isinstance(shape, set | dict | bytes):
-            raise TypeError
-        sizes = tuple(_integer(size) for size in shape)
-    except TypeError:
-        raise TypeError(
-            f"shape must be a sequence of integers, but is {shape!r}. Give rows first, as in "
-            "shape=(1080, 1920)."
-        ) from None
-    names = layout or "HW"
-    if len(sizes) != len(names) or min(sizes) < 1:
-        context = f" with layout={layout!r}" if layout else ""
-        channels = "" if luma or layout else ' Frames with channels need layout="HWC" or "CHW".'
-        raise ValueError(
-            f"shape must be ({', '.join(names)}){context}, all positive, but is {sizes}. Give the "
-            f"size of one frame: their number follows from the size of the data.{channels}"
-        )
-    return sizes
-
-
-def _parse_pitch(pitch: object, row_bytes: int) -> int:
-    try:
-        pitch = _integer(pitch)
-    except TypeError:
-        raise TypeError(f"pitch must be an integer number of bytes, but is {pitch!r}.") from None
-    if pitch < row_bytes:
-        raise ValueError(
-            f"pitch must be at least the {row_bytes} bytes of one row, but is {pitch}. Count it in "
-            "bytes, not pixels, and give shape with rows first."
-        )
-    return pitch
-
-
-def _integer(value: Any) -> int:
-    if isinstance(value, bool):
-        raise TypeError
-    return operator.index(value)

@@ -32,10 +32,14 @@ class NpyReader(Reader):
             self._offset, self._stored_shape = file.tell(), shape
         self._axes = Axes(self.name, shape, "", axis, select, layout)
         self.count = self._axes.count
-        self.check_holds(self._offset + math.prod(shape) * self._stored_dtype.itemsize)
         self.describe(self._axes.shape, self._stored_dtype)
+        self._check_whole()
+
+    def _check_whole(self) -> None:
+        self.check_holds(self._offset + math.prod(self._stored_shape) * self.dtype.itemsize)
 
     def mapped(self) -> Array:
+        self._check_whole()
         arguments = self._stored_dtype, "r", self._offset, self._stored_shape
         return self._axes.view(np.memmap(self.path, *arguments, "F" if self._is_fortran else "C"))
 

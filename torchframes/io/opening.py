@@ -5,6 +5,7 @@ import glob
 import importlib
 import inspect
 import os
+import re
 import stat
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from .._arguments import at_least
 from .errors import FileError, blaming
 from .frame_file import FrameFile
+from .pipe import name_of
 from .reader import MAX_FRAME_BYTES, Reader
 
 # Each format has a module of its name, with a class `READER`. Other extensions are tried as video.
@@ -49,10 +51,10 @@ def _format_by_content(path: Path) -> str:
 
 
 def _find_format(path: Path, asked: str | None, has_shape: bool) -> str:
+    if re.match(r"\w\w+:/", str(path)) and not path.exists():
+        raise FileNotFoundError(errno.ENOENT, "No such file, and URLs are not opened", str(path))
     if not path.exists() and glob.escape(str(path)) != str(path):
         return "folder"
-    if "://" in str(path).replace(":/", "://") and not path.exists():
-        raise FileNotFoundError(errno.ENOENT, "No such file, and URLs are not opened", str(path))
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
         return "folder"
@@ -60,6 +62,8 @@ def _find_format(path: Path, asked: str | None, has_shape: bool) -> str:
         return "pipe"
     if status.st_size == 0:
         raise FileError(str(path), "the file is empty")
+    if asked == "folder":
+        raise FileError(str(path), "it is a file, but format is folder")
     return asked or ("raw" if has_shape else format_by_name(path) or _format_by_content(path))
 
 
@@ -68,11 +72,8 @@ def reader_class(format: str) -> Any:
 
 
 def open_reader(path: Any, format: str | None, max_frame_bytes: int, **options: Any) -> Reader:
-    if path == "-" or hasattr(path, "readinto"):
-        name, found = (
-            "standard input" if path == "-" else str(getattr(path, "name", "pipe")),
-            "pipe",
-        )
+    if (isinstance(path, str) and path == "-") or hasattr(path, "readinto"):
+        name, found = name_of(path), "pipe"
     elif isinstance(path, (str, bytes, os.PathLike)):
         if not os.fspath(path):
             raise FileNotFoundError(errno.ENOENT, "The path is empty", "")
@@ -90,8 +91,8 @@ def open_reader(path: Any, format: str | None, max_frame_bytes: int, **options: 
     if unknown and not any(p.kind is p.VAR_KEYWORD for p in parameters):
         raise FileError(
             name,
-            f"{unknown[0]} does not apply to the format {reader.format}, whose options are "
-            + ", ".join(known),
+            f"{unknown[0]} does not apply to the format {reader.format}, which takes "
+            + (", ".join(known) or "no options"),
         )
     with blaming(name, reader.kind):
         opened: Reader = reader(path, max_frame_bytes, **options)

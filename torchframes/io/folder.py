@@ -1,0 +1,114 @@
+"""A folder or a glob of images, one frame to a file, in natural order."""
+
+import collections
+import errno
+import glob
+import re
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .errors import blaming
+from .opening import format_by_name, open_reader
+from .reader import Array, Frame, Reader
+
+FORMATS = ("image", "tiff", "fits", "mrc", "npy")
+SAME_KIND = {".jpeg": ".jpg", ".tiff": ".tif", ".fit": ".fits", ".fts": ".fits"}
+MOST_DECODERS = 8
+
+
+def natural_key(path: Path) -> tuple[list[str | int], str]:
+    parts = re.split(r"(\d+)", str(path).casefold())
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], str(path)
+
+
+def _is_image(path: Path) -> bool:
+    return not path.name.startswith(".") and format_by_name(path) in FORMATS and not path.is_dir()
+
+
+def _kind(path: Path) -> str:
+    return SAME_KIND.get(path.suffix.lower(), path.suffix.lower())
+
+
+def _pattern(path: Path) -> str:
+    return re.sub(r"\d+", "#", path.stem)
+
+
+class FolderReader(Reader):
+    format, kind = "folder", "a folder of images"
+
+    def __init__(self, path: Path, max_frame_bytes: int, **options: Any) -> None:
+        super().__init__(path, max_frame_bytes)
+        self._options = options
+        is_folder = path.is_dir()
+        found = list(
+            path.iterdir() if is_folder else map(Path, glob.glob(str(path), recursive=True))
+        )
+        if not found and not is_folder:
+            raise FileNotFoundError(errno.ENOENT, "No file matches", str(path))
+        images = list(filter(_is_image, found))
+        if not images:
+            raise self.error("it has no images, such as .png, .jpg, .tif, .fits or .npy files")
+        chosen = sorted(self._without_strays(images) if is_folder else images, key=natural_key)
+        self.paths, self.count = [file.absolute() for file in chosen], len(chosen)
+        self.details = {"first": chosen[0].name, "last": chosen[-1].name}
+        if len(found) > len(chosen):
+            self.details["files passed over"] = str(len(found) - len(chosen))
+        first = self._open(self.paths[0])
+        self.pixel_format = first.pixel_format
+        self.describe(first.shape, first.dtype)
+
+    def _without_strays(self, images: list[Path]) -> list[Path]:
+        """Those of the commonest kind, and any others that fill gaps in their numbering."""
+        kinds = collections.Counter(map(_kind, images)).most_common()
+        main = [image for image in images if _kind(image) == kinds[0][0]]
+        stems, patterns = {image.stem for image in main}, set(map(_pattern, main))
+        main += [i for i in images if i.stem not in stems and _pattern(i) in patterns]
+        if 2 * len(main) <= len(images):
+            counts = ", ".join(f"{count} {kind}" for kind, count in kinds)
+            example = Path(self.name, f"*{main[0].suffix}")
+            raise self.error(
+                f"it has several kinds of image ({counts}); pick one, as in '{example}'"
+            )
+        return main
+
+    def _open(self, path: Path) -> Reader:
+        reader = open_reader(path, None, self.max_frame_bytes, **self._options)
+        if reader.count != 1:
+            raise reader.error(
+                f"it holds {reader.count} frames, but a folder's files must hold one"
+            )
+        return reader
+
+    def _load(self, path: Path) -> Array:
+        reader = self._open(path)
+        if (reader.shape, reader.dtype) != (self.shape, self.dtype):
+            raise reader.error(
+                f"it is {reader.dtype} of the shape {reader.shape}, but {self.paths[0].name} is "
+                f"{self.dtype} of the shape {self.shape}; pick files of one kind with a glob"
+            )
+        with blaming(reader.name, reader.kind):
+            (pixels,) = (np.array(frame.pixels) for frame in reader.read(0, 1, 1))
+        return pixels
+
+    def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
+        paths, threads = self.paths[start:stop:step], min(MOST_DECODERS, torch.get_num_threads())
+        # Pillow decodes without the GIL. The other libraries mostly hold it.
+        if threads == 1 or any(format_by_name(path) != "image" for path in paths):
+            yield from (Frame(self._load(path)) for path in paths)
+            return
+        loading: collections.deque[Future[Array]] = collections.deque()
+        with ThreadPoolExecutor(threads, "torchframes-reader") as pool:
+            for path in paths:
+                loading.append(pool.submit(self._load, path))
+                if len(loading) > threads:
+                    yield Frame(loading.popleft().result())
+            while loading:
+                yield Frame(loading.popleft().result())
+
+
+READER = FolderReader

@@ -1,0 +1,93 @@
+"""Headerless frames from a pipe or an open file, which can be read only once."""
+
+import contextlib
+import itertools
+import os
+import select
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .raw import RawReader
+from .reader import Array, Frame
+
+PIPE_BYTES = (
+    2**20
+)  # the most that Linux lets a user ask for; its default wakes us 16 times as often
+
+
+def _widen(stream: Any) -> None:
+    with contextlib.suppress(ImportError, AttributeError, OSError):
+        import fcntl
+
+        fcntl.fcntl(stream.fileno(), fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+
+
+def _fill(stream: Any, target: Array) -> int:
+    """The bytes read, which are too few only at the end."""
+    filled, room = 0, target.data
+    while filled < len(room) and (count := stream.readinto(room[filled:])) != 0:
+        if count is None:  # it does not block
+            select.select([stream], [], [])
+        filled += count or 0
+    return filled
+
+
+def name_of(source: Any) -> str:
+    if isinstance(source, Path):
+        return str(source)
+    name = "standard input" if source == "-" else getattr(source, "name", None)
+    return os.fspath(name) if isinstance(name, (str, Path)) else "the stream"
+
+
+class PipeReader(RawReader):
+    is_repeatable = False
+
+    def _locate(self, path: Any) -> Path:
+        self._source, self._is_spent = path, False
+        return Path(name_of(path))
+
+    def _count(self) -> None:
+        return None
+
+    def mapped(self) -> None:
+        return None
+
+    def _open(self) -> contextlib.AbstractContextManager[Any]:
+        if isinstance(self._source, Path):
+            return self.path.open("rb", buffering=0)
+        if self._source == "-":  # a thread that waits in its buffer would abort Python's exit
+            return contextlib.nullcontext(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer))
+        return contextlib.nullcontext(self._source)
+
+    def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
+        if self._is_spent:
+            raise self.error("a pipe can be read only once")
+        self._is_spent = True
+        data = np.empty(self._extent.frame_bytes, np.uint8)
+        frame = Frame(self._cut(data[None])[0])
+        with self._open() as stream:
+            _widen(stream)
+            skipped = np.empty(min(self._offset, PIPE_BYTES), np.uint8)
+            for done in range(0, self._offset, PIPE_BYTES):
+                if not _fill(stream, skipped[: self._offset - done]):
+                    break
+            for number in itertools.islice(itertools.count(), stop):
+                filled = _fill(stream, data)
+                if filled == 0 and number:
+                    return
+                if filled < len(data):
+                    raise self.error(
+                        f"it ended {filled:,} bytes into frame {number}, of {len(data):,} bytes; "
+                        "it was cut short, or shape, dtype, pitch, pixel_format or offset is wrong"
+                        if filled
+                        else "it ended before the first frame"
+                    )
+                if number >= start and (number - start) % step == 0:
+                    yield frame
+
+
+READER = PipeReader

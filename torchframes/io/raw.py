@@ -1,0 +1,97 @@
+"""Headerless frames in a file, memory-mapped."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._arguments import at_least
+from .._interop import Encoding
+from .._raw_layout import measure, parse_options, parse_shape
+from .reader import Array, Reader
+
+
+class RawReader(Reader):
+    format, kind = "raw", "raw frames"
+
+    def __init__(
+        self,
+        path: Any,
+        max_frame_bytes: int,
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: Any = None,
+        pitch: int | None = None,
+        pixel_format: str | None = None,
+        layout: str | None = None,
+        offset: int = 0,
+        rate: float | None = None,
+    ) -> None:
+        super().__init__(self._locate(path), max_frame_bytes)
+        if shape is None:
+            raise self.error("raw frames have no header, so pass their shape")
+        try:
+            self._layout, encoding, self._luma = parse_options(layout, dtype, pixel_format)
+            self._stored_shape = parse_shape(shape, self._layout, self._luma)
+            self._stored_dtype = _numpy_dtype(encoding or Encoding(torch.uint8))
+            size = self._stored_dtype.itemsize
+            self._extent = measure(self._stored_shape, self._layout, size, pitch, self._luma)
+            self._offset, self.rate = at_least(0, "offset", offset), _as_rate(rate)
+        except (TypeError, ValueError) as error:
+            raise self.error(str(error)) from None
+        self.pixel_format = self._luma.name if self._luma else None
+        self.check_size(self._stored_shape, size)
+        self.check_size((self._extent.frame_bytes,), 1)
+        self.count = self._count()
+        *rest, last = self._stored_shape
+        self.describe((last, *rest) if self._layout == "HWC" else (*rest, last), self._stored_dtype)
+
+    def _locate(self, path: Any) -> Path:
+        return Path(path)
+
+    def _count(self) -> int | None:
+        size, each = self.path.stat().st_size - self._offset, self._extent.frame_bytes
+        if size <= 0:
+            raise self.error(f"an offset of {self._offset:,} bytes leaves no frames")
+        if size % each:
+            raise self.error(
+                f"its {size:,} bytes do not divide into frames of {each:,}, but leave "
+                f"{size % each:,}; it is truncated, or shape, dtype, pitch, pixel_format or offset "
+                "is wrong"
+            )
+        return size // each
+
+    def _cut(self, data: Array) -> Array:
+        """`(T, frame_bytes)` bytes as frames."""
+        rows, row_bytes, pitch, _ = self._extent
+        padded = data[:, : rows * pitch].reshape(len(data), rows, pitch)
+        samples: Any = padded[..., :row_bytes].view(self._stored_dtype)
+        if self._luma is not None:
+            samples = self._luma.luma_of_rows(samples, self._stored_shape[-1])
+        frames: Array = samples.reshape(len(data), *self._stored_shape)
+        return np.moveaxis(frames, -1, 1) if self._layout == "HWC" else frames
+
+    def mapped(self) -> Array | None:
+        shape = self.count or 0, self._extent.frame_bytes
+        self.check_holds(self._offset + math.prod(shape))
+        return self._cut(np.memmap(self.path, np.uint8, "r", self._offset, shape))
+
+
+def _numpy_dtype(encoding: Encoding) -> np.dtype[Any]:
+    if encoding.dtype is torch.bfloat16:
+        raise ValueError("dtype cannot be bfloat16; read uint16, and view the frames as bfloat16")
+    native = np.dtype(str(encoding.dtype).removeprefix("torch."))
+    return native.newbyteorder() if encoding.swapped else native
+
+
+def _as_rate(rate: Any) -> float | None:
+    if rate is not None and not (isinstance(rate, numbers.Real) and 0 < float(rate) < math.inf):
+        raise ValueError(f"rate must be a number of frames a second above 0, got {rate!r}")
+    return None if rate is None else float(rate)
+
+
+READER = RawReader
