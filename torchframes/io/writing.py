@@ -1,0 +1,76 @@
+"""An output file that appears whole or not at all, and never in the place of an input."""
+
+import contextlib
+import os
+import secrets
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from .errors import FileError
+
+
+def _check_replaceable(name: str, existing: os.stat_result, inputs: Iterable[Path | int]) -> None:
+    if not stat.S_ISREG(existing.st_mode):
+        raise FileError(name, "it is a folder, pipe or device, but the output must be a file")
+    for source in inputs:
+        with contextlib.suppress(OSError):
+            if os.path.samestat(existing, os.stat(source)):
+                raise FileError(name, "it is an input, which is never overwritten")
+    if not os.access(name, os.W_OK):
+        raise FileError(name, "it is read-only")
+
+
+class Output:
+    """Written under a temporary name, which `replacing` changes at the end."""
+
+    def __init__(self, name: str, file: BinaryIO) -> None:
+        self.name, self._file = name, file
+
+    def write(self, data: bytes | memoryview) -> None:
+        with _writing(self.name):
+            self._file.write(data)
+
+    def rewind(self) -> None:
+        with _writing(self.name):
+            self._file.seek(0)
+
+
+@contextlib.contextmanager
+def _writing(name: str) -> Iterator[None]:
+    """The system's error names the temporary file, or none."""
+    try:
+        yield
+    except OSError as error:
+        raise FileError(name, f"cannot be written ({error.strerror or error})") from error
+
+
+@contextlib.contextmanager
+def replacing(name: str, inputs: Iterable[Path | int] = ()) -> Iterator[Output]:
+    """After any failure, what was at `name` is as it was. `inputs` are paths or descriptors."""
+    target = Path(os.path.realpath(name))  # a link is written through, as `open` would
+    with _writing(name):
+        if not target.parent.is_dir():
+            raise FileError(name, f"there is no folder {target.parent}")
+        existing = target.stat() if target.exists() else None
+    if existing is not None:
+        _check_replaceable(name, existing, inputs)
+
+    temporary, file = target.with_name(f".torchframes-{secrets.token_hex(8)}.part"), None
+    try:
+        with _writing(name):
+            file = temporary.open("xb")
+        if existing is not None:
+            with contextlib.suppress(OSError):  # not every file system has permissions
+                temporary.chmod(stat.S_IMODE(existing.st_mode))
+        yield Output(name, file)
+        with _writing(name):
+            file.close()
+            temporary.replace(target)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        if file is not None:
+            with contextlib.suppress(OSError):  # a full disk fails again here
+                file.close()
