@@ -1,0 +1,202 @@
+"""Every failure is one line and a status, and leaves the folder as it was."""
+
+import io
+import os
+import shlex
+import signal
+import stat
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from torchframes.cli import tiles
+from torchframes.cli.main import main
+
+FRAMES = np.arange(20 * 40 * 50, dtype=np.uint16).reshape(20, 40, 50)
+RAW = "--width 50 --height 40 --dtype uint16"
+
+
+@pytest.fixture(autouse=True)
+def _among_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("in.npy", FRAMES)
+    np.save("small.npy", FRAMES[:, :8])
+    np.save("complex.npy", FRAMES.astype(np.complex64))
+    np.save("axes.npy", FRAMES.reshape(4, 5, 40, 50))
+    np.save("pickle.npy", np.full((2, 2), None))
+    FRAMES.tofile("in.raw")
+    Path("cut.npy").write_bytes(Path("in.npy").read_bytes()[:-1])
+    Path("empty.mp4").touch()
+    Path("old.npy").write_bytes(b"an earlier result")
+    os.symlink("in.npy", "soft.npy")
+    os.link("in.npy", "hard.npy")
+    os.mkdir("folder.npy")
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def fails(capsys):
+    def check(command, line, status=1):
+        before = contents()
+        assert main(shlex.split(command)) == status
+        out, err = capsys.readouterr()
+        assert (out, err.count("\n")) == ("", 1)
+        assert line in err
+        assert contents() == before
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("command", "line"),
+    [
+        ("info missing.mp4", "missing.mp4: No such file"),
+        ("info 'two\nlines'", r"two\nlines: No such file"),
+        ("info pixel_format=1.npy", " pixel_format=1.npy: No such file"),
+        ("tiles empty.mp4 -o old.npy", "empty.mp4: the file is empty"),
+        ("stack in.npy cut.npy -o old.npy", "cut.npy: truncated"),
+        ("stack pickle.npy", "pickle.npy: "),
+        ("stack complex.npy", "complex.npy: "),
+        ("stack in.npy small.npy", "small.npy: its frames are 8x50 uint16, but those of in.npy"),
+        ("tiles small.npy", "pass --grid 8x32 or less"),
+        ("tiles in.npy --start 20 -o old.npy", "in.npy: it has no frames from --start"),
+        ("stack in.npy --stop 0 -o old.npy", "in.npy: it has no frames from --start"),
+        ("tiles in.npy --memory-limit 7k", "in.npy: --memory-limit is 7,168 bytes"),
+        ("tiles in.npy --max-frame-bytes 1k", "raise --max-frame-bytes"),
+        ("tiles in.npy --device tpu", "--device must be"),
+        ("tiles in.npy --color rgb", "--color does not apply to the format npy"),
+        ("tiles in.npy --pixel-format nv12", "--pixel-format does not apply"),
+        ("tiles axes.npy", "pass --axis 0 to keep the others in each frame, or --select 1=INDEX"),
+        ("tiles axes.npy --select 1=9", "--select needs an index below 5"),
+        ("tiles in.raw", "in.raw: raw frames have no header, so pass --width and --height"),
+        ("tiles in.raw --width 50", "both --width and --height"),
+        ("tiles in.raw --width 51 --height 40", "--width, --height, --dtype, --pitch"),
+        ("tiles in.npy -o out.txt", "out.txt: the output must end in one of .npy, .csv, .png"),
+        ("stack in.npy -o nowhere/out.npy", "nowhere/out.npy: there is no folder"),
+        ("stack in.npy -o folder.npy", "folder.npy: it is a folder"),
+        (f"stack in.npy -o {'x' * 300}.npy", "File name too long"),
+        ("stack in.npy -o ./in.npy", "it is an input"),
+        ("stack in.npy -o soft.npy", "soft.npy: it is an input"),
+        ("tiles soft.npy -o hard.npy", "hard.npy: it is an input"),
+    ],
+)
+def test_bad_input(fails, command, line):
+    fails(command, line)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(f"--grid={grid}" for grid in ("0x4", "-1", "4x", "2x3x4", "1.5", "")),
+        *(f"--memory-limit {limit}" for limit in ("-1", "0", "lots", "1e9", "5X")),
+        *(f"--rate {rate}" for rate in ("0", "nan", "1/0", "1e999")),
+        *("--grid 2 --tile 2", "--step 0", "--stat sum", "--select C", "--gri 2"),
+    ],
+)
+def test_bad_flags(fails, flags):
+    fails(f"tiles in.npy {flags}", flags.split()[0].partition("=")[0], status=2)
+
+
+@pytest.mark.parametrize("source", ["images", "'images/*.png'"])
+def test_an_image_of_a_folder_is_an_input(fails, source):
+    os.mkdir("images")
+    for name in "12":
+        pytest.importorskip("PIL.Image").new("L", (4, 4)).save(f"images/{name}.png")
+    fails(f"stack {source} -o images/2.png", "images/2.png: it is an input")
+
+
+@pytest.mark.parametrize(
+    ("command", "module", "extra"),
+    [
+        ("tiles in.npy -o o.png", "matplotlib.figure", "plot"),
+        ("stack in.npy -o o.tif", "tifffile", "io"),
+    ],
+)
+def test_a_missing_extra(fails, monkeypatch, command, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    fails(command, f"pip install 'torchframes[{extra}]'")
+
+
+@pytest.mark.parametrize("command", ["tiles", "stack"])
+def test_a_pipe_that_ends_within_a_frame(fails, monkeypatch, command, device):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FRAMES.tobytes()[:-1])))
+    fails(f"{command} - {RAW} --device {device} -o old.npy", "standard input: it ended")
+
+
+@pytest.mark.parametrize("command", ["tiles -o old.npy", "tiles -o o.csv", "stack -o old.npy"])
+def test_no_room_to_write(fails, command):
+    resource = pytest.importorskip("resource")
+    assert main([command.split()[0], "in.npy", "-o", "warm.npy"]) == 0  # may write a kernel cache
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
+    try:
+        fails(f"{command} in.npy", f"{command.split()[-1]}: cannot be written (File too large)")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_closed_output_pipe(fails, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as closed, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", closed)
+        fails("info in.npy", "standard output: Broken pipe")
+
+
+def signal_in_the_second_chunk(monkeypatch, number):
+    calls, measure = [], tiles.STATS["mean"]
+
+    def signalling(*arguments):
+        calls.append(len(arguments[0]))
+        if len(calls) == 2:
+            signal.raise_signal(number)
+        return measure(*arguments)
+
+    monkeypatch.setitem(tiles.STATS, "mean", signalling)
+    return calls
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_output_of_a_file(fails, monkeypatch, number):
+    signal_in_the_second_chunk(monkeypatch, number)
+    fails("tiles in.npy --memory-limit 16k -o old.npy", "torchframes: ", status=128 + number)
+
+
+def test_ctrl_c_amid_the_work_on_a_pipe_loses_no_frame(monkeypatch, device):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FRAMES.tobytes())))
+    calls = signal_in_the_second_chunk(monkeypatch, signal.SIGINT)
+    assert (
+        main(f"tiles - {RAW} --grid 1 --memory-limit 16k --device {device} -o o.npy".split()) == 0
+    )
+    assert len(calls) == 2
+    np.testing.assert_array_equal(np.load("o.npy")[:, 0, 0], FRAMES[: sum(calls)].mean((1, 2)))
+
+
+def test_ctrl_c_ends_a_stalled_camera_and_keeps_its_frames(monkeypatch, device):
+    class Camera(io.BytesIO):
+        def readinto(self, target):
+            if count := super().readinto(target):
+                return count
+            signal.raise_signal(signal.SIGINT)
+            threading.Event().wait(30)
+            pytest.fail("the read was not interrupted")
+
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(Camera(FRAMES.tobytes()[:-9])))
+    assert main(f"stack - {RAW} --stat sum --device {device} -o o.npy".split()) == 0
+    np.testing.assert_array_equal(np.load("o.npy"), FRAMES[:-1].sum(0))
+
+
+def test_permissions_are_those_of_a_plain_write():
+    os.chmod("old.npy", 0o640)
+    os.symlink("old.npy", "link.npy")
+    for name in "new.npy", "link.npy":
+        assert main(["stack", "in.npy", "-o", name]) == 0
+    assert os.stat("new.npy").st_mode == os.stat("in.npy").st_mode
+    assert stat.S_IMODE(os.stat("old.npy").st_mode) == 0o640
+    assert np.load("old.npy").shape == (40, 50)

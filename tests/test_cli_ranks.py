@@ -1,0 +1,106 @@
+"""The commands under a real torchrun, on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from processes import ROOT
+
+from torchframes.cli.main import main
+
+RAW = "in.raw --width 50 --height 40 --dtype uint16 --rate 30"
+COMMANDS = [
+    f"tiles {RAW} --start 1 --step 2 --grid 3 --memory-limit 8k -o {{}}/uneven.csv",
+    f"tiles {RAW} --stop 1 --stat max -o {{}}/empty.npy",
+    f"tiles {RAW} --grid 4 -o {{}}/plot.png",
+    f"stack {RAW} --stat std -o {{}}/std.npy",
+    f"stack {RAW} --stop 1 --stat min -o {{}}/min.npy",
+    f"stack in.raw in.raw in.raw {RAW} --stop 1 --stat sum -o {{}}/files.npy",
+]
+# Starting ranks is slow, so one start runs every command, in one group.
+SCRIPT = """
+import sys, torch.distributed as dist
+from torchframes.cli.main import main
+join, leave = dist.init_process_group, dist.destroy_process_group
+dist.init_process_group = lambda *a, **k: dist.is_initialized() or join(*a, **k)
+dist.destroy_process_group = lambda: None
+for command in sys.argv[2:]:
+    assert main(command.split()) == 0
+assert dist.get_backend() == sys.argv[1]
+leave()
+"""
+DYING = """
+import os, sys
+from torchframes.cli import main, tiles
+if os.environ["RANK"] == "1":
+    tiles.STATS["mean"] = lambda *_: os._exit(9)
+sys.exit(main.main(sys.argv[1:]))
+"""
+
+
+@pytest.fixture(autouse=True)
+def frames(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    frames = np.random.default_rng(0).integers(0, 2**16, (23, 40, 50), np.uint16)
+    frames.tofile("in.raw")
+    os.mkdir("ranks")
+    return frames
+
+
+def torchrun(ranks, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *launch.split(), *arguments],
+        env={**os.environ, **loopback, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+
+@pytest.mark.parametrize(
+    ("ranks", "device", "backend"),
+    [(3, "cpu", "gloo"), pytest.param(1, "cuda", "nccl", marks=pytest.mark.cuda)],
+)
+def test_ranks_write_what_one_process_does(ranks, device, backend):
+    commands = [f"{command} --device {device}" for command in COMMANDS]
+    os.mkdir("alone")
+    for command in commands:
+        assert main(command.format("alone").split()) == 0
+    Path("script.py").write_text(SCRIPT)
+    done = torchrun(ranks, "script.py", backend, *(c.format("ranks") for c in commands))
+    assert done.returncode == 0, done.stderr
+    assert sorted(os.listdir("ranks")) == sorted(os.listdir("alone"))
+    for name in os.listdir("alone"):
+        assert Path("ranks", name).read_bytes() == Path("alone", name).read_bytes(), name
+
+
+def test_only_the_first_rank_prints(capsys):
+    command = f"stack {RAW} --start 2 --stat sum --device cpu".split()
+    assert main(command) == 0
+    done = torchrun(2, "-m", "--", "torchframes", *command)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count(capsys.readouterr().out) == done.stdout.count("frames") == 1
+
+
+def test_a_rank_that_dies_ends_the_job_with_no_output():
+    Path("script.py").write_text(DYING)
+    done = torchrun(2, "script.py", *f"tiles {RAW} --device cpu -o ranks/o.npy".split())
+    assert done.returncode != 0
+    assert "exitcode: 9" in done.stderr
+    assert os.listdir("ranks") == []
+
+
+def test_a_pipe_is_refused(monkeypatch, capsys):
+    for name, value in dict(WORLD_SIZE="2", RANK="0", LOCAL_RANK="0").items():
+        monkeypatch.setenv(name, value)
+    assert main(["tiles", "-", "--width=32", "--height=32", "-o", "ranks/o.npy"]) == 1
+    assert "standard input: a pipe cannot be shared" in capsys.readouterr().err

@@ -1,0 +1,95 @@
+"""`torchframes info`: what a file holds, or what is installed."""
+
+import importlib.metadata
+import platform
+from argparse import ArgumentParser, Namespace
+
+import torch
+
+from .. import __version__
+from ..io.frame_file import FrameFile
+from ..streaming.link import open_link
+from . import inputs, text
+from .messages import naming
+
+SUMMARY = "describe a file, or with no file the versions, device and back ends"
+USAGE = "[FILE]"
+EXAMPLES = """\
+  torchframes info clip.mp4
+  torchframes info dump.yuv --width 1920 --height 1080 --pixel-format nv12
+  torchframes info"""
+
+# The packages that only some files need: what for, and the extra that brings each.
+OPTIONAL = {
+    "av": ("video", "io"),
+    "tifffile": ("TIFF", "io"),
+    "imagecodecs": ("compressed TIFF", "io"),
+    "pillow": ("images", "io"),
+    "astropy": ("FITS", "io"),
+    "mrcfile": ("MRC", "io"),
+    "h5py": ("HDF5", "io"),
+    "matplotlib": ("plots", "plot"),
+}
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", metavar="FILE", help=inputs.FILE_HELP)
+    inputs.add_flags(parser)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _installation() -> dict[str, object]:
+    device = open_link(None).device
+    rows: dict[str, object] = {
+        "torchframes": __version__,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        **{name: _version(name) or "not installed" for name in ("triton", "numba", "numpy")},
+        "device": device,
+        "kernels": f"{'Triton on CUDA, ' * (device.type == 'cuda')}Numba on the CPU",
+        "threads": torch.get_num_threads(),
+    }
+    for index in range(torch.cuda.device_count() if device.type == "cuda" else 0):
+        gpu = torch.cuda.get_device_properties(index)
+        rows[f"cuda:{index}"] = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB"
+    if torch.distributed.is_available():
+        backends = filter(torch.distributed.is_backend_available, ("gloo", "nccl"))
+        rows["distributed"] = ", ".join(backends)
+    for package, (purpose, extra) in OPTIONAL.items():
+        missing = f"is not installed: pip install 'torchframes[{extra}]'"
+        rows[purpose] = f"{package} {_version(package) or missing}"
+    return rows
+
+
+def _contents(frames: FrameFile) -> dict[str, object]:
+    count = None if frames._counted is None else len(frames._counted)
+    *channels, height, width = frames.shape
+    seconds = count * frames._numbers.step / frames.rate if count and frames.rate else None
+    return {
+        "file": frames.name,
+        "format": frames.format,
+        "frames": "not known until they are read" if count is None else count,
+        "width": width,
+        "height": height,
+        "channels": text.size(channels) or None,
+        "dtype": str(frames.dtype).removeprefix("torch."),
+        "rate": frames.rate and f"{frames.rate:.6g} frames a second",
+        "duration": seconds and f"{seconds:.6g} s",
+        "pixel format": frames.pixel_format,
+        "color range": frames.color_range,
+        **frames._reader.details,
+    }
+
+
+def run(flags: Namespace) -> str:
+    if flags.file is None:
+        return text.table(_installation())
+    frames = inputs.open_input(flags.file, flags)
+    with naming(frames.name):
+        return text.table(_contents(frames))

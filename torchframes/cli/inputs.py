@@ -1,0 +1,100 @@
+"""The flags that say how to read a file, and the files that they open."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from .._pixel_formats import PIXEL_FORMATS
+from ..io.errors import FileError
+from ..io.frame_file import FrameFile
+from ..io.opening import EXTENSIONS, open_frames
+from ..ops.checks import check_frames
+from . import values
+from .messages import naming
+
+FILE_HELP = "a video, image stack or raw dump, a folder or quoted glob of images, or - for a pipe"
+# The flags that are options of `open_frames` as they are.
+OPTIONS = (
+    *("start", "stop", "step", "format", "max_frame_bytes", "stream", "color", "dtype", "pitch"),
+    *("pixel_format", "offset", "rate", "dataset", "axis", "layout"),
+)
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    number, positive = values.whole_number(), values.whole_number(1)
+    natural = values.whole_number(0)
+
+    add = parser.add_argument_group("any input").add_argument
+    add("--start", type=number, metavar="N", help="the first frame, from 0, or from the end if < 0")
+    add("--stop", type=number, metavar="N", help="the frame to stop before")
+    add("--step", type=positive, metavar="N", help="take every Nth frame")
+    add(
+        "--format",
+        type=str.lower,
+        choices=list(EXTENSIONS),
+        metavar="NAME",
+        help="%(choices)s (default: by extension, then by content)",
+    )
+    add(
+        "--max-frame-bytes",
+        type=values.byte_count,
+        metavar="SIZE",
+        help="refuse a larger frame (default: 1GiB)",
+    )
+
+    add = parser.add_argument_group("video").add_argument
+    add("--stream", type=natural, metavar="N", help="which video stream (default: the first)")
+    add("--color", type=str.lower, choices=["luma", "rgb"], help="default: luma")
+
+    add = parser.add_argument_group("raw frames, in a file or a pipe").add_argument
+    add("--width", type=positive, metavar="N", help="pixels in a row")
+    add("--height", type=positive, metavar="N", help="rows in a frame")
+    add("--channels", type=positive, metavar="N", help="interleaved, unless --layout is CHW")
+    add("--dtype", metavar="TYPE", help="such as uint8, uint16, float32, or '>u2' for big-endian")
+    add("--pixel-format", metavar="NAME", help=f"take the luma of {', '.join(PIXEL_FORMATS)}")
+    add("--pitch", type=positive, metavar="BYTES", help="from the start of a row to the next")
+    add("--offset", type=natural, metavar="BYTES", help="of a header to skip")
+    add("--rate", type=values.rate, metavar="FPS", help="frames a second, to give frames times")
+
+    add = parser.add_argument_group("arrays: .npy, TIFF, FITS, MRC and HDF5").add_argument
+    add("--dataset", type=values.number_or_name, metavar="NAME", help="by name or number")
+    add("--axis", type=values.number_or_name, help="the one that is time, by number or letter")
+    add(
+        "--select",
+        type=values.selection,
+        action="append",
+        metavar="AXIS=INDEX",
+        help="keep one index of an axis, such as C=0; may be repeated",
+    )
+    add("--layout", type=str.upper, choices=["HW", "HWC", "CHW"], help="the axes of one frame")
+
+
+def _raw_options(name: str, flags: Namespace) -> dict[str, Any]:
+    size = flags.height, flags.width
+    if size == (None, None) and flags.channels is None:
+        return {}
+    if None in size:
+        raise FileError(name, "raw frames need both --width and --height")
+    if flags.channels is None:
+        return {"shape": size}
+    if flags.layout == "CHW":
+        return {"shape": (flags.channels, *size)}
+    return {"shape": (*size, flags.channels), "layout": flags.layout or "HWC"}
+
+
+def open_input(name: str, flags: Namespace) -> FrameFile:
+    options = {option: getattr(flags, option) for option in OPTIONS}
+    options |= {"select": flags.select and dict(flags.select), **_raw_options(name, flags)}
+    with naming("standard input" if name == "-" else name):
+        return open_frames(name, **{k: value for k, value in options.items() if value is not None})
+
+
+def open_for_ops(name: str, flags: Namespace) -> FrameFile:
+    frames = open_input(name, flags)
+    with naming(frames.name):
+        check_frames(frames.shape, frames.dtype)
+    return frames
+
+
+def no_frames(frames: FrameFile, flags: Namespace) -> FileError:
+    is_cut = flags.start is not None or flags.stop is not None
+    return FileError(frames.name, f"it has no frames{' from --start to --stop' * is_cut}")

@@ -1,0 +1,113 @@
+"""What the commands that compute have in common: ranks, an output, and frames on a device."""
+
+import contextlib
+import math
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from ..io.errors import FileError
+from ..io.frame_file import FrameFile
+from ..io.writing import Output, replacing
+from ..streaming.chunks import stream
+from ..streaming.link import open_link
+from ..streaming.sizing import Sizing
+from ..streaming.sources import open_source
+from . import values
+from .messages import naming
+from .ranks import Ranks
+from .signals import LiveEnd
+
+LIVE_CHUNK_BYTES, LIVE_CHUNK_FRAMES = 2**22, 16
+STANDARD_INPUT = 0
+
+
+def add_flags(parser: ArgumentParser, output_help: str) -> None:
+    add = parser.add_argument
+    add("-o", "--output", metavar="OUT", help=f"{output_help} (default: print a summary)")
+    add("--device", type=str.lower, help="cpu, cuda or cuda:N (default: cuda where there is one)")
+    add(
+        "--memory-limit",
+        type=values.byte_count,
+        metavar="SIZE",
+        help="of the device's memory for frames, such as 512M or 2GiB",
+    )
+
+
+def output_extension(name: str | None, known: Collection[str]) -> str | None:
+    if name is None:
+        return None
+    extension = next((end for end in known if name.lower().endswith(end)), None)
+    if extension is None:
+        raise FileError(name or "''", f"the output must end in one of {', '.join(known)}")
+    return extension
+
+
+def frame_bytes(frames: FrameFile) -> int:
+    return math.prod(frames.shape) * frames.dtype.itemsize
+
+
+class Job:
+    """`output` is None without -o, and on every rank but the first."""
+
+    def __init__(self, ranks: Ranks, output: Output | None, memory_limit: int | None) -> None:
+        self.ranks, self.output, self.memory_limit = ranks, output, memory_limit
+        self.live_end = LiveEnd()
+
+    def progress(self, parts: Sequence[FrameFile]) -> Any:
+        """A bar of this rank's frames, on a terminal."""
+        estimates = [part._estimate for part in parts]
+        return tqdm(
+            total=None if None in estimates else sum(filter(None, estimates)),
+            unit="frame",
+            leave=False,
+            disable=self.ranks.rank > 0 or sys.stderr is None or not sys.stderr.isatty(),
+        )
+
+    def chunks(
+        self, frames: FrameFile, on_time: Callable[[float], None] | None = None
+    ) -> Generator[Tensor, None, None]:
+        """As `torchframes.chunks`, but they are not written to, so a mapped file is not copied."""
+        source: Any = frames._lend(on_time)
+        is_live, chunk_frames = not frames._reader.is_repeatable, None
+        if is_live:
+            source = self.live_end.frames(source)
+            room = min(LIVE_CHUNK_BYTES, (self.memory_limit or sys.maxsize) // 2)
+            chunk_frames = max(1, min(LIVE_CHUNK_FRAMES, room // frame_bytes(frames)))
+        sizing, link = Sizing(chunk_frames, 0, self.memory_limit), open_link(self.ranks.device)
+        arrivals = stream(open_source(source), link, sizing, ahead=not is_live)
+        with contextlib.closing(arrivals):
+            yield from map(lambda chunk: chunk.frames, arrivals)  # noqa: C417  # holds no chunk
+
+
+def _check_input(frames: FrameFile, ranks: Ranks, memory_limit: int | None) -> None:
+    if ranks.count > 1 and not frames._reader.is_repeatable:
+        raise FileError(frames.name, "a pipe cannot be shared by ranks; run one process")
+    if memory_limit is not None and memory_limit < (needed := 2 * frame_bytes(frames)):
+        raise FileError(
+            frames.name,
+            f"--memory-limit is {memory_limit:,} bytes, but must hold two frames: {needed:,}",
+        )
+
+
+@contextlib.contextmanager
+def running(flags: Namespace, files: Sequence[FrameFile]) -> Iterator[Job]:
+    """Checks all that it can before any work. The output appears when the block ends well."""
+    ranks = Ranks.find(flags.device)
+    for frames in files:
+        _check_input(frames, ranks, flags.memory_limit)
+    # Standard input may be a file that the shell opened.
+    inputs: list[Path | int] = [STANDARD_INPUT, *(p for f in files for p in f._reader.paths)]
+    with naming(files[0].name), contextlib.ExitStack() as stack:
+        is_writer = flags.output is not None and ranks.rank == 0
+        output = stack.enter_context(replacing(flags.output, inputs)) if is_writer else None
+        stack.enter_context(ranks.joined())
+        job = Job(ranks, output, flags.memory_limit)
+        if not all(frames._reader.is_repeatable for frames in files):
+            stack.enter_context(job.live_end.listening())
+        yield job

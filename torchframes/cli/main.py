@@ -1,0 +1,92 @@
+"""The entry point: picks a command, and turns how it ends into a line and an exit status."""
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .. import __version__
+from . import info, stack, tiles
+from .messages import FAILURES, naming, one_line, printable
+from .signals import Terminated, raising_on_termination
+
+# A command is a module with SUMMARY, USAGE, EXAMPLES, `add_flags`, and `run`, which gives any text.
+COMMANDS = {"info": info, "tiles": tiles, "stack": stack}
+EXAMPLES = """\
+  torchframes info clip.mp4
+  torchframes tiles clip.mp4 --grid 9x16 -o tiles.png
+  torchframes stack movie.tif --stat mean -o mean.tif
+
+Sizes are ROWSxCOLS. Each command has a --help of its own."""
+FAILED, MISUSED, SIGNALLED = 1, 2, 128
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str, examples: str, **options: object) -> None:
+        super().__init__(
+            prog,
+            description=description,
+            epilog=f"examples:\n{examples}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # or a new flag could break a script
+        )
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(MISUSED, f"{self.prog}: {printable(message)} (see --help)\n")
+
+
+def _parser() -> Parser:
+    parser = Parser("torchframes", "Exact statistics of videos and image stacks.", EXAMPLES)
+    parser.add_argument("--version", action="version", version=f"torchframes {__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        description = f"{command.SUMMARY[0].upper()}{command.SUMMARY[1:]}."
+        subparser = commands.add_parser(
+            name, help=command.SUMMARY, description=description, examples=command.EXAMPLES
+        )
+        command.add_flags(subparser)
+        subparser.usage = f"%(prog)s {command.USAGE} [options]"
+    return parser
+
+
+def _print(report: str) -> None:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    with naming("standard output"):
+        try:
+            print(report.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        except OSError:  # Python would try again as it exits, and report that too
+            with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stdout.fileno())
+            raise
+
+
+def _fail(cause: str, status: int) -> int:
+    rank = f"rank {os.environ['RANK']}: " if {"RANK", "LOCAL_RANK"} <= os.environ.keys() else ""
+    with contextlib.suppress(OSError, AttributeError):  # standard error may be closed
+        sys.stderr.write(f"torchframes: {rank}{cause}\n")
+    return status
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    try:
+        flags = parser.parse_args(arguments)
+    except SystemExit as ended:
+        return int(ended.code or 0)
+    if flags.command is None:
+        parser.print_help(sys.stderr)
+        return MISUSED
+    try:
+        with raising_on_termination():
+            if (report := COMMANDS[flags.command].run(flags)) is not None:
+                _print(report)
+    except KeyboardInterrupt:
+        return _fail("interrupted", SIGNALLED + signal.SIGINT)
+    except Terminated as error:
+        return _fail("terminated", SIGNALLED + error.args[0])
+    except FAILURES as error:
+        return _fail(one_line(error), FAILED)
+    return 0

@@ -1,0 +1,73 @@
+"""Failures as one line, in the terms of the command line."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+
+from ..io.errors import FileError
+
+# What bad input, a missing library or a lack of memory raises. Anything else is a bug.
+FAILURES = (OSError, ValueError, TypeError, ImportError, MemoryError, RuntimeError, OverflowError)
+
+_OPTION = (
+    "(?:start|stop|step|format|stream|color|dtype|pitch|offset|rate|dataset|axis|select|layout"
+    "|device|pixel_format|max_frame_bytes|memory_limit)"
+)
+# The library's messages name Python's arguments. Most of those are also plain words, so they are
+# known by what stands around them. A name in a path or in quotes is left alone.
+_REWORDINGS: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
+    (r"; device=None takes.*|, and give shape with rows first| Leave layout out\.", ""),
+    (r"pass chunk_frames=\d+ or less", "pass a lower --memory-limit"),
+    (r"\btorch\.(?=u?int|float|complex)|(?<=a )torch or (?=NumPy)", ""),
+    (r"^shape must be \([HWC, ]{7}\) with (layout=\S+),.*", r"\1 needs --channels"),
+    (r"^shape(?= does not apply)", "--width"),
+    (r"\bpass (?:their )?shape\b", "pass --width and --height"),
+    (rf"\bshape(?=, {_OPTION}\b)", "--width, --height"),
+    (
+        rf"(?:(?<=--height, )|(?<=which takes ))(?:{_OPTION}(?:, | or )?)+",
+        lambda match: re.sub(_OPTION, r"--\g<0>", match[0]),
+    ),
+    (rf"(?<![^ ])({_OPTION})=(?:[\"']([^\"']*)[\"'])?", r"--\1 \2"),
+    (rf"(^|[;,] )({_OPTION})(?= (?:must|needs|does not apply|cannot|is -?\d))", r"\1--\2"),
+    (rf"\b(pass|raise|but) ({_OPTION})\b", r"\1 --\2"),
+    (r"\bso start and stop\b", "so --start and --stop"),
+    (r"\bselect an index of axis (\w+)", r"--select \1=INDEX"),
+    (rf"--{_OPTION}\b", lambda match: match[0].replace("_", "-")),
+)
+
+
+def with_flags(cause: str) -> str:
+    for pattern, replacement in _REWORDINGS:
+        cause = re.sub(pattern, replacement, cause)
+    return cause
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, MemoryError):
+        return f"out of memory ({error})" if str(error) else "out of memory"
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Give a file's name to the failures that have none."""
+    try:
+        yield
+    except FAILURES as error:
+        if isinstance(error, (FileError, ImportError)) or getattr(error, "filename", None):
+            raise
+        raise FileError(name, _cause(error)) from error
+
+
+def printable(text: str) -> str:
+    """A file's name may hold line breaks, escape codes and bytes of no encoding."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def one_line(error: BaseException) -> str:
+    if isinstance(error, FileError):
+        return printable(f"{error.args[0]}: {with_flags(error.args[1])}")
+    if isinstance(error, OSError) and error.filename is not None:
+        return printable(f"{error.filename}: {_cause(error)}")
+    cause = " ".join(_cause(error).split())
+    return printable(cause if isinstance(error, ImportError) else with_flags(cause))

@@ -1,0 +1,47 @@
+"""The pieces of what the commands print."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ..io.frame_file import FrameFile
+from ..io.reader import Array
+from .messages import printable
+
+
+def size(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def number(value: float | np.generic) -> str:
+    return f"{value:.6g}" if isinstance(value, (float, np.floating)) else str(int(value))
+
+
+def frame_kind(frames: FrameFile) -> str:
+    return f"{size(frames.shape)} {str(frames.dtype).removeprefix('torch.')}"
+
+
+def table(rows: Mapping[str, object]) -> str:
+    """Rows whose value is None are left out."""
+    shown = {name: str(value) for name, value in rows.items() if value is not None}
+    width = max(map(len, shown))
+    return "\n".join(printable(f"{name:{width}}  {value}") for name, value in shown.items())
+
+
+def extremes(values: Array) -> dict[str, str]:
+    """Rows that say where a `(..., rows, cols)` array is lowest and highest."""
+    places = np.flatnonzero(np.isfinite(values))
+    rows = {}
+    if len(places):
+        finite = values.ravel()[places]
+        for name, at in ("lowest", finite.argmin()), ("highest", finite.argmax()):
+            *channel, row, col = map(int, np.unravel_index(places[at], values.shape))
+            within = f" of channel {', '.join(map(str, channel))}" if channel else ""
+            rows[name] = f"{number(finite[at])} at row {row}, column {col}{within}"
+    if len(places) < values.size:
+        rows["not finite"] = f"{values.size - len(places):,} of {values.size:,}"
+    return rows

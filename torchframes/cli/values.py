@@ -1,0 +1,63 @@
+"""The values of flags, as people spell them."""
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from fractions import Fraction
+
+LARGEST = 2**62
+PREFIXES = "kmgt"
+
+
+def whole_number(lowest: int = -LARGEST) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            number = int(text)
+        except ValueError:
+            raise ArgumentTypeError(f"must be a whole number, got {text!r}") from None
+        if not lowest <= number <= LARGEST:
+            bound = f"{lowest} or more" if number < lowest else f"{LARGEST} or less"
+            raise ArgumentTypeError(f"must be {bound}, got {text!r}")
+        return number
+
+    return parse
+
+
+def pair(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,18})\s*(?:[xX×,]\s*(\d{1,18})\s*)?", text)
+    rows, cols = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if min(rows, cols) < 1:
+        raise ArgumentTypeError(
+            f"must be ROWSxCOLS, such as 18x32, or one number for both, above 0; got {text!r}"
+        )
+    return rows, cols
+
+
+def byte_count(text: str) -> int:
+    """As in GNU's tools, M and MiB are powers of 1,024, and MB of 1,000."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?b|i)?|b)?", text.strip().lower())
+    if match:
+        power = PREFIXES.index(match[2]) + 1 if match[2] else 0
+        if count := int(Fraction(match[1]) * (1000 if match[3] == "b" else 1024) ** power):
+            return min(count, LARGEST)
+    raise ArgumentTypeError(f"must be a size above 0, such as 512M, 1.5G or 2GiB; got {text!r}")
+
+
+def rate(text: str) -> float:
+    try:
+        if (value := float(Fraction(text))) > 0:
+            return value
+    except (ValueError, ArithmeticError):
+        pass
+    raise ArgumentTypeError(f"must be above 0, such as 25, 29.97 or 30000/1001; got {text!r}")
+
+
+def number_or_name(text: str) -> int | str:
+    return int(text) if re.fullmatch(r"-?\d+", text) else text
+
+
+def selection(text: str) -> tuple[int | str, int]:
+    match = re.fullmatch(r"\s*(-?\w+)\s*=\s*(-?\d+)\s*", text)
+    if not match:
+        raise ArgumentTypeError(f"must be AXIS=INDEX, such as C=0 or 1=2; got {text!r}")
+    return number_or_name(match[1]), int(match[2])
