@@ -9,8 +9,16 @@ KEEP_TORCH = $(shell $(PYTHON) -m pip list --format freeze 2>/dev/null | grep '^
 
 .PHONY: demo test test-gpu sanitize lint bench
 
+ifeq ($(value FILE),)
 demo: install-plot
 	$(RUN) examples/heat_map.py
+else
+# Through the environment, so that the name may hold any character. DEMO_ARGS takes flags of `tiles`.
+demo: export DEMO_FILE := $(value FILE)
+demo: install-plot,io
+	$(RUN) -m torchframes tiles $(DEMO_ARGS) -o tile_means.png -- "$$DEMO_FILE"
+	@echo Saved tile_means.png
+endif
 
 test: install-test
 	$(RUN) -m pytest -n auto --maxprocesses 16 $(PYTEST_ARGS)
