@@ -116,6 +116,10 @@ def test_a_frame_that_the_demuxer_skips_is_missed_in_any_range(
     [
         ("last.mp4", b"stts", 16, b"\0\1\0\0"),
         ("last.mp4", b"ctts", 40, b"\0\1\0\0"),
+        ("last.mp4", b"ctts", 12, b"\0\0\0\x3a\0\1\0\0"),
+        ("last.mp4", b"stsz", 124, b"\x7f"),
+        ("fragments.mp4", b"trun", -3, b"\1"),
+        ("fragments.mp4", b"trun", 8, bytes(4)),
         ("last.mp4", b"elst", 12, b"\0\0\1\0"),
         ("fragments.mp4", b"moof", 0, b"moog"),
         ("fragments.mp4", b"moof", -4, bytes(8)),
@@ -135,6 +139,11 @@ def test_data_that_run_to_the_end_and_are_cut_between_frames(tmp_path):
     assert len(read_all(path)) == 60
     path.write_bytes(path.read_bytes()[: packet_places(path)[48][0]])
     assert_refused(path)
+
+
+def test_a_lost_first_frame(tmp_path):
+    source = write_kind(tmp_path, "mpeg4.avi")
+    assert_refused(remux(source, tmp_path / "a.avi", lambda packets: packets[1:]))
 
 
 def joined(tmp_path, *parts):

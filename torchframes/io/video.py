@@ -18,6 +18,7 @@ from .video_track import Track, summary, video_streams
 
 COLORS = ("luma", "rgb")
 FAR_START = 32  # fewer frames are decoded sooner than the file is indexed
+PREDICTED = 2  # AV_PICTURE_TYPE_P
 DEFAULT_RATE = 25  # FFmpeg's, for a stream with neither times nor a rate
 
 
@@ -68,6 +69,8 @@ class VideoReader(Reader):
             if first is None:
                 decoding.finish()
                 raise self.error("damaged, or empty: none of its frames can be decoded")
+            if decoding.packets.container == "avi" and first.pict_type == PREDICTED:
+                raise self.error("damaged: its first frame is predicted from one that is missing")
             self._track.first_pts = first.pts
             self._track.has_frame_per_packet = has_frame_per_packet(decoding.packets, first)
             self._layout, self._orientation = _layout(first), Orientation.of(first)
@@ -153,7 +156,7 @@ class VideoReader(Reader):
         turn = None if self._orientation == UPRIGHT else self._orientation.apply
         rate, first_number = self.rate or DEFAULT_RATE, number
         last_timed, last_time = 0, 0.0
-        pixels_of = None
+        pixels_of, new_tuple = None, tuple.__new__  # which takes half the time that Frame() does
         with self._track.open() as stream:
             decoding = Decoding(self._track, stream, keyframe)
             is_timed = decoding.packets.is_timed
@@ -180,7 +183,7 @@ class VideoReader(Reader):
                     if pixels_of is None:
                         pixels_of = pixel_reader(require("av", self.name), frame, self._color)
                     pixels = pixels_of(frame)
-                    yield Frame(turn(pixels) if turn else pixels, time)
+                    yield new_tuple(Frame, (turn(pixels) if turn else pixels, time))
                     start += step
                 number += 1
                 if number == stop:

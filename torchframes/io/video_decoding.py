@@ -94,7 +94,8 @@ class Decoding:
                 self._decoded += len(self._stream.decode(None))
             if self._decoded >= packets.shown:
                 return
-            if packets.has_frame_per_packet:
+            missing = packets.shown - self._decoded
+            if self._track.has_frame_per_packet and missing > packets.doubtful:
                 raise self._track.error(
                     f"damaged: only {self._decoded} of its first {packets.shown} frames decode"
                 )

@@ -48,8 +48,8 @@ class Packets:
         self.track, self.stream, self.keyframe = track, stream, keyframe
         self.container, self.codec = container_name(stream), stream.codec_context.name
         self.is_timed = not stream.container.format.flags & NO_TIMESTAMPS
-        self.has_frame_per_packet = track.has_frame_per_packet
         self.shown = 0  # how many frames the packets so far should give
+        self.doubtful = 0  # how many of those may stand for a frame that was never coded
         # AVI times its packets in the order of decoding. Frames take those times as they come out.
         self.is_reordered_avi = self.container == "avi" and stream.codec_context.has_b_frames
         self.avi_times: collections.deque[int] = collections.deque()
@@ -88,7 +88,7 @@ class Packets:
             self._last = packet
             self._seen += 1
             if is_mpeg4 and size <= LARGEST_SKIPPED_FRAME:
-                self.has_frame_per_packet = False
+                self.doubtful += 1
             if not (
                 packet.is_discard
                 or (earliest is not None and pts is not None and pts < earliest)
@@ -184,7 +184,7 @@ def make_index(track: Track) -> Index | None:
         except require("av", track.name).FFmpegError as error:
             raise track.error(f"damaged near frame {shown} ({error.strerror})") from error
         packets.check()
-    if not packets.has_frame_per_packet:
+    if packets.doubtful:
         return None
     pts = np.unique(times)
     is_ordered = is_ordered and len(pts) == shown > 0

@@ -25,7 +25,7 @@ COVER_ART = 0x400 | 0x800  # AV_DISPOSITION_ATTACHED_PIC and AV_DISPOSITION_TIME
 
 
 def video_streams(container: Any) -> list[Any]:
-    return [s for s in container.streams.video if not int(s.disposition) & COVER_ART]
+    return [s for s in container.streams.video if not s.disposition.value & COVER_ART]
 
 
 def summary(stream: Any) -> str:
@@ -57,11 +57,13 @@ class Track:
         options = {"format_whitelist": DEMUXERS, "protocol_whitelist": "file"}
         if not may_decode:
             options["codec_whitelist"] = "none"
+        # Probing decodes too. Older PyAV crashes if it has options and the probe finds a stream.
+        is_limited = may_decode and tuple(map(int, av.__version__.split(".")[:2])) >= (18, 1)
         try:
             return av.open(
                 f"file:{self.path}",
                 container_options=options,
-                options={"max_pixels": self._max_pixels} if may_decode else {},
+                options={"max_pixels": self._max_pixels} if is_limited else {},
                 metadata_errors="replace",
             )
         except av.FFmpegError as error:
