@@ -13,8 +13,13 @@ import torch
 
 from . import report
 
-FAMILIES = {"tiles": ("cuda", "cpu"), "accumulation": ("cuda", "cpu"), "streaming": ("cuda",)}
-PACKAGES = ("torch", "triton", "numba", "numpy", "scikit-image")
+FAMILIES = {
+    "tiles": ("cuda", "cpu"),
+    "accumulation": ("cuda", "cpu"),
+    "streaming": ("cuda",),
+    "files": ("cuda", "cpu"),
+}
+PACKAGES = ("torch", "triton", "numba", "numpy", "scikit-image", "av")
 
 
 def _hardware(device: str) -> str:
@@ -35,10 +40,10 @@ def _versions() -> dict[str, str]:
 
 
 def measure(family: str, device: str, peers: bool) -> dict[str, Any]:
-    from . import accumulation, latency, streaming, tiles
+    from . import latency, streaming
 
     latencies = {"tiles": latency.measure, "streaming": streaming.measure_latency}
-    throughput = {"tiles": tiles, "accumulation": accumulation, "streaming": streaming}[family]
+    throughput = importlib.import_module(f".{family}", __package__)
 
     return {
         "hardware": _hardware(device),

@@ -1,7 +1,6 @@
 """Host frames through a GPU, beside the link's ceilings and the loops that users write today."""
 
 import functools
-import os
 import statistics
 import sys
 import threading
@@ -157,7 +156,7 @@ def _threads_row(frames: Tensor, ceilings: Ceilings, peers: bool) -> Row:
 
 
 def measure(device: str, peers: bool) -> list[Row]:
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    torch.set_num_threads(timing.usable_cores())
     pinned = torchframes.pinned_empty(STACK_BYTES, torch.uint8)
     pinned.copy_(torch.randint(256, pinned.shape, dtype=torch.uint8, device=device))
     pageable = np.empty(STACK_BYTES, np.uint8)

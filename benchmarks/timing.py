@@ -1,5 +1,6 @@
 """Clocks. Contenders take turns, so that a change in the machine's load falls on all of them."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +12,10 @@ Clock = Callable[[Work], float]
 
 ROUNDS = 15
 ROUND_SECONDS = 0.02
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
 
 
 def host_clock(work: Work) -> float:

@@ -20,6 +20,7 @@ SOURCES = {
     "array": FRAMES.numpy,
     "big-endian": lambda: FRAMES.numpy().astype(">u2"),
     "iterator": lambda: iter(FRAMES),
+    "reused buffer": lambda: map(torch.empty_like(FRAMES[0]).copy_, FRAMES),
 }
 
 

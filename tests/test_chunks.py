@@ -52,6 +52,9 @@ SOURCES = {
     "big-endian": lambda _: FRAMES.numpy().astype(">i2"),
     "memmap": memmap,
     "list": lambda _: list(FRAMES.numpy()),
+    "arrays with gaps": lambda _: list(FRAMES.repeat(1, 1, 2).numpy()[..., :40]),
+    "flipped arrays": lambda _: list(FRAMES.flip(1).numpy()[:, ::-1]),
+    "arrays and tensors": lambda _: [f if i % 3 == 1 else f.numpy() for i, f in enumerate(FRAMES)],
     "wrong length": lambda _: Miscounted(FRAMES),
     "no length": lambda _: Uncounted(FRAMES),
     "reused buffer": lambda _: one_buffer(torch.empty_like(FRAMES[0])),
@@ -341,6 +344,8 @@ def run(source=FRAMES, fn=torch.neg, **options):
 
 REFUSED = {
     "shape": (run([FRAMES[0], FRAMES[0].T]), ValueError, r"frame 1 has the shape \(40, 12\)"),
+    "array": (run([np.ones((2, 3)), np.ones((1, 3))]), ValueError, "frame 1 has the shape"),
+    "no frame": (run([FRAMES[0], None]), TypeError, "NoneType"),
     "dtype": (run([*FRAMES, FRAMES[0].int()]), TypeError, "frame 23 has the dtype torch.int32"),
     "overlap": (run(chunk_frames=4, overlap=4), ValueError, "overlap must be less"),
     "chunk": (run(chunk_frames=0), ValueError, "chunk_frames must be 1 or more"),

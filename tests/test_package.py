@@ -111,7 +111,14 @@ def test_the_streaming_examples(device, name, line):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/tiles.md", "docs/accumulation.md", "docs/streaming.md", "docs/pytorch.md"],
+    [
+        "README.md",
+        "docs/tiles.md",
+        "docs/accumulation.md",
+        "docs/streaming.md",
+        "docs/files.md",
+        "docs/pytorch.md",
+    ],
 )
 def test_the_examples_in_the_docs_run(page, tmp_path):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))

@@ -10,8 +10,9 @@ from torch import Tensor
 from .._interop import to_tensor
 from ..frames import as_frames
 from ..ops import checks, stacks
-from ..streaming.chunks import plan_for_kernels, stream
+from ..streaming.chunks import stream, tune_for_kernels
 from ..streaming.link import Link
+from ..streaming.sizing import Sizing
 from ..streaming.sources import ArraySource, Source, is_array
 from ..streaming.transfer import bring
 from .tally import CARRY_FRAMES
@@ -87,7 +88,8 @@ def pieces(source: Source, mask: Any, shifts: Any, link: Link) -> Generator[Piec
         mask = bring(link, mask)
 
     viewed = min(CARRY_FRAMES, max(1, VIEWED_BYTES // max(1, kind.nbytes)))
-    sizing, ahead = plan_for_kernels(source, link, viewed if source.is_on(link) else None)
+    sizing = Sizing(viewed if source.is_on(link) else None, 0, None)
+    ahead = tune_for_kernels(sizing, source, link)
     # An iterable is read in this thread, where Ctrl-C ends it with no frame lost.
     with contextlib.closing(stream(source, link, sizing, ahead=ahead and is_whole)) as arrivals:
         for start, frames in arrivals:

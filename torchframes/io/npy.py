@@ -40,8 +40,9 @@ class NpyReader(Reader):
 
     def mapped(self) -> Array:
         self._check_whole()
-        arguments = self._stored_dtype, "r", self._offset, self._stored_shape
-        return self._axes.view(np.memmap(self.path, *arguments, "F" if self._is_fortran else "C"))
+        dtype, offset, shape = self._stored_dtype, self._offset, self._stored_shape
+        stored = np.memmap(self.path, dtype, "r", offset, shape, "F" if self._is_fortran else "C")
+        return self._axes.view(stored)
 
 
 READER = NpyReader

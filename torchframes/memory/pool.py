@@ -42,6 +42,10 @@ class Buffer:
     def is_pinned(self) -> bool:
         return self.region is not None
 
+    def holding(self, like: Tensor) -> Tensor:
+        """Its first bytes, with another tensor's shape and dtype."""
+        return self.memory[: like.nbytes].view(like.dtype).view(like.shape)
+
 
 def new_pages(nbytes: int) -> tuple[Tensor, range]:
     """Bytes in pages of their own, and their addresses."""

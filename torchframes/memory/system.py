@@ -1,8 +1,12 @@
 """How much memory this process may use, and advice to the system about its pages."""
 
+import contextlib
 import ctypes
+import functools
+import math
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +16,7 @@ from torch import Tensor
 
 ROOT = Path("/")
 HUGE_PAGE = 2**21
+POPULATE_READ = 22  # advice that Linux takes from 5.14 on, and that is harmless before
 ASSUMED_BYTES = 2**33  # where the system does not tell
 
 
@@ -45,22 +50,47 @@ def byte_range(address: int, shape: tuple[int, ...], strides: tuple[int, ...], s
     return range(lowest, lowest if 0 in shape else lowest + sum(map(abs, reaches)) + size)
 
 
+@functools.cache
+def _madvise() -> Any:
+    """Unlike `mmap.madvise`, it takes any memory and lets other threads run."""
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
+
+
+def _advise(span: range, advice: int) -> None:
+    start = span.start // mmap.PAGESIZE * mmap.PAGESIZE
+    _madvise()(start, span.stop - start, advice)
+
+
 def prefer_huge_pages(fresh: Tensor) -> Tensor:
     """Touching new memory a small page at a time takes longer than the copy into it."""
     if fresh.nbytes >= 2 * HUGE_PAGE and fresh.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -fresh.data_ptr() % mmap.PAGESIZE
-        span = ctypes.c_void_p(fresh.data_ptr() + skipped), ctypes.c_size_t(fresh.nbytes - skipped)
-        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+        _advise(range(fresh.data_ptr(), fresh.data_ptr() + fresh.nbytes), mmap.MADV_HUGEPAGE)
     return fresh
+
+
+def _advise_file(array: object, advice: int, most_spread: float) -> None:
+    mapping: Any = getattr(array, "_mmap", None)
+    # A copy-on-write map would lose its changes.
+    if not isinstance(array, np.memmap) or mapping is None or array.mode == "c" or not array.size:
+        return
+    span = byte_range(array.ctypes.data, array.shape, array.strides, array.itemsize)
+    # While it is viewed the mapping cannot be closed, and its addresses given to other memory.
+    with contextlib.suppress(ValueError), memoryview(mapping) as held:
+        first = np.frombuffer(held, np.uint8).ctypes.data
+        is_inside = first <= span.start and span.stop <= first + len(held)
+        if is_inside and len(span) <= most_spread * array.nbytes:
+            _advise(span, advice)
+
+
+def load_pages(array: object) -> None:
+    """Map part of a memmap before it is read, unless it is strewn over much more of its file."""
+    if sys.platform == "linux":
+        _advise_file(array, POPULATE_READ, most_spread=2)
 
 
 def release_pages(array: object) -> None:
     """Keep part of a memmap from counting as resident. The file and its cache stay as they are."""
-    mapping: Any = getattr(array, "_mmap", None)
-    # A copy-on-write map would lose its changes.
-    shared = isinstance(array, np.memmap) and mapping is not None and array.mode != "c"
-    if shared and isinstance(array, np.ndarray) and array.size and hasattr(mmap, "MADV_DONTNEED"):
-        span = byte_range(array.ctypes.data, array.shape, array.strides, array.itemsize)
-        offset = span.start - np.frombuffer(mapping, np.uint8).ctypes.data
-        start = offset // mmap.PAGESIZE * mmap.PAGESIZE
-        mapping.madvise(mmap.MADV_DONTNEED, start, offset - start + len(span))
+    if hasattr(mmap, "MADV_DONTNEED"):
+        _advise_file(array, mmap.MADV_DONTNEED, math.inf)

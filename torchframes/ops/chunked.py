@@ -14,9 +14,10 @@ from .._arguments import at_least
 from .._interop import is_viewable
 from ..frames import as_frames
 from ..memory.system import prefer_huge_pages
-from ..streaming.chunks import plan_for_kernels, stream
+from ..streaming.chunks import stream, tune_for_kernels
 from ..streaming.link import open_link
 from ..streaming.mapping import map_source
+from ..streaming.sizing import Sizing
 from ..streaming.sources import is_array, open_source
 from . import accumulation, checks, registry, stacks, tiles
 from .tiles import Sizes
@@ -62,7 +63,8 @@ def _source_means(
     source: Any, grid: Sizes, tile: Sizes, chunk_frames: int | None, device: Any, out: Any = None
 ) -> Tensor:
     link, opened = open_link(device), open_source(source)
-    sizing, ahead = plan_for_kernels(opened, link, chunk_frames)
+    sizing = Sizing(chunk_frames, 0, None)
+    ahead = tune_for_kernels(sizing, opened, link, by_frame=True)
     fn = functools.partial(_chunk_means, grid, tile)
     means: Tensor = map_source(fn, opened, link, sizing, out, ahead=ahead)
     return means
@@ -137,7 +139,8 @@ registry.define(
 
 def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None) -> None:
     link, opened = open_link(total.device), open_source(source)
-    sizing, ahead = plan_for_kernels(opened, link, chunk_frames)
+    sizing = Sizing(chunk_frames, 0, None)
+    ahead = tune_for_kernels(sizing, opened, link)
     with contextlib.closing(stream(opened, link, sizing, ahead=ahead)) as arrivals:
         for _, chunk in arrivals:
             if chunk.dim() == total.dim():  # which `accumulate_` would take for one frame

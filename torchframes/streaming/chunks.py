@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,8 @@ from ..memory.pool import Mark
 from .ahead import run_ahead
 from .lanes import Lane
 from .link import DeviceLike, Link, open_link, refuse_capture
-from .sizing import LARGE_CHUNK_BYTES, Sizing
-from .sources import Kind, Source, open_source
+from .sizing import CACHED_CHUNK_BYTES, LARGE_CHUNK_BYTES, Sizing
+from .sources import ArraySource, IteratedSource, Kind, Source, open_source, to_frame
 from .transfer import is_direct
 
 
@@ -32,9 +32,25 @@ def _slices(source: Source, sizing: Sizing) -> Generator[Chunk, None, None]:
     start, stop, length = 0, 0, source.length or 0
     while stop < length:
         stop = min(length, start + sizing.frames)
+        source.expect(stop, stop + sizing.frames)
         yield Chunk(start, source.view(start, stop))
         source.release(start, stop - sizing.overlap)
         start = stop - sizing.overlap
+
+
+@contextlib.contextmanager
+def _noting_position(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        note(error, f"raised while reading the source at frame {source.position}")
+        raise
+
+
+def _borrowed(source: IteratedSource, link: Link) -> Generator[Chunk, None, None]:
+    with _noting_position(source):
+        for frame in source.take(torch.inf, threading.Event()):
+            yield Chunk(source.position, to_frame(frame)[None].to(link.device))
 
 
 def _allocate(source: Source, kind: Kind, link: Link, sizing: Sizing, tail: list[Tensor]) -> Tensor:
@@ -81,20 +97,18 @@ def _uploads(
     tail: list[Tensor] = []
     ready = None
     try:
-        while source.most_left() and not stop.is_set():
-            first = source.position
-            with lane.entered():
-                frames = _allocate(source, kind, link, sizing, tail)
-                chunk, failure = _fill(source, link, lane, frames, tail, stop)
-            ready, parcel = lane.mark(), [chunk]
-            del chunk, frames
-            if source.position > first:
-                yield parcel.pop(), ready
-            if failure is not None:
-                raise failure
-    except BaseException as error:
-        note(error, f"raised while reading the source at frame {source.position}")
-        raise
+        with _noting_position(source):
+            while source.most_left() and not stop.is_set():
+                first = source.position
+                with lane.entered():
+                    frames = _allocate(source, kind, link, sizing, tail)
+                    chunk, failure = _fill(source, link, lane, frames, tail, stop)
+                ready, parcel = lane.mark(), [chunk]
+                del chunk, frames
+                if source.position > first:
+                    yield parcel.pop(), ready
+                if failure is not None:
+                    raise failure
     finally:
         if ready is not None and kind.device.type == "cpu":  # the device may be reading the source
             ready.synchronize()
@@ -130,20 +144,26 @@ def stream(
     sizing.fit(link, source.kind.nbytes, copies)
     if source.is_on(link):
         return _slices(source, sizing)
+    if sizing.may_borrow and sizing.frames == 1 and isinstance(source, IteratedSource):
+        return _borrowed(source, link)
     refuse_capture(link, "streaming")
     return _arrivals(source, source.kind, link, sizing, ahead)
 
 
-def plan_for_kernels(source: Source, link: Link, chunk_frames: int | None) -> tuple[Sizing, bool]:
-    """The sizing, and whether to read `ahead`, for a consumer that is quick and never blocks.
+def tune_for_kernels(sizing: Sizing, source: Source, link: Link, by_frame: bool = False) -> bool:
+    """For a consumer that is quick, never blocks and only reads. Gives whether to read `ahead`.
 
-    Staging already overlaps the upload. Pinned frames need the thread's lane to overlap the kernel.
+    `by_frame` is whether it costs no more to take the frames one at a time.
     """
-    sizing = Sizing(chunk_frames, 0, None, large=source.in_memory and link.stages)
-    if not source.in_memory or source.kind is None:
-        return sizing, True
+    if source.kind is None or not isinstance(source, ArraySource):
+        if by_frame and not link.stages:
+            sizing.most_bytes, sizing.may_borrow = CACHED_CHUNK_BYTES, True
+        return not sizing.may_borrow
+    if link.stages:
+        sizing.most_bytes = LARGE_CHUNK_BYTES
+    # Staging already overlaps the upload. Pinned frames need the thread's lane to overlap a kernel.
     is_long = (source.length or 0) * source.kind.nbytes > LARGE_CHUNK_BYTES
-    return sizing, is_long and link.stages and is_direct(link, source.view(0, 2))
+    return not source.in_memory or (is_long and link.stages and is_direct(link, source.view(0, 2)))
 
 
 def _frames_of(arrivals: Generator[Chunk, None, None]) -> Generator[Tensor, None, None]:

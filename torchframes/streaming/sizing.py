@@ -7,6 +7,7 @@ from .link import Link
 
 CHUNK_BYTES = 2**26  # a millisecond of the link, beside which the calls for a chunk cost little
 LARGE_CHUNK_BYTES = 2**28  # for our own kernels, which need no memory beside the chunk
+CACHED_CHUNK_BYTES = 2**21 - 1  # which stay in the CPU's cache, and on the heap
 FREE_SHARE = 16  # an automatic chunk takes at most this part of the free memory
 DEPTH = 2
 
@@ -14,10 +15,9 @@ DEPTH = 2
 class Sizing:
     """`frames` counts the overlap too. It shrinks when an automatic size runs out of memory."""
 
-    def __init__(
-        self, chunk_frames: int | None, overlap: int, memory_limit: int | None, large: bool = False
-    ) -> None:
-        self._most_bytes = LARGE_CHUNK_BYTES if large else CHUNK_BYTES
+    def __init__(self, chunk_frames: int | None, overlap: int, memory_limit: int | None) -> None:
+        self.most_bytes = CHUNK_BYTES  # of an automatic chunk
+        self.may_borrow = False  # a frame of an iterable as a chunk, until the next is asked for
         self.overlap = at_least(0, "overlap", overlap)
         self._automatic = chunk_frames is None
         self.frames = (
@@ -39,7 +39,7 @@ class Sizing:
         # The consumer's chunk, those ahead of it, and the frames kept for the overlap.
         full_depth = copies * (DEPTH + 2)
         if self._automatic:
-            nbytes = min(self._most_bytes, link.free_bytes() / FREE_SHARE, room / full_depth)
+            nbytes = min(self.most_bytes, link.free_bytes() / FREE_SHARE, room / full_depth)
             self.frames = max(self.frames, int(nbytes // size))
         # With a depth of 1: the chunk in hand and the next, and any result and its copy.
         needed = ((2 * copies) * self.frames + self.overlap) * size

@@ -13,12 +13,13 @@ from torch import Tensor
 from .._interop import is_pil_image, is_viewable, to_tensor
 from ..frames import as_frames
 from ..memory.pool import pool
-from ..memory.system import release_pages
 from .lanes import Lane
 from .link import Link
-from .transfer import Piece, memory_order, send, upload
+from .pager import Pager
+from .transfer import memory_order, send, upload
 
 SMALL_FRAME = 2**20  # bytes; smaller ones share a staging buffer
+_END = object()
 
 
 class Kind(NamedTuple):
@@ -81,6 +82,9 @@ class Source:
     def view(self, start: int, stop: int) -> Tensor:
         raise NotImplementedError
 
+    def expect(self, start: int, stop: int) -> None:
+        """These frames will be needed next."""
+
     def release(self, start: int, stop: int) -> None:
         """These frames will not be needed soon."""
 
@@ -96,7 +100,7 @@ class Source:
 class ArraySource(Source):
     def __init__(self, data: Any, may_change: bool) -> None:
         read_only = isinstance(data, np.ndarray) and not data.flags.writeable
-        self.in_memory = not isinstance(data, np.memmap)
+        self.in_memory, self._pager = not isinstance(data, np.memmap), Pager()
         self._lends = is_viewable(data) and not (may_change and read_only)
         # An array is converted a slice at a time, since that may copy it.
         self._data = data if isinstance(data, np.ndarray) else to_tensor(data)
@@ -114,14 +118,19 @@ class ArraySource(Source):
         return to_tensor(self._data[start:stop])
 
     def release(self, start: int, stop: int) -> None:
-        if isinstance(self._data, np.memmap):
-            release_pages(self._data[start:stop])
+        if not self.in_memory:
+            self._pager.release(self._data[start:stop])
+
+    def expect(self, start: int, stop: int) -> None:
+        if not self.in_memory:
+            self._pager.load(self._data[start:stop])
 
     def most_left(self) -> float:
         return len(self._data) - self.position
 
     def read(self, link: Link, lane: Lane, target: Tensor, stop: threading.Event) -> None:
         start, end = self.position, self.position + len(target)
+        self.expect(end, end + len(target))
         if not upload(link, lane, target, self.view(start, end).detach()):
             self.release(start, end)
         self.position = end
@@ -134,56 +143,70 @@ class IteratedSource(Source):
         self.length = None  # only for estimates, as it may be wrong
         with contextlib.suppress(TypeError, NotImplementedError):
             self.length = len(frames)  # type: ignore[arg-type]
-        self._frames: Iterator[Tensor] = map(to_frame, frames)
-        self._next = next(self._frames, None)
-        self.kind = None if self._next is None else Kind.of(self._next)
-        self.requires_grad = self._next is not None and self._next.requires_grad
-        self.order = [] if self._next is None else memory_order(self._next[None], 1)
+        self._frames = iter(frames)
+        given: Any = next(self._frames, _END)
+        first = None if given is _END else to_frame(given)
+        self.kind = None if first is None else Kind.of(first)
+        self.requires_grad = first is not None and first.requires_grad
+        self.order = [] if first is None else memory_order(first[None], 1)
+        # NumPy copies these with fewer calls than torch, and wakes no threads to slow a decoder.
+        array: Any = given if type(given) is np.ndarray and given.dtype.isbuiltin == 1 else None
+        self._array_kind = None if array is None else (array.shape, array.dtype)
+        self._has_gaps = array is not None and not array.flags.c_contiguous
+        self._next: Any = given if array is not None or first is None else first.detach()
 
     def most_left(self) -> float:
         if self._next is None:
-            self._next = next(self._frames, None)
-        if self._next is None or self.kind is None:
-            return 0
-        self.kind.check(Kind.of(self._next), f"frame {self.position}")
-        return math.inf
+            self._next = self._checked(next(self._frames, _END))
+        return 0 if self._next is _END else math.inf
 
-    def _copied_frames(self, count: int, stop: threading.Event) -> Iterator[Tensor]:
-        for _ in range(count):
-            if stop.is_set() or not self.most_left() or self._next is None:
-                return
-            yield self._next.detach()
+    def _checked(self, frame: Any) -> Any:
+        is_alike = type(frame) is np.ndarray and (frame.shape, frame.dtype) == self._array_kind
+        if is_alike or frame is _END or self.kind is None:
+            return frame
+        tensor = to_frame(frame).detach()
+        self.kind.check(Kind.of(tensor), f"frame {self.position}")
+        return tensor
+
+    def take(self, count: float, stop: threading.Event) -> Iterator[Any]:
+        """Tensors or arrays, each of which counts as read when the next is asked for."""
+        end = self.position + count
+        while self.position < end and not stop.is_set() and self.most_left():
+            yield self._next
             self._next = None
             self.position += 1
 
+    def _copy_to(self, rows: Tensor, stop: threading.Event) -> None:
+        arrays: Any = rows.numpy() if self._array_kind else None
+        for i, frame in enumerate(self.take(len(rows), stop)):
+            (arrays if type(frame) is np.ndarray else rows)[i] = frame
+
     def read(self, link: Link, lane: Lane, target: Tensor, stop: threading.Event) -> None:
+        if not link.stages and target.is_cpu:
+            self._copy_to(target, stop)
+            return
         first, host = self.position, self.kind is not None and self.kind.device.type == "cpu"
-        if link.stages and host and 0 < target[0].nbytes < SMALL_FRAME and target.is_contiguous():
+        in_batches = self._has_gaps or target[0].nbytes < SMALL_FRAME
+        if link.stages and host and in_batches and target.numel() and target.is_contiguous():
             while self._read_batch(lane, target[self.position - first :], stop):
                 pass
-        for frame in self._copied_frames(len(target) - self.position + first, stop):
-            if upload(link, lane, target[self.position - first], frame):
+        for frame in self.take(len(target) - self.position + first, stop):
+            if upload(link, lane, target[self.position - first], to_tensor(frame)):
                 lane.mark().synchronize()
 
     def _read_batch(self, lane: Lane, target: Tensor, stop: threading.Event) -> int:
-        """Small frames go up together, as many as a buffer takes. Gives their bytes."""
+        """Frames go up together, as many as a buffer takes."""
         if len(target) == 0:
             return 0
-        size, buffer, filled = target.nbytes // len(target), pool.lease(target.nbytes), 0
+        size, buffer, first = target[0].nbytes, pool.lease(target.nbytes), self.position
         try:
-            for frame in self._copied_frames(min(len(target), buffer.size // size), stop):
-                piece = Piece(frame, 0, buffer, filled)
-                try:
-                    piece.start_filling()
-                finally:
-                    piece.wait()
-                filled += size
+            self._copy_to(buffer.holding(target[: buffer.size // size]), stop)
         finally:  # also the frames before one that failed
             try:
-                send(lane, target, 0, buffer, filled)
+                send(lane, target, 0, buffer, (self.position - first) * size)
             finally:
                 pool.release(buffer, lane.mark())
-        return filled
+        return self.position - first
 
 
 def open_source(source: Any, may_change: bool = False) -> Source:

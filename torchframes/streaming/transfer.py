@@ -57,30 +57,26 @@ def _run(host: Tensor, offset: int, room: int) -> Tensor:
 
 
 class Piece:
-    """As much of a host tensor, from a byte `offset`, as fits a buffer from the byte `at`."""
+    """As much of a host tensor, from a byte `offset`, as fits a buffer."""
 
-    def __init__(self, host: Tensor, offset: int, buffer: Buffer, at: int = 0) -> None:
-        self.offset, self.buffer, self._at, room = offset, buffer, at, buffer.size - at
+    def __init__(self, host: Tensor, offset: int, buffer: Buffer) -> None:
+        self.offset, self.buffer, room = offset, buffer, buffer.size
         self._is_plain, self._copy = is_plain(host), HostCopy()
         self._host = host if self._is_plain else _run(host, offset, room)
         self.nbytes = min(room, host.nbytes - offset) if self._is_plain else self._host.nbytes
 
-    def _staged(self) -> Tensor:
-        memory = self.buffer.memory[self._at : self._at + self.nbytes]
-        return memory.view(self._host.dtype).view(self._host.shape)
-
     def start_filling(self) -> None:
         if self._is_plain:
-            self._copy.start(self.buffer.memory, self._at, self._host, self.offset, self.nbytes)
+            self._copy.start(self.buffer.memory, 0, self._host, self.offset, self.nbytes)
         else:
-            self._staged().copy_(self._host)
+            self.buffer.holding(self._host).copy_(self._host)
 
     def start_emptying(self) -> None:
         self.wait()
         if self._is_plain:
-            self._copy.start(self._host, self.offset, self.buffer.memory, self._at, self.nbytes)
+            self._copy.start(self._host, self.offset, self.buffer.memory, 0, self.nbytes)
         else:
-            self._host.copy_(self._staged())
+            self._host.copy_(self.buffer.holding(self._host))
 
     def wait(self) -> None:
         self._copy.wait()
