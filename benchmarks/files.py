@@ -18,7 +18,7 @@ from . import timing
 from .report import OURS
 
 ROUNDS = 7
-VIDEOS = {"1080p": (300, 1080, 1920), "426×240": (3000, 240, 426)}
+VIDEOS = {"1080p": (900, 1080, 1920), "426×240": (4500, 240, 426)}
 STACK = 256, 2048, 4096
 GRID = 32
 

@@ -62,6 +62,12 @@ def test_many_chunks_come_back_in_order(late):
     )
 
 
+def test_large_frames_from_one_buffer(late):
+    frames = random_frames((3, 1030, 1030))
+    means = chunked_tile_means(map(torch.empty_like(frames[0]).copy_, frames), 3, device=late)
+    oracle.assert_means(means, oracle.tile_stats(frames, 3)[0], frames)
+
+
 def test_one_frame_and_none(late):
     frame = FRAMES[0]
     assert torch.equal(chunked_tile_means(frame, 3, device=late), torchframes.tile_means(frame, 3))

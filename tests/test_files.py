@@ -257,10 +257,11 @@ def test_peak_memory_is_the_same_for_a_file_ten_times_as_long(device, tmp_path):
     code = """
 import os, resource, sys, torchframes
 device, path = sys.argv[1:]
-for count in 100, 1000:
+for count in (100, 1000) if device == "cpu" else (600, 6000):
     open(path, "wb").truncate(count * 2**21)
     file = torchframes.open_frames(path, shape=(1024, 2048))
     assert len(torchframes.chunked_tile_means(file, 1, device=device, chunk_frames=8)) == count
+    assert torchframes.FrameAccumulator("max", device).extend(file).count == count
     assert sum(1 for _ in file[::4]) == count // 4
     print(resource.getrusage(0).ru_maxrss * 1024)
 """

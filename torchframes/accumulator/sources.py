@@ -88,7 +88,7 @@ def pieces(source: Source, mask: Any, shifts: Any, link: Link) -> Generator[Piec
         mask = bring(link, mask)
 
     viewed = min(CARRY_FRAMES, max(1, VIEWED_BYTES // max(1, kind.nbytes)))
-    sizing = Sizing(viewed if source.is_on(link) else None, 0, None)
+    sizing = Sizing(viewed if source.in_memory and source.is_on(link) else None, 0, None)
     ahead = tune_for_kernels(sizing, source, link)
     # An iterable is read in this thread, where Ctrl-C ends it with no frame lost.
     with contextlib.closing(stream(source, link, sizing, ahead=ahead and is_whole)) as arrivals:

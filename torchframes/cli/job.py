@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ..io.errors import FileError
 from ..io.frame_file import FrameFile
 from ..io.writing import Output, replacing
-from ..streaming.chunks import stream
+from ..streaming.chunks import stream, tune_for_kernels
 from ..streaming.link import open_link
 from ..streaming.sizing import Sizing
 from ..streaming.sources import open_source
@@ -70,9 +70,9 @@ class Job:
         )
 
     def chunks(
-        self, frames: FrameFile, on_time: Callable[[float], None] | None = None
+        self, frames: FrameFile, by_frame: bool, on_time: Callable[[float], None] | None = None
     ) -> Generator[Tensor, None, None]:
-        """As `torchframes.chunks`, but they are not written to, so a mapped file is not copied."""
+        """As `torchframes.chunks`, but only to be read, and only until the next."""
         source: Any = frames._lend(on_time)
         is_live, chunk_frames = not frames._reader.is_repeatable, None
         if is_live:
@@ -80,7 +80,9 @@ class Job:
             room = min(LIVE_CHUNK_BYTES, (self.memory_limit or sys.maxsize) // 2)
             chunk_frames = max(1, min(LIVE_CHUNK_FRAMES, room // frame_bytes(frames)))
         sizing, link = Sizing(chunk_frames, 0, self.memory_limit), open_link(self.ranks.device)
-        arrivals = stream(open_source(source), link, sizing, ahead=not is_live)
+        opened = open_source(source)
+        ahead = not is_live and tune_for_kernels(sizing, opened, link, by_frame)
+        arrivals = stream(opened, link, sizing, ahead=ahead)
         with contextlib.closing(arrivals):
             yield from map(lambda chunk: chunk.frames, arrivals)  # noqa: C417  # holds no chunk
 

@@ -2,8 +2,7 @@
 
 import contextlib
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -14,7 +13,7 @@ from ..io.frame_file import FrameFile
 from ..io.reader import Array
 from ..io.writing_images import IMAGE_FORMATS
 from . import inputs, text
-from .job import Job, frame_bytes, output_extension, running
+from .job import Job, output_extension, running
 from .job import add_flags as add_job_flags
 from .messages import naming
 
@@ -25,10 +24,6 @@ EXAMPLES = """\
   torchframes stack darks/*.fits --stat mean -o dark.fits
   torchframes stack dump.raw --width 6400 --height 4800 --dtype int16 --stat sum -o sum.npy
   torchrun --nproc-per-node 4 -m torchframes stack movie.tif --stat std -o noise.tif"""
-
-# Of a mapped file at a time. The CPU holds all of a portion's pages, and an upload only a chunk's.
-PORTION_BYTES = {"cpu": 2**26, "cuda": 2**30}
-PORTION_FRAMES = 8  # at least, since the totals are read and written for each portion
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -47,21 +42,11 @@ def _own_parts(job: Job, files: Sequence[FrameFile]) -> Sequence[FrameFile]:
     return [job.ranks.share(frames) for frames in files]
 
 
-def _stacks(job: Job, frames: FrameFile) -> Generator[Any, None, None]:
-    """An accumulator streams an array best by itself, but takes no memory limit."""
-    array = frames._lend() if job.memory_limit is None else None
-    if isinstance(array, np.ndarray):
-        portion = max(PORTION_FRAMES, PORTION_BYTES[job.ranks.device.type] // frame_bytes(frames))
-        yield from (array[start : start + portion] for start in range(0, len(array), portion))
-    else:
-        yield from job.chunks(frames)
-
-
 def _accumulated(job: Job, files: Sequence[FrameFile], stat: str) -> tuple[Tensor | None, int]:
     accumulator, parts = FrameAccumulator(stat, job.ranks.device), _own_parts(job, files)
     with job.progress(parts) as bar:
         for part in parts:
-            with naming(part.name), contextlib.closing(_stacks(job, part)) as stacks:
+            with naming(part.name), contextlib.closing(job.chunks(part, by_frame=False)) as stacks:
                 for stack in stacks:
                     accumulator.extend(stack)
                     bar.update(len(stack))

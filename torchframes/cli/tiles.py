@@ -125,7 +125,8 @@ def _measured(
             del chunk  # so that the next takes its memory
             yield tiles
 
-    with job.progress([part]) as bar, contextlib.closing(job.chunks(part, times.append)) as chunks:
+    chunks = job.chunks(part, by_frame=True, on_time=times.append)
+    with job.progress([part]) as bar, contextlib.closing(chunks):
         for tiles in _downloaded(results(chunks), job.ranks.device):
             stored = np.full(len(tiles), np.nan)
             if len(times) >= len(tiles):

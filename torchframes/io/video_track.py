@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,14 @@ DEMUXERS = (
 ERROR_DETECTION = "crccheck+buffer+explode"
 # H.264's marks damaged frames itself, and "explode" would refuse a start at an open group.
 H264_ERROR_DETECTION = "crccheck+buffer"
+MOST_THREADS = 16  # above which FFmpeg warns
 COVER_ART = 0x400 | 0x800  # AV_DISPOSITION_ATTACHED_PIC and AV_DISPOSITION_TIMED_THUMBNAILS
+
+
+def _thread_count() -> int:
+    """More than FFmpeg's choice, so that no core idles while the caller works on a frame."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(MOST_THREADS, 2 * (cores or 1) + 1)
 
 
 def video_streams(container: Any) -> list[Any]:
@@ -90,6 +98,7 @@ class Track:
             stream = self._choose(container)
             decoder = stream.codec_context
             decoder.thread_type = threads
+            decoder.thread_count = _thread_count()
             detection = H264_ERROR_DETECTION if decoder.name == "h264" else ERROR_DETECTION
             decoder.options = {"err_detect": detection, "max_pixels": self._max_pixels}
             yield stream

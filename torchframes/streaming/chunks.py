@@ -13,8 +13,10 @@ from .ahead import run_ahead
 from .lanes import Lane
 from .link import DeviceLike, Link, open_link, refuse_capture
 from .sizing import CACHED_CHUNK_BYTES, LARGE_CHUNK_BYTES, Sizing
-from .sources import ArraySource, IteratedSource, Kind, Source, open_source, to_frame
+from .sources import SMALL_FRAME, ArraySource, IteratedSource, Kind, Source, open_source, to_frame
 from .transfer import is_direct
+
+SUMMED_FRAMES = 8  # at a time if they fit, since totals are read and written for each chunk
 
 
 class Chunk(NamedTuple):
@@ -47,10 +49,21 @@ def _noting_position(source: Source) -> Iterator[None]:
         raise
 
 
-def _borrowed(source: IteratedSource, link: Link) -> Generator[Chunk, None, None]:
+def _borrowed(
+    source: IteratedSource, kind: Kind, link: Link, sizing: Sizing
+) -> Generator[Chunk, None, None]:
+    """On the CPU: single frames where they lie, or several in one recycled tensor."""
+    stop = threading.Event()
     with _noting_position(source):
-        for frame in source.take(torch.inf, threading.Event()):
-            yield Chunk(source.position, to_frame(frame)[None].to(link.device))
+        if sizing.frames == 1 and kind.device == link.device:
+            for frame in source.take(torch.inf, stop):
+                yield Chunk(source.position, to_frame(frame)[None])
+            return
+        frames = _allocate(source, kind, link, sizing, [])
+        while source.most_left():
+            start = source.position
+            source.read(link, link.current(), frames, stop)
+            yield Chunk(start, frames[: source.position - start])
 
 
 def _allocate(source: Source, kind: Kind, link: Link, sizing: Sizing, tail: list[Tensor]) -> Tensor:
@@ -144,8 +157,8 @@ def stream(
     sizing.fit(link, source.kind.nbytes, copies)
     if source.is_on(link):
         return _slices(source, sizing)
-    if sizing.may_borrow and sizing.frames == 1 and isinstance(source, IteratedSource):
-        return _borrowed(source, link)
+    if sizing.may_borrow and isinstance(source, IteratedSource):
+        return _borrowed(source, source.kind, link, sizing)
     refuse_capture(link, "streaming")
     return _arrivals(source, source.kind, link, sizing, ahead)
 
@@ -156,11 +169,15 @@ def tune_for_kernels(sizing: Sizing, source: Source, link: Link, by_frame: bool 
     `by_frame` is whether it costs no more to take the frames one at a time.
     """
     if source.kind is None or not isinstance(source, ArraySource):
-        if by_frame and not link.stages:
-            sizing.most_bytes, sizing.may_borrow = CACHED_CHUNK_BYTES, True
+        if by_frame and not link.stages and source.kind is not None:
+            is_small = source.kind.nbytes < SMALL_FRAME
+            sizing.most_bytes, sizing.may_borrow = CACHED_CHUNK_BYTES * is_small, True
         return not sizing.may_borrow
     if link.stages:
         sizing.most_bytes = LARGE_CHUNK_BYTES
+    elif not by_frame:
+        batch = min(LARGE_CHUNK_BYTES, SUMMED_FRAMES * source.kind.nbytes)
+        sizing.most_bytes = max(sizing.most_bytes, batch)
     # Staging already overlaps the upload. Pinned frames need the thread's lane to overlap a kernel.
     is_long = (source.length or 0) * source.kind.nbytes > LARGE_CHUNK_BYTES
     return not source.in_memory or (is_long and link.stages and is_direct(link, source.view(0, 2)))

@@ -17,7 +17,7 @@ from .link import DeviceLike, Link, open_link
 from .results import Results
 from .sizing import Sizing
 from .sources import Source, open_source
-from .transfer import Download, is_direct, snapshot
+from .transfer import Download, copy_now, is_direct, snapshot
 
 COPIES = 2  # a chunk, and a result as large
 
@@ -68,7 +68,7 @@ class _Writer:
             except RuntimeError:  # Python is exiting, and starts no more threads
                 self._download(*arguments)
         else:
-            target.copy_(result)
+            copy_now(target, result)
             release_pages(mapped)
 
     def wait(self, left: int = 0) -> None:
@@ -86,11 +86,11 @@ def _applied(
     fn: Callable[[Tensor], Any], chunk: Chunk, sizing: Sizing
 ) -> Iterator[tuple[range, Any]]:
     """`fn` on a chunk, or on its parts once the chunks have had to shrink."""
-    at, count = 0, len(chunk.frames)
+    at, count = 0, chunk.frames.shape[0]
     while True:
-        frames = chunk.frames[at : at + sizing.frames]
-        numbers = range(chunk.start + at, chunk.start + at + len(frames))
-        is_last = at + len(frames) == count
+        end = min(count, at + sizing.frames)
+        frames = chunk.frames if end - at == count else chunk.frames[at:end]
+        numbers, is_last = range(chunk.start + at, chunk.start + end), end == count
         # Inference tensors do not count their changes.
         version = None if frames.is_inference() else frames._version
         try:
@@ -133,7 +133,7 @@ def map_source(
     def write(numbers: range, returned: Any) -> None:
         columns = results.match(returned)
         for column, result in columns:
-            rows = len(result) if result.dim() else 0
+            rows = result.shape[0] if result.dim() else 0
             expected = _rows_to_come(rows, numbers, source.length, sizing.overlap)
             target, mapped = column.place(result, expected)
             writer.write(target, snapshot(link, result), mapped)

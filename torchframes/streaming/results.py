@@ -42,8 +42,8 @@ class Joined:
     def place(self, result: Tensor, expected: int) -> tuple[Tensor, Any]:
         """Where a result goes, also as a part of `out`. About `expected` rows are still to come."""
         self._check(result)
-        rows = len(result)
-        if not self._blocks or self._filled + rows > len(self._blocks[-1]):
+        rows = result.shape[0]
+        if not self._blocks or self._filled + rows > self._blocks[-1].shape[0]:
             if self.out is not None:
                 raise ValueError(
                     f"out has {len(self.out)} rows, but the results need "
@@ -95,6 +95,8 @@ class Results:
         self._nested = None if out is None else _pytree.tree_map(Joined, out)
 
     def match(self, returned: Any) -> list[tuple[Joined, Tensor]]:
+        if type(returned) is Tensor and isinstance(self._nested, Joined):
+            return [(self._nested, returned)]
         results = _by_place(returned)
         for result in results.values():
             if not is_array(result):

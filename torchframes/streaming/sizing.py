@@ -7,7 +7,7 @@ from .link import Link
 
 CHUNK_BYTES = 2**26  # a millisecond of the link, beside which the calls for a chunk cost little
 LARGE_CHUNK_BYTES = 2**28  # for our own kernels, which need no memory beside the chunk
-CACHED_CHUNK_BYTES = 2**21 - 1  # which stay in the CPU's cache, and on the heap
+CACHED_CHUNK_BYTES = 2**22  # which stay in the CPU's cache
 FREE_SHARE = 16  # an automatic chunk takes at most this part of the free memory
 DEPTH = 2
 
@@ -17,7 +17,7 @@ class Sizing:
 
     def __init__(self, chunk_frames: int | None, overlap: int, memory_limit: int | None) -> None:
         self.most_bytes = CHUNK_BYTES  # of an automatic chunk
-        self.may_borrow = False  # a frame of an iterable as a chunk, until the next is asked for
+        self.may_borrow = False  # whether a chunk need last only until the next is asked for
         self.overlap = at_least(0, "overlap", overlap)
         self._automatic = chunk_frames is None
         self.frames = (

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..memory.pinned import is_pinned
 from ..memory.pool import Buffer, Mark, pool
-from .copiers import HostCopy
+from .copiers import SHARED_BYTES, HostCopy
 from .lanes import Lane
 from .link import Link
 
@@ -43,6 +43,15 @@ def is_direct(link: Link, on_host: Tensor) -> bool:
     if not link.stages or not on_host.is_cpu or type(on_host) is not Tensor:
         return True
     return is_plain(on_host) and is_pinned(on_host)
+
+
+def copy_now(target: Tensor, source: Tensor) -> None:
+    """After even a small copy, torch's threads spin on cores that a decoder needs."""
+    is_small = source.nbytes < SHARED_BYTES and source.is_cpu and target.is_cpu
+    if is_small and is_plain(source) and is_plain(target):
+        HostCopy().start(target, 0, source, 0, source.nbytes)
+    else:
+        target.copy_(source)
 
 
 def _run(host: Tensor, offset: int, room: int) -> Tensor:
