@@ -1,6 +1,7 @@
 """Tile means of files, beside decoding alone and beside the same frames in memory."""
 
 import functools
+import os
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -87,6 +88,7 @@ def _stack_rows(folder: Path, device: str) -> list[Row]:
     torch.from_numpy(stack).view(torch.int64).random_()
     np.save(folder / "stack.npy", stack)
     stack.tofile(folder / "stack.raw")
+    os.sync()  # or the system would write them out while they are timed
     frames: Any = stack
     in_memory = functools.partial(
         torchframes.chunked_tile_means, frames, GRID, device=torch.device(device)

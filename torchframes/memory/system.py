@@ -6,7 +6,6 @@ import functools
 import math
 import mmap
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from torch import Tensor
 
 ROOT = Path("/")
 HUGE_PAGE = 2**21
-POPULATE_READ = 22  # advice that Linux takes from 5.14 on, and that is harmless before
 ASSUMED_BYTES = 2**33  # where the system does not tell
 
 
@@ -84,10 +82,10 @@ def _advise_file(array: object, advice: int, most_spread: float) -> None:
             _advise(span, advice)
 
 
-def load_pages(array: object) -> None:
-    """Map part of a memmap before it is read, unless it is strewn over much more of its file."""
-    if sys.platform == "linux":
-        _advise_file(array, POPULATE_READ, most_spread=2)
+def read_in_huge_pages(array: object) -> None:
+    """A file that is cached in them maps faster. Not if the memmap is strewn over much more."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        _advise_file(array, mmap.MADV_HUGEPAGE, most_spread=2)
 
 
 def release_pages(array: object) -> None:

@@ -34,7 +34,6 @@ def _slices(source: Source, sizing: Sizing) -> Generator[Chunk, None, None]:
     start, stop, length = 0, 0, source.length or 0
     while stop < length:
         stop = min(length, start + sizing.frames)
-        source.expect(stop, stop + sizing.frames)
         yield Chunk(start, source.view(start, stop))
         source.release(start, stop - sizing.overlap)
         start = stop - sizing.overlap

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._interop import is_pil_image, is_viewable, to_tensor
 from ..frames import as_frames
 from ..memory.pool import pool
+from ..memory.system import read_in_huge_pages
 from .lanes import Lane
 from .link import Link
 from .pager import Pager
@@ -82,9 +83,6 @@ class Source:
     def view(self, start: int, stop: int) -> Tensor:
         raise NotImplementedError
 
-    def expect(self, start: int, stop: int) -> None:
-        """These frames will be needed next."""
-
     def release(self, start: int, stop: int) -> None:
         """These frames will not be needed soon."""
 
@@ -101,6 +99,7 @@ class ArraySource(Source):
     def __init__(self, data: Any, may_change: bool) -> None:
         read_only = isinstance(data, np.ndarray) and not data.flags.writeable
         self.in_memory, self._pager = not isinstance(data, np.memmap), Pager()
+        read_in_huge_pages(data)
         self._lends = is_viewable(data) and not (may_change and read_only)
         # An array is converted a slice at a time, since that may copy it.
         self._data = data if isinstance(data, np.ndarray) else to_tensor(data)
@@ -121,16 +120,11 @@ class ArraySource(Source):
         if not self.in_memory:
             self._pager.release(self._data[start:stop])
 
-    def expect(self, start: int, stop: int) -> None:
-        if not self.in_memory:
-            self._pager.load(self._data[start:stop])
-
     def most_left(self) -> float:
         return len(self._data) - self.position
 
     def read(self, link: Link, lane: Lane, target: Tensor, stop: threading.Event) -> None:
         start, end = self.position, self.position + len(target)
-        self.expect(end, end + len(target))
         if not upload(link, lane, target, self.view(start, end).detach()):
             self.release(start, end)
         self.position = end
