@@ -87,6 +87,7 @@ CUBE = np.arange(2 * 5 * 6 * 7 * 3).reshape(2, 5, 6, 7, 3)
         (CUBE[0], {"layout": "HWC"}, CUBE[0].transpose(0, 3, 1, 2)),
         (CUBE[0, 0], {"layout": "HW"}, CUBE[0, 0]),
         (CUBE[..., 0], {"axis": 1}, CUBE[..., 0].swapaxes(0, 1)),
+        (CUBE[0, ..., 0], {"axis": -1}, CUBE[0, ..., 0].transpose(2, 0, 1)),
         (CUBE[..., 0], {"layout": "CHW"}, CUBE[..., 0]),
         (CUBE, {"select": {0: -1, -1: 2}}, CUBE[1, ..., 2]),
     ],
@@ -100,7 +101,7 @@ def test_axes(tmp_path, stored, options, expected):
     [
         (CUBE[..., 0], {}, r"\(0: 2, 1: 5, 2: 6, 3: 7\); several could be time.*axis=0"),
         (CUBE[0], {}, "layout=HWC"),
-        (FRAMES, {"axis": 2}, "must come before"),
+        (FRAMES, {"axis": 0, "select": {0: 1}}, "both name 0"),
         (FRAMES, {"select": {0: 11}}, "index below 11"),
         (FRAMES, {"select": {"C": 0}}, "select must name"),
         (FRAMES, {"color": "rgb"}, "color does not apply to the format npy"),
@@ -114,6 +115,28 @@ def test_axes(tmp_path, stored, options, expected):
 def test_refused_arrays(tmp_path, stored, options, message):
     with pytest.raises(ValueError, match=rf"a\.npy: .*{message}"):
         open_frames(saved(tmp_path / "a.npy", stored), **options)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize("name", ["a.h5", "a.tif", "a.fits", "a.mrc.gz"])
+def test_any_axis_of_a_compressed_stack_can_be_time(tmp_path, name, axis):
+    path = tmp_path / name
+    if name == "a.h5":
+        with pytest.importorskip("h5py").File(path, "w") as file:
+            file.create_dataset("a", data=FRAMES, chunks=(2, 2, 4), compression="gzip")
+    elif name == "a.tif":
+        pytest.importorskip("tifffile").imwrite(path, FRAMES, compression="zlib")
+    elif name == "a.fits":
+        pytest.importorskip("astropy.io.fits").CompImageHDU(FRAMES).writeto(path)
+    else:
+        pytest.importorskip("mrcfile").new(path, FRAMES, compression="gzip").close()
+    np.testing.assert_array_equal(read(path, axis=axis, step=2), np.moveaxis(FRAMES, axis, 0)[::2])
+
+
+def test_arrays_saved_one_after_another_are_refused(tmp_path):
+    (tmp_path / "b.npy").write_bytes(saved(tmp_path / "a.npy").read_bytes() * 2)
+    with pytest.raises(ValueError, match="several arrays"):
+        open_frames(tmp_path / "b.npy")
 
 
 def test_a_truncated_npy_is_refused_wherever_it_ends(tmp_path):
@@ -257,13 +280,15 @@ def test_peak_memory_is_the_same_for_a_file_ten_times_as_long(device, tmp_path):
     code = """
 import os, resource, sys, torchframes
 device, path = sys.argv[1:]
-for count in (100, 1000) if device == "cpu" else (600, 6000):
+for count in (200, 2000) if device == "cpu" else (300, 3000):
     open(path, "wb").truncate(count * 2**21)
     file = torchframes.open_frames(path, shape=(1024, 2048))
     assert len(torchframes.chunked_tile_means(file, 1, device=device, chunk_frames=8)) == count
     assert torchframes.FrameAccumulator("max", device).extend(file).count == count
+    thinned = torchframes.open_frames(path, shape=(128, 128), step=32)
+    assert len(torchframes.chunked_tile_means(thinned, 1, device=device)) == 4 * count
     assert sum(1 for _ in file[::4]) == count // 4
     print(resource.getrusage(0).ru_maxrss * 1024)
 """
     short, long = map(int, run_python(code, device, tmp_path / "sparse").split())
-    assert long <= short + 2**26
+    assert long <= short + (2**27 if device == "cpu" else 2**29)  # chunks that are being released

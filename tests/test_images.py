@@ -1,6 +1,7 @@
 """Single images, and folders of them."""
 
 import cv2
+import imagecodecs
 import numpy as np
 import pytest
 import torch
@@ -39,9 +40,33 @@ def test_full_depth_and_any_truncation(tmp_path, suffix, channels, dtype):
             read(path)
 
 
-def test_a_12_bit_pgm_keeps_its_values(tmp_path):
-    (tmp_path / "a.pgm").write_bytes(b"P5\n# camera\n2 1\n4095\n\x0f\xff\x00\x07")
+@pytest.mark.parametrize(
+    "data", [b"P5\n# a\n2 1\n4095\n\x0f\xff\0\7", b"P2 2 1 4095 4095 # a\n7\n"]
+)
+def test_a_12_bit_pgm_keeps_its_values(tmp_path, data):
+    (tmp_path / "a.pgm").write_bytes(data)
     assert read(tmp_path / "a.pgm").tolist() == [[[4095, 7]]]
+    (tmp_path / "a.pgm").write_bytes(data * 2)
+    with pytest.raises(ValueError, match="several images"):
+        read(tmp_path / "a.pgm")
+
+
+def test_a_16_bit_animation_is_read_as_video(tmp_path):
+    frames = noise((3, 8, 9), "u2")
+    (tmp_path / "a.png").write_bytes(imagecodecs.apng_encode(frames))
+    with pytest.raises(ValueError, match="format=video"):
+        open_frames(tmp_path / "a.png")
+    np.testing.assert_array_equal(read(tmp_path / "a.png", format="video"), frames)
+
+
+def test_a_jpeg_whose_end_was_never_written(tmp_path):
+    data = cv2.imencode(".jpg", noise((64, 64)))[1]
+    (tmp_path / "a.jpg").write_bytes(data.tobytes() + b"a trailer")
+    assert read(tmp_path / "a.jpg").shape == (1, 64, 64)
+    data[len(data) // 2 :] = 0
+    data.tofile(tmp_path / "a.jpg")
+    with pytest.raises(ValueError, match="truncated"):
+        read(tmp_path / "a.jpg")
 
 
 @pytest.mark.parametrize("suffix", [".png", ".gif", ".bmp"])
@@ -105,19 +130,25 @@ def test_natural_order_without_stray_files(tmp_path, threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     (folder := tmp_path / "run [1]").mkdir()
     fill(folder, {f"Frame{i}.png": i for i in (1, 2, 10, 20, 100)} | {"frame9.PNG": 9})
-    fill(folder, {"Frame11.bmp": 11, "Frame2.jpg": 0, "preview.jpg": 0})
+    fill(folder, {"Frame11.bmp": 11, "Frame2.jpg": 0, "preview 1.jpg": 0, "mean.png": 0})
     for stray in "notes.txt", "._Frame1.png", "Thumbs.db":
         (folder / stray).write_text("stray")
     (folder / "old.png").mkdir()
     assert read(folder)[:, 0, 0].tolist() == [1, 2, 9, 10, 11, 20, 100]
     assert read(folder, start=1, stop=-1, step=2)[:, 0, 0].tolist() == [2, 10, 20]
-    assert read(tmp_path / "*" / "Frame?0.*")[:, 0, 0].tolist() == [10, 20]
+    assert read(folder / "Frame?0.*")[:, 0, 0].tolist() == [10, 20]
 
 
 def test_a_folder_passes_options_on(tmp_path):
     for number in range(3):
         np.save(tmp_path / f"{number}.npy", np.full((5, 6, 3), number))
     assert read(tmp_path, layout="HWC").shape == (3, 3, 5, 6)
+
+
+def test_images_beside_their_previews_are_not_guessed_at(tmp_path):
+    fill(tmp_path, dict.fromkeys(["f1.tif", "f2.tif", "f1.jpg", "f2.jpg", "f3.jpg"], 0))
+    with pytest.raises(ValueError, match="several kinds"):
+        open_frames(tmp_path)
 
 
 def test_what_a_folder_refuses(tmp_path):

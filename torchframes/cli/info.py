@@ -83,7 +83,7 @@ def _contents(frames: FrameFile) -> dict[str, object]:
         "duration": seconds and f"{seconds:.6g} s",
         "pixel format": frames.pixel_format,
         "color range": frames.color_range,
-        **frames._reader.details,
+        **{k: v for k, v in frames._reader.details.items() if k != "duration" or not seconds},
     }
 
 

@@ -17,6 +17,7 @@ _OPTION = (
 # known by what stands around them. A name in a path or in quotes is left alone.
 _REWORDINGS: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (r"; device=None takes.*|, and give shape with rows first| Leave layout out\.", ""),
+    (r"^\[\S*gloo\S*\].*(?:closed|reset) by peer.*", "another rank has failed"),
     (r"pass chunk_frames=\d+ or less", "pass a lower --memory-limit"),
     (r"\btorch\.(?=u?int|float|complex)|(?<=a )torch or (?=NumPy)", ""),
     (r"^shape must be \([HWC, ]{7}\) with (layout=\S+),.*", r"\1 needs --channels"),

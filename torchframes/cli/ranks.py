@@ -16,6 +16,7 @@ from .. import distributed
 from ..accumulator.frame_accumulator import FrameAccumulator
 from ..io.reader import Array
 from ..streaming.link import open_link
+from .messages import naming
 
 Source = TypeVar("Source")
 Parcel = tuple[Array, ...]
@@ -32,19 +33,18 @@ class Ranks:
 
     @classmethod
     def find(cls, asked_device: str | None) -> "Ranks":
-        device = open_link(asked_device).device
         if not {"WORLD_SIZE", "RANK", "LOCAL_RANK"} <= os.environ.keys():
-            return cls(device)
+            return cls(open_link(asked_device).device)
         count, rank, local = (int(os.environ[n]) for n in ("WORLD_SIZE", "RANK", "LOCAL_RANK"))
-        if device.type != "cuda":
-            return cls(device, rank, count, "gloo")
-        gpus = 1
-        if asked_device in (None, "cuda"):
-            gpus = torch.cuda.device_count()
-            device = torch.device("cuda", local % gpus)
-        has_own_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", count)) <= gpus
-        is_nccl = has_own_gpu and dist.is_nccl_available()
-        return cls(device, rank, count, "nccl" if is_nccl else "gloo")
+        gpus = torch.cuda.device_count() if asked_device in (None, "cuda") else 0
+        # Named outright, since opening the default GPU would leave a context there.
+        device = open_link(local % gpus if gpus else asked_device).device
+        # Machines cannot see each other's GPUs, and all must choose alike.
+        is_one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", count)) == count
+        has_own_gpu = device.type == "cuda" and is_one_machine and count <= max(1, gpus)
+        return cls(
+            device, rank, count, "nccl" if has_own_gpu and dist.is_nccl_available() else "gloo"
+        )
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:
@@ -73,15 +73,16 @@ class Ranks:
         if self.backend is None:
             yield from parcels
             return
-        with tempfile.TemporaryFile() as spool:
+        with tempfile.TemporaryFile(buffering=0) as spool:
             waiting = 0
             for parcel in parcels:
                 if self.rank == 0:
                     yield parcel
                     continue
                 waiting += 1
-                for array in parcel:
-                    np.save(spool, array)
+                with naming(f"{tempfile.gettempdir()} (TMPDIR)"):
+                    for array in parcel:
+                        np.save(spool, array)
             spool.seek(0)
             counts: Any = distributed.gather(torch.tensor([waiting]))
             for sender, count in enumerate(counts.tolist()):

@@ -35,11 +35,15 @@ class Axes:
         self._name, self._stored, self._labels = name, tuple(map(int, stored)), labels
         self._fixed = self._selected(select)
         left = [d for d in range(len(self._stored)) if d not in self._fixed]
-        layout = self._layout(layout, left, axis)
+        asked = None if axis is None else self._number(axis, "axis")
+        if asked in self._fixed:
+            raise self._error(f"axis and select both name {axis!r}")
+        left = [d for d in left if d != asked]
+        layout = self._layout(layout, left)
         if len(left) < len(layout):
             raise self._error(f"a frame needs {len(layout)} of them")
         outer, inner = left[: -len(layout)], left[-len(layout) :]
-        self.time = self._find_time(axis, outer)
+        self.time = self._find_time(outer) if asked is None else asked
         self._fixed |= {d: 0 for d in outer if self._stored[d] == 1 and d != self.time}
         kept = [d for d in outer if d != self.time and d not in self._fixed]
         self._is_interleaved = layout == "HWC"
@@ -73,7 +77,7 @@ class Axes:
                 raise self._error(f"select needs an index below {size}, got {index!r}")
         return {d: int(index) % self._stored[d] for d, index in fixed.items()}
 
-    def _layout(self, layout: str | None, left: list[int], axis: Axis | None) -> str:
+    def _layout(self, layout: str | None, left: list[int]) -> str:
         if layout is not None:
             if str(layout).strip().upper() not in ("HW", "HWC", "CHW"):
                 raise self._error(f"layout must be HW, HWC or CHW, got {layout!r}")
@@ -81,17 +85,13 @@ class Axes:
         labels = "".join(self._labels[d] for d in left) if self._labels else ""
         if labels.endswith("S") or labels[-3:-1] == "YX":
             return "HWC"
-        if "S" in labels[:-2]:  # tifffile writes three or four frames as planar colour
-            return "HW" if axis is not None and self._number(axis, "axis") == left[-3] else "CHW"
+        if "S" in labels[:-2]:
+            return "CHW"
         if not labels and len(left) > 2 and self._stored[left[-1]] in COLOR_COUNTS:
             raise self._error("pass layout=HWC if the last is colour, or else layout=HW")
         return "HW"
 
-    def _find_time(self, axis: Axis | None, outer: list[int]) -> int | None:
-        if axis is not None:
-            if self._number(axis, "axis") not in outer:
-                raise self._error(f"axis must come before those of a frame, got {axis!r}")
-            return self._number(axis, "axis")
+    def _find_time(self, outer: list[int]) -> int | None:
         long = [d for d in outer if self._stored[d] > 1]
         if len(long) > 1:
             first, second = map(self._label, long[:2])

@@ -26,6 +26,13 @@ def natural_key(path: Path) -> tuple[list[str | int], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], str(path)
 
 
+def _matches(pattern: Path) -> list[Path]:
+    """The folders that exist are taken as they are spelled, brackets and all."""
+    root = next(folder for folder in pattern.parents if folder.is_dir())
+    found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
+    return [root / name for name in found]
+
+
 def _is_image(path: Path) -> bool:
     return not path.name.startswith(".") and format_by_name(path) in FORMATS and not path.is_dir()
 
@@ -45,14 +52,15 @@ class FolderReader(Reader):
         super().__init__(path, max_frame_bytes)
         self._options = options
         is_folder = path.is_dir()
-        found = list(
-            path.iterdir() if is_folder else map(Path, glob.glob(str(path), recursive=True))
-        )
+        found = list(path.iterdir()) if is_folder else _matches(path)
         if not found and not is_folder:
             raise FileNotFoundError(errno.ENOENT, "No file matches", str(path))
         images = list(filter(_is_image, found))
         if not images:
-            raise self.error("it has no images, such as .png, .jpg, .tif, .fits or .npy files")
+            raise self.error(
+                "it has no images, such as .png, .jpg, .tif, .fits or .npy files; "
+                "name videos and raw files one by one"
+            )
         chosen = sorted(self._without_strays(images) if is_folder else images, key=natural_key)
         self.paths, self.count = [file.absolute() for file in chosen], len(chosen)
         self.details = {"first": chosen[0].name, "last": chosen[-1].name}
@@ -63,12 +71,15 @@ class FolderReader(Reader):
         self.describe(first.shape, first.dtype)
 
     def _without_strays(self, images: list[Path]) -> list[Path]:
-        """Those of the commonest kind, and any others that fill gaps in their numbering."""
+        """Those of the commonest kind, and any others that share their numbering."""
+        numbered = [image for image in images if _pattern(image) != image.stem]
+        images = numbered if 2 * len(numbered) > len(images) else images
         kinds = collections.Counter(map(_kind, images)).most_common()
         main = [image for image in images if _kind(image) == kinds[0][0]]
         stems, patterns = {image.stem for image in main}, set(map(_pattern, main))
+        twins = sum(image.stem in stems for image in images) - len(main)
         main += [i for i in images if i.stem not in stems and _pattern(i) in patterns]
-        if 2 * len(main) <= len(images):
+        if 2 * len(main) <= len(images) or 2 * twins >= len(main):
             counts = ", ".join(f"{count} {kind}" for kind, count in kinds)
             example = Path(self.name, f"*{main[0].suffix}")
             raise self.error(

@@ -36,7 +36,12 @@ class NpyReader(Reader):
         self._check_whole()
 
     def _check_whole(self) -> None:
-        self.check_holds(self._offset + math.prod(self._stored_shape) * self.dtype.itemsize)
+        end = self._offset + math.prod(self._stored_shape) * self.dtype.itemsize
+        self.check_holds(end)
+        if extra := self.path.stat().st_size - end:
+            raise self.error(
+                f"damaged, or it holds several arrays: {extra:,} bytes follow the first"
+            )
 
     def mapped(self) -> Array:
         self._check_whole()

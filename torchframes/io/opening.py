@@ -26,7 +26,6 @@ EXTENSIONS = {
     "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".nxs"),
     "image": (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".pgm", ".ppm", ".pbm", ".pnm", ".gif"),
     "video": (),
-    "folder": (),
 }
 SIGNATURES = {
     "npy": (b"\x93NUMPY",),
@@ -62,8 +61,6 @@ def _find_format(path: Path, asked: str | None, has_shape: bool) -> str:
         return "pipe"
     if status.st_size == 0:
         raise FileError(str(path), "the file is empty")
-    if asked == "folder":
-        raise FileError(str(path), "it is a file, but format is folder")
     return asked or ("raw" if has_shape else format_by_name(path) or _format_by_content(path))
 
 
@@ -83,6 +80,8 @@ def open_reader(path: Any, format: str | None, max_frame_bytes: int, **options: 
         raise TypeError(f"path must be a path or a binary file, got {type(path).__name__}")
     if found == "pipe" and format not in (None, "raw"):
         raise FileError(name, f"only raw frames are read from a pipe, but format is {format}")
+    if found == "folder" and format is not None:
+        raise FileError(name, "format does not apply to a folder, whose files go by extension")
 
     reader = reader_class(found)
     parameters = inspect.signature(reader).parameters.values()

@@ -59,6 +59,8 @@ class PipeReader(RawReader):
     def _open(self) -> contextlib.AbstractContextManager[Any]:
         if isinstance(self._source, Path):
             return self.path.open("rb", buffering=0)
+        if self._source == "-" and sys.stdin is None:
+            raise self.error("it is closed")
         if self._source == "-":  # a thread that waits in its buffer would abort Python's exit
             return contextlib.nullcontext(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer))
         return contextlib.nullcontext(self._source)

@@ -35,11 +35,13 @@ class Decoding:
         self._decoded = 0
         self._is_drained = False
 
-    def _failure(self, error: Any) -> FileError:
-        cause = f"damaged near frame {self._decoded}"
+    def _damage(self, cause: str) -> FileError:
         if self._track.max_frame_bytes < MOST_PIXELS:  # decoders report both alike
-            cause += f", or a frame there is past max_frame_bytes={self._track.max_frame_bytes:,}"
-        return self._track.error(f"{cause} ({error.strerror})")
+            cause += f", or a frame is past max_frame_bytes={self._track.max_frame_bytes:,}"
+        return self._track.error(cause)
+
+    def _failure(self, error: Any) -> FileError:
+        return self._damage(f"damaged near frame {self._decoded} ({error.strerror})")
 
     def _seek(self, keyframe: Keyframe) -> None:
         # The first packet may hold headers that the decoder needs for all the others.
@@ -96,7 +98,7 @@ class Decoding:
                 return
             missing = packets.shown - self._decoded
             if self._track.has_frame_per_packet and missing > packets.doubtful:
-                raise self._track.error(
+                raise self._damage(
                     f"damaged: only {self._decoded} of its first {packets.shown} frames decode"
                 )
             if has_ended:

@@ -153,6 +153,7 @@ def stream(
     """Chunks ready for the current stream. Close it to end the thread that reads `ahead`."""
     if source.kind is None:
         return _slices(source, sizing)
+    sizing.most_bytes //= source.spread
     sizing.fit(link, source.kind.nbytes, copies)
     if source.is_on(link):
         return _slices(source, sizing)

@@ -74,6 +74,7 @@ class Source:
     order: list[int]  # of a stack's dimensions in memory
     requires_grad = False
     in_memory = False  # so that reading never waits for a file or a camera
+    spread = 1  # how many times a frame's bytes of a file are mapped to read it
     position = 0  # the frames read so far
 
     def is_on(self, link: Link) -> bool:
@@ -109,6 +110,8 @@ class ArraySource(Source):
         self.kind = Kind.of(sample[0]) if len(sample) else None
         self.requires_grad = sample.requires_grad
         self.order = memory_order(sample, 1) if len(sample) else []
+        if not self.in_memory and self.kind is not None:
+            self.spread = max(1, abs(data.strides[0]) // max(1, self.kind.nbytes))
 
     def is_on(self, link: Link) -> bool:
         return self._lends and link.has(self.view(0, 0))
