@@ -143,7 +143,7 @@ def merge(accumulator: FrameAccumulator, group: Any = None) -> FrameAccumulator:
         return merged.load_state_dict(accumulator.state_dict())
     stored = io.BytesIO()
     torch.save(accumulator.state_dict(), stored)
-    own = torch.frombuffer(stored.getbuffer(), dtype=torch.uint8)
+    own = torch.frombuffer(bytearray(stored.getvalue()), dtype=torch.uint8)
     for owner, outline in enumerate(_outlines(own, group, ranks)):
         size = 0 if outline is None else len(outline)
         data = own if owner == rank else torch.empty(size, dtype=torch.uint8, device="cpu")

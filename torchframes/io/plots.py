@@ -94,4 +94,4 @@ def write_tile_plot(output: Output, plot: TilePlot) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # for the file's name
         figure.savefig(encoded, format="png", dpi=DPI)
-    output.write(encoded.getbuffer())
+    output.write(encoded.getvalue())

@@ -96,7 +96,7 @@ class ImageFormat(NamedTuple):
         # Given a real file, NumPy reports a full disk without its cause.
         encoded = io.BytesIO()
         self.encode(encoded, image)
-        output.write(encoded.getbuffer())
+        output.write(encoded.getvalue())
 
 
 IMAGE_FORMATS = {
