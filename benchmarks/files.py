@@ -4,7 +4,6 @@ import functools
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ import torchframes
 from . import timing
 from .report import OURS
 
-ROUNDS = 7
+ROUNDS, PEER_ROUNDS = 7, 2
 VIDEOS = {"1080p": (900, 1080, 1920), "426×240": (4500, 240, 426)}
 STACK = 256, 2048, 4096
 GRID = 32
@@ -26,11 +25,9 @@ GRID = 32
 Row = dict[str, Any]
 
 
-def _row(
-    name: str, nbytes: int, contenders: Mapping[str, timing.Work], ceiling: timing.Work
-) -> Row:
+def _row(name: str, nbytes: int, ours: timing.Work, ceiling: timing.Work) -> Row:
     print(name, file=sys.stderr)
-    seconds = timing.race({**contenders, "ceiling": ceiling}, timing.host_clock, ROUNDS)
+    seconds = timing.race({OURS: ours, "ceiling": ceiling}, timing.host_clock, ROUNDS)
     rate = round(nbytes / seconds.pop("ceiling")[1])
     return {"name": name, "bytes": nbytes, "ceiling_bytes_per_second": rate, "seconds": seconds}
 
@@ -54,8 +51,10 @@ def _encode(path: Path, count: int, height: int, width: int) -> None:
         stream.height, stream.width, stream.thread_type = height, width, "AUTO"
         for i in range(count):
             top, left = abs(i % (2 * height) - height), abs(3 * i % (2 * width) - width)
-            seen = np.ascontiguousarray(scene[top : top + height, left : left + width])
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(seen, "rgb24")))
+            seen = cv2.cvtColor(
+                scene[top : top + height, left : left + width], cv2.COLOR_RGB2YUV_I420
+            )
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(seen, "yuv420p")))
         container.mux(stream.encode(None))
 
 
@@ -78,26 +77,29 @@ def _video_row(name: str, path: Path, device: str, peers: bool) -> Row:
     count, height, width = VIDEOS[name]
     _encode(path, count, height, width)
     _check_last(_means(device, path), count, _decode(path).to_ndarray()[:height])
-    contenders: dict[str, timing.Work] = {OURS: functools.partial(_means, device, path)}
-    contenders |= {"OpenCV loop": functools.partial(_opencv_loop, path)} if peers else {}
-    return _row(f"H.264, {name}", count * height * width, contenders, lambda: _decode(path))
+    ours = functools.partial(_means, device, path)
+    row = _row(f"H.264, {name}", count * height * width, ours, lambda: _decode(path))
+    if peers:
+        peer = {"OpenCV loop": functools.partial(_opencv_loop, path)}
+        row["seconds"] |= timing.race(peer, timing.host_clock, PEER_ROUNDS)
+    return row
 
 
 def _stack_rows(folder: Path, device: str) -> list[Row]:
     stack = np.empty(STACK, np.uint8)
     torch.from_numpy(stack).view(torch.int64).random_()
-    np.save(folder / "stack.npy", stack)
-    stack.tofile(folder / "stack.raw")
-    os.sync()  # or the system would write them out while they are timed
+    np.save(path := folder / "stack.npy", stack)
+    as_raw = {"shape": STACK[1:], "offset": path.stat().st_size - stack.nbytes}
+    os.sync()  # or the system would write it out while it is timed
     frames: Any = stack
     in_memory = functools.partial(
         torchframes.chunked_tile_means, frames, GRID, device=torch.device(device)
     )
     rows = []
-    for name, options in {"raw": {"shape": STACK[1:]}, "npy": {}}.items():
-        ours = functools.partial(_means, device, folder / f"stack.{name}", **options)
+    for name, options in {"Raw": as_raw, ".npy": {}}.items():
+        ours = functools.partial(_means, device, path, **options)
         _check_last(ours(), len(stack), stack[-1])
-        rows.append(_row(f".{name}, 4096×2048", stack.nbytes, {OURS: ours}, in_memory))
+        rows.append(_row(f"{name}, 4096×2048", stack.nbytes, ours, in_memory))
     return rows
 
 
