@@ -11,7 +11,7 @@ import numpy as np
 
 from .datasets import Entry
 from .errors import require
-from .flat import check_reach, open_unzipped, unzipped_size
+from .flat import open_unzipped, unzipped_size
 from .reader import Array, Reader
 
 BLOCK_BYTES, CARD_BYTES = 2880, 80
@@ -166,6 +166,6 @@ def find_units(reader: Reader) -> list[Unit]:
             end = file.tell() + _data_bytes(header)
             if end != size:  # some programs leave the last padding out
                 end += -end % BLOCK_BYTES
-            check_reach(reader, end, size)
+            reader.check_holds(end, size)
             file.seek(end)
     return units

@@ -12,7 +12,7 @@ import numpy as np
 from ..memory.system import release_pages
 from .axes import Axes
 from .pieces import frames_from_planes
-from .reader import Array, Frame, Reader
+from .reader import Array, Frame
 
 
 def is_gzipped(path: Path) -> bool:
@@ -28,12 +28,6 @@ def unzipped_size(path: Path) -> int:
     """This reads a gzipped file through, and so verifies its checksum."""
     with open_unzipped(path) as file:
         return file.seek(0, os.SEEK_END)
-
-
-def check_reach(reader: Reader, nbytes: int, size: int, whose: str = "its header") -> None:
-    """`Reader.check_holds` for unzipped bytes, or for another file."""
-    if nbytes > size:
-        raise reader.error(f"truncated: {whose} needs {nbytes:,} bytes, but it has {size:,}")
 
 
 class FlatArray(NamedTuple):

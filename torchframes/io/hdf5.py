@@ -10,7 +10,7 @@ from typing import Any
 from .axes import Axes, Axis, Selection
 from .datasets import Dataset, Entry, choose, listing
 from .errors import require
-from .flat import FlatArray, check_reach
+from .flat import FlatArray
 from .hdf5_sources import check_sources, load_filters, raw_folder
 from .pieces import frames_from_chunks
 from .reader import Array, Frame, Reader
@@ -96,7 +96,7 @@ class Hdf5Reader(Reader):
         if offset is None:
             return None
         holder, stored_type = Path(data.file.filename).absolute(), data.id.get_type()
-        check_reach(self, offset + data.size * stored_type.get_size(), holder.stat().st_size)
+        self.check_holds(offset + data.size * stored_type.get_size(), holder.stat().st_size)
         # HDF5 has numbers of any width, which it converts as it reads them.
         is_plain = stored_type == h5py.h5t.py_create(data.dtype, logical=True)
         return FlatArray(holder, offset, data.shape, data.dtype) if is_plain else None

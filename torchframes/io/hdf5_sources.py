@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from .errors import blaming, require
-from .flat import check_reach
 from .pieces import check_piece
 from .reader import Reader
 
@@ -42,7 +41,7 @@ def _check_raw_files(reader: Reader, data: Any, folder: Path) -> None:
     for name, offset, size in data.external:
         if (taken := min(size, left)) > 0:
             path = _find(reader, data, name, [folder / name])
-            check_reach(reader, offset + taken, path.stat().st_size, f"its source {name}")
+            reader.check_holds(offset + taken, path.stat().st_size, f"its source {name}")
             left -= taken
 
 

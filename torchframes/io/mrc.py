@@ -9,7 +9,7 @@ import numpy as np
 
 from .axes import Axes, Axis, Selection
 from .errors import require
-from .flat import FlatArray, check_reach, is_gzipped, open_unzipped, unzipped_size
+from .flat import FlatArray, is_gzipped, open_unzipped, unzipped_size
 from .reader import Array, Frame, Reader
 
 HEADER_BYTES = 1024
@@ -43,7 +43,7 @@ class MrcReader(Reader):
         # `mrcfile.open` would allocate whatever extended header the file claims.
         fields = require("mrcfile.dtypes", self.name).HEADER_DTYPE
         size = unzipped_size(self.path)
-        check_reach(self, HEADER_BYTES, size)
+        self.check_holds(HEADER_BYTES, size)
         with open_unzipped(self.path) as file:
             head = file.read(HEADER_BYTES)
         order = _byte_order(head)
@@ -78,7 +78,7 @@ class MrcReader(Reader):
 
     def _check_length(self, offset: int, shape: tuple[int, ...], itemsize: int, size: int) -> None:
         end = offset + math.prod(shape) * itemsize
-        check_reach(self, end, size)
+        self.check_holds(end, size)
         uncounted, padding = divmod(size - end, math.prod(shape[-2:]) * itemsize)
         if uncounted and not padding:
             counted = math.prod(shape[:-2])

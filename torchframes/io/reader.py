@@ -55,10 +55,11 @@ class Reader:
                 f"{self.max_frame_bytes:,}; raise max_frame_bytes if the file is right"
             )
 
-    def check_holds(self, nbytes: int) -> None:
-        """`nbytes` is how far into the file its header says that it reaches."""
-        if nbytes > (size := self.path.stat().st_size):
-            raise self.error(f"truncated: its header needs {nbytes:,} bytes, but it has {size:,}")
+    def check_holds(self, nbytes: int, size: int | None = None, whose: str = "its header") -> None:
+        """`nbytes` is how far the data reach. `size` is for unzipped bytes, or another file."""
+        size = self.path.stat().st_size if size is None else size
+        if nbytes > size:
+            raise self.error(f"truncated: {whose} needs {nbytes:,} bytes, but it has {size:,}")
 
     def describe(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> None:
         self.shape, self.dtype = tuple(map(int, shape)), np.dtype(dtype).newbyteorder("=")

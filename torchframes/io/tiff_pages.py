@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .flat import check_reach
 from .muting import muted
 from .pieces import check_piece
 from .reader import Reader
@@ -42,7 +41,7 @@ def find_directories(reader: Reader, tiff: Any) -> list[int]:
     form, file = tiff.tiff, tiff.filehandle
 
     def number(offset: int, code: str) -> int:
-        check_reach(reader, offset + struct.calcsize(code), file.size, "its list of pages")
+        reader.check_holds(offset + struct.calcsize(code), file.size, "its list of pages")
         file.seek(offset)
         return int(struct.unpack(code, file.read(struct.calcsize(code)))[0])
 
@@ -78,5 +77,5 @@ def locate(reader: Reader, root: str, page: Any) -> Place:
     ends = (
         [offsets[0] + key.nbytes] if key.is_final else map(sum, zip(offsets, counts, strict=False))
     )
-    check_reach(reader, max(ends), file.size, whose)
+    reader.check_holds(max(ends), file.size, whose)
     return Place(number, page.index, page.offset, offsets[0] if key.is_final else 0)

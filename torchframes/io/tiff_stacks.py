@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from .datasets import Entry
 from .errors import FileError, require
-from .flat import check_reach
 from .reader import Reader
 from .tiff_pages import Place, locate
 
@@ -161,7 +160,7 @@ def find_places(reader: Reader, tiff: Any, directories: list[int], stack: Stack)
     if not series.is_multifile and series.dataoffset is not None:  # there may be only one IFD
         first = locate(reader, root, page)
         end = series.dataoffset + count * page.nbytes
-        check_reach(reader, end, page.parent.filehandle.size, "its metadata")
+        reader.check_holds(end, page.parent.filehandle.size, "its metadata")
         if not first.file and any(series.dataoffset <= at < end for at in directories):
             raise _missing(reader, count)
         offsets = range(series.dataoffset, end, page.nbytes)
