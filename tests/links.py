@@ -64,12 +64,12 @@ def linger(tensor, seconds=LATE_SECONDS):
 
 
 def our_threads():
-    gc.collect()
     names = "torchframes-reader", "torchframes-writer", "torchframes-pipeline"
     return [thread.name for thread in threading.enumerate() if thread.name.startswith(names)]
 
 
 def assert_all_returned():
+    gc.collect()  # only once, since on a large heap it keeps the threads from running
     deadline = time.monotonic() + 5
     while (our_threads() or pool.leased) and time.monotonic() < deadline:
         time.sleep(0.02)
