@@ -9,10 +9,9 @@ from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
-from ..memory.system import release_pages
 from .axes import Axes
 from .pieces import frames_from_planes
-from .reader import Array, Frame
+from .reader import Array, Frame, frames_from_map
 
 
 def is_gzipped(path: Path) -> bool:
@@ -44,9 +43,7 @@ class FlatArray(NamedTuple):
 
     def read(self, axes: Axes, numbers: range) -> Generator[Frame, None, None]:
         if (frames := self.mapped(axes)) is not None:
-            for number in numbers:
-                yield Frame(frames[number])
-                release_pages(frames[number])
+            yield from frames_from_map(frames[numbers.start : numbers.stop : numbers.step])
             return
         outer, plane = self.shape[:-2], self.shape[-2:]
         nbytes = math.prod(plane) * self.dtype.itemsize

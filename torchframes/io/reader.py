@@ -21,6 +21,12 @@ class Frame(NamedTuple):
     time: float | None = None  # in seconds
 
 
+def frames_from_map(mapped: Array) -> Generator[Frame, None, None]:
+    for pixels in mapped:
+        yield Frame(pixels)
+        release_pages(pixels)
+
+
 class Reader:
     """Reads only a header when it is made, and holds no file open between reads.
 
@@ -86,6 +92,4 @@ class Reader:
         frames = self.mapped()
         if frames is None:
             raise NotImplementedError
-        for pixels in frames[start:stop:step]:
-            yield Frame(pixels)
-            release_pages(pixels)
+        yield from frames_from_map(frames[start:stop:step])
