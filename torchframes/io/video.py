@@ -12,9 +12,9 @@ from .reader import Array, Frame, Reader
 from .video_decoding import Decoding, has_frame_per_packet
 from .video_lengths import stated_size
 from .video_orientation import UPRIGHT, Orientation
-from .video_packets import Index, Keyframe, container_name, make_index
+from .video_packets import Index, Keyframe, make_index
 from .video_pixels import bytes_per_sample, color_range, pixel_reader
-from .video_track import Track, summary, video_streams
+from .video_track import Track, container_name, summary, video_streams
 
 COLORS = ("luma", "rgb")
 FAR_START = 32  # fewer frames are decoded sooner than the file is indexed
@@ -79,6 +79,7 @@ class VideoReader(Reader):
             pixels = pixel_reader(require("av", self.name), first, self._color)(first)
             self.describe(self._orientation.apply(pixels).shape, pixels.dtype)
             self._note_header(stream, decoding.packets.is_timed)
+            self._track.remember_probe(stream)
 
     def _note_header(self, stream: Any, is_timed: bool) -> None:
         container = stream.container

@@ -11,15 +11,11 @@ import numpy as np
 from . import video_matroska, video_mp4
 from .errors import require
 from .reader import Array
-from .video_track import Track
+from .video_track import Track, container_name
 
 BROADCASTS = ("mpegts", "mpeg", "flv", "live_flv", "h264", "hevc", "mpegvideo")
 NO_TIMESTAMPS = 0x80  # AVFMT_NOTIMESTAMPS
 LARGEST_SKIPPED_FRAME = 10  # bytes of an MPEG-4 packet that may stand for no frame at all
-
-
-def container_name(stream: Any) -> str:
-    return str(stream.container.format.name).partition(",")[0]
 
 
 def _is_hidden_vp8(packet: Any) -> bool:

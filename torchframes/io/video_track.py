@@ -23,6 +23,8 @@ ERROR_DETECTION = "crccheck+buffer+explode"
 # H.264's marks damaged frames itself, and "explode" would refuse a start at an open group.
 H264_ERROR_DETECTION = "crccheck+buffer"
 MOST_THREADS = 16  # above which FFmpeg warns
+# These state the times and the decoder's headers, and the headers state the pixels.
+SELF_DESCRIBED = {(box, codec) for box in ("mov", "matroska") for codec in ("h264", "hevc")}
 COVER_ART = 0x400 | 0x800  # AV_DISPOSITION_ATTACHED_PIC and AV_DISPOSITION_TIMED_THUMBNAILS
 
 
@@ -34,6 +36,10 @@ def _thread_count() -> int:
 
 def video_streams(container: Any) -> list[Any]:
     return [s for s in container.streams.video if not s.disposition.value & COVER_ART]
+
+
+def container_name(stream: Any) -> str:
+    return str(stream.container.format.name).partition(",")[0]
 
 
 def summary(stream: Any) -> str:
@@ -51,6 +57,7 @@ class Track:
     max_frame_bytes: int
     first_pts: int | None = None  # of the first frame that is shown
     has_frame_per_packet: bool = False
+    reorder_depth: int | None = None  # where that is all that a probe's decoding finds out
 
     def error(self, cause: str) -> FileError:
         return FileError(self.name, cause)
@@ -91,12 +98,20 @@ class Track:
             raise self.error("FFmpeg has no decoder for its video stream")
         return streams[self.number]
 
+    def remember_probe(self, stream: Any) -> None:
+        """Spares later passes FFmpeg's probe, which decodes the first frames on one thread."""
+        decoder = stream.codec_context
+        if (container_name(stream), decoder.name) in SELF_DESCRIBED and decoder.extradata_size:
+            self.reorder_depth = decoder.reorder_depth
+
     @contextlib.contextmanager
     def open(self, threads: str = "AUTO", *, may_decode: bool = True) -> Iterator[Any]:
         """PyAV's stream, ready to decode. "AUTO" is threads over both frames and slices."""
-        with self._open_container(may_decode) as container:
+        with self._open_container(may_decode and self.reorder_depth is None) as container:
             stream = self._choose(container)
             decoder = stream.codec_context
+            if self.reorder_depth is not None:
+                decoder.reorder_depth = self.reorder_depth
             decoder.thread_type = threads
             decoder.thread_count = _thread_count()
             detection = H264_ERROR_DETECTION if decoder.name == "h264" else ERROR_DETECTION
