@@ -89,9 +89,10 @@ def pieces(source: Source, mask: Any, shifts: Any, link: Link) -> Generator[Piec
 
     viewed = min(CARRY_FRAMES, max(1, VIEWED_BYTES // max(1, kind.nbytes)))
     sizing = Sizing(viewed if source.in_memory and source.is_on(link) else None, 0, None)
-    ahead = tune_for_kernels(sizing, source, link)
+    tune_for_kernels(sizing, source, link)
     # An iterable is read in this thread, where Ctrl-C ends it with no frame lost.
-    with contextlib.closing(stream(source, link, sizing, ahead=ahead and is_whole)) as arrivals:
+    sizing.ahead &= is_whole
+    with contextlib.closing(stream(source, link, sizing)) as arrivals:
         for start, frames in arrivals:
             _check_lengths(timed, start + len(frames), at_end=False)
             own = {name: tensor[start : start + len(frames)] for name, tensor in timed.items()}

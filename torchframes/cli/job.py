@@ -1,7 +1,6 @@
 """What the commands that compute have in common: ranks, an output, and frames on a device."""
 
 import contextlib
-import math
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
@@ -14,7 +13,7 @@ from tqdm import tqdm
 from ..io.errors import FileError
 from ..io.frame_file import FrameFile
 from ..io.writing import Output, replacing
-from ..streaming.chunks import stream, tune_for_kernels
+from ..streaming.chunks import frames_of, stream, tune_for_kernels
 from ..streaming.link import open_link
 from ..streaming.sizing import Sizing
 from ..streaming.sources import open_source
@@ -48,10 +47,6 @@ def output_extension(name: str | None, known: Collection[str]) -> str | None:
     return extension
 
 
-def frame_bytes(frames: FrameFile) -> int:
-    return math.prod(frames.shape) * frames.dtype.itemsize
-
-
 class Job:
     """`output` is None without -o, and on every rank but the first."""
 
@@ -78,19 +73,20 @@ class Job:
         if is_live:
             source = self.live_end.frames(source)
             room = min(LIVE_CHUNK_BYTES, (self.memory_limit or sys.maxsize) // 2)
-            chunk_frames = max(1, min(LIVE_CHUNK_FRAMES, room // frame_bytes(frames)))
+            chunk_frames = max(1, min(LIVE_CHUNK_FRAMES, room // frames._frame_bytes))
         sizing, link = Sizing(chunk_frames, 0, self.memory_limit), open_link(self.ranks.device)
         opened = open_source(source)
-        ahead = not is_live and tune_for_kernels(sizing, opened, link, by_frame)
-        arrivals = stream(opened, link, sizing, ahead=ahead)
-        with contextlib.closing(arrivals):
-            yield from map(lambda chunk: chunk.frames, arrivals)  # noqa: C417  # holds no chunk
+        if is_live:
+            sizing.ahead = False
+        else:
+            tune_for_kernels(sizing, opened, link, by_frame)
+        yield from frames_of(stream(opened, link, sizing))
 
 
 def _check_input(frames: FrameFile, ranks: Ranks, memory_limit: int | None) -> None:
     if ranks.count > 1 and not frames._reader.is_repeatable:
         raise FileError(frames.name, "a pipe cannot be shared by ranks; run one process")
-    if memory_limit is not None and memory_limit < (needed := 2 * frame_bytes(frames)):
+    if memory_limit is not None and memory_limit < (needed := 2 * frames._frame_bytes):
         raise FileError(
             frames.name,
             f"--memory-limit is {memory_limit:,} bytes, but must hold two frames: {needed:,}",

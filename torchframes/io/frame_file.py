@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -38,6 +39,7 @@ class FrameFile:
         self.name, self.format, self.rate = reader.name, reader.format, reader.rate
         self.shape, self.dtype = reader.shape, DTYPES[reader.dtype.name]
         self.color_range, self.pixel_format = reader.color_range, reader.pixel_format
+        self._frame_bytes = math.prod(self.shape) * self.dtype.itemsize
 
     def _within(self, count: int) -> range:
         return range(self._numbers.start, min(self._numbers.stop, count), self._numbers.step)

@@ -64,9 +64,9 @@ def _source_means(
 ) -> Tensor:
     link, opened = open_link(device), open_source(source)
     sizing = Sizing(chunk_frames, 0, None)
-    ahead = tune_for_kernels(sizing, opened, link, by_frame=True)
+    tune_for_kernels(sizing, opened, link, by_frame=True)
     fn = functools.partial(_chunk_means, grid, tile)
-    means: Tensor = map_source(fn, opened, link, sizing, out, ahead=ahead)
+    means: Tensor = map_source(fn, opened, link, sizing, out)
     return means
 
 
@@ -140,8 +140,8 @@ registry.define(
 def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None) -> None:
     link, opened = open_link(total.device), open_source(source)
     sizing = Sizing(chunk_frames, 0, None)
-    ahead = tune_for_kernels(sizing, opened, link)
-    with contextlib.closing(stream(opened, link, sizing, ahead=ahead)) as arrivals:
+    tune_for_kernels(sizing, opened, link)
+    with contextlib.closing(stream(opened, link, sizing)) as arrivals:
         for _, chunk in arrivals:
             if chunk.dim() == total.dim():  # which `accumulate_` would take for one frame
                 raise ValueError(

@@ -127,11 +127,11 @@ def _uploads(
 
 
 def _arrivals(
-    source: Source, kind: Kind, link: Link, sizing: Sizing, ahead: bool
+    source: Source, kind: Kind, link: Link, sizing: Sizing
 ) -> Generator[Chunk, None, None]:
     stop = threading.Event()
     # Frames on a GPU are written by the caller's stream, and are quick to copy.
-    if ahead and kind.device.type == "cpu":
+    if sizing.ahead and kind.device.type == "cpu":
         made = _uploads(source, kind, link, link.upload, sizing, stop)
         uploads = run_ahead(made, link, sizing.depth, stop)
     else:
@@ -148,9 +148,9 @@ def _arrivals(
 
 
 def stream(
-    source: Source, link: Link, sizing: Sizing, copies: int = 1, ahead: bool = True
+    source: Source, link: Link, sizing: Sizing, copies: int = 1
 ) -> Generator[Chunk, None, None]:
-    """Chunks ready for the current stream. Close it to end the thread that reads `ahead`."""
+    """Chunks ready for the current stream. Close it to end the thread that reads ahead."""
     if source.kind is None:
         return _slices(source, sizing)
     sizing.most_bytes //= source.spread
@@ -160,11 +160,11 @@ def stream(
     if sizing.may_borrow and isinstance(source, IteratedSource):
         return _borrowed(source, source.kind, link, sizing)
     refuse_capture(link, "streaming")
-    return _arrivals(source, source.kind, link, sizing, ahead)
+    return _arrivals(source, source.kind, link, sizing)
 
 
-def tune_for_kernels(sizing: Sizing, source: Source, link: Link, by_frame: bool = False) -> bool:
-    """For a consumer that is quick, never blocks and only reads. Gives whether to read `ahead`.
+def tune_for_kernels(sizing: Sizing, source: Source, link: Link, by_frame: bool = False) -> None:
+    """For a consumer that is quick, never blocks and only reads.
 
     `by_frame` is whether it costs no more to take the frames one at a time.
     """
@@ -172,7 +172,7 @@ def tune_for_kernels(sizing: Sizing, source: Source, link: Link, by_frame: bool 
         if by_frame and not link.stages and source.kind is not None:
             is_small = source.kind.nbytes < SMALL_FRAME
             sizing.most_bytes, sizing.may_borrow = CACHED_CHUNK_BYTES * is_small, True
-        return not sizing.may_borrow
+        return
     if link.stages:
         sizing.most_bytes = LARGE_CHUNK_BYTES
     elif not by_frame:
@@ -180,10 +180,11 @@ def tune_for_kernels(sizing: Sizing, source: Source, link: Link, by_frame: bool 
         sizing.most_bytes = max(sizing.most_bytes, batch)
     # Staging already overlaps the upload. Pinned frames need the thread's lane to overlap a kernel.
     is_long = (source.length or 0) * source.kind.nbytes > LARGE_CHUNK_BYTES
-    return not source.in_memory or (is_long and link.stages and is_direct(link, source.view(0, 2)))
+    needs_lane = is_long and link.stages and is_direct(link, source.view(0, 2))
+    sizing.ahead = needs_lane or not source.in_memory
 
 
-def _frames_of(arrivals: Generator[Chunk, None, None]) -> Generator[Tensor, None, None]:
+def frames_of(arrivals: Generator[Chunk, None, None]) -> Generator[Tensor, None, None]:
     with contextlib.closing(arrivals):
         yield from map(lambda chunk: chunk.frames, arrivals)  # noqa: C417  # holds no chunk
 
@@ -209,4 +210,4 @@ def chunks(
         memory_limit: Bytes of the device for the chunk in hand and those on their way.
     """
     sizing, link = Sizing(chunk_frames, overlap, memory_limit), open_link(device)
-    return _frames_of(stream(open_source(source, may_change=True), link, sizing))
+    return frames_of(stream(open_source(source, may_change=True), link, sizing))

@@ -124,7 +124,6 @@ def map_source(
     sizing: Sizing,
     out: Any = None,
     progress: bool = False,
-    ahead: bool = True,
 ) -> Any:
     results = Results(out)
     if source.kind is None:
@@ -142,7 +141,7 @@ def map_source(
             bar.update(numbers.stop - bar.n)
 
     with (
-        contextlib.closing(stream(source, link, sizing, COPIES, ahead)) as arrivals,
+        contextlib.closing(stream(source, link, sizing, COPIES)) as arrivals,
         contextlib.closing(_Writer(link)) as writer,
         progress_bar(source.length, progress) as bar,
     ):

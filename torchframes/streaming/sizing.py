@@ -18,6 +18,7 @@ class Sizing:
     def __init__(self, chunk_frames: int | None, overlap: int, memory_limit: int | None) -> None:
         self.most_bytes = CHUNK_BYTES  # of an automatic chunk
         self.may_borrow = False  # whether a chunk need last only until the next is asked for
+        self.ahead = True  # whether a thread reads them
         self.overlap = at_least(0, "overlap", overlap)
         self._automatic = chunk_frames is None
         self.frames = (
