@@ -94,6 +94,15 @@ class Backend:
     def window_mean(self, frames, size):
         return self._run("window_mean", frames, size)
 
+    def frame_median(self, frames, mask=None):
+        return self._run("frame_median", frames, mask)
+
+    def clipped_mean(self, frames, sigma=3.0, iterations=5, mask=None):
+        return self._run("clipped_mean", frames, sigma, iterations, mask)
+
+    def mode_filter(self, frames, *arguments):
+        return self._run("mode_filter", frames, *arguments)
+
     def accumulator(self, **options):
         if self.name == "plain":
             pytest.skip("an accumulator has no plain form")

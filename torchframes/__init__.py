@@ -13,6 +13,8 @@ from .memory.pinned import device_view, pin, pinned_bytes, pinned_empty, set_pin
 from .ops.accumulation import accumulate_, running_mean_
 from .ops.accumulation_stats import frame_stats, window_mean
 from .ops.chunked import chunked_accumulate_, chunked_tile_means
+from .ops.mode_filter import mode_filter
+from .ops.robust import clipped_mean, frame_median
 from .ops.stats import Stats
 from .ops.tiles import tile_means, tile_stats
 from .streaming.chunks import chunks
@@ -34,11 +36,14 @@ __all__ = [
     "chunked_accumulate_",
     "chunked_tile_means",
     "chunks",
+    "clipped_mean",
     "device_view",
     "distributed",
     "export",
+    "frame_median",
     "frame_stats",
     "map_chunks",
+    "mode_filter",
     "open_frames",
     "pin",
     "pinned_bytes",

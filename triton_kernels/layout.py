@@ -9,6 +9,7 @@ import torch
 MAX_PIXEL_STRIDE = 4
 WIDEST_LOAD = 16  # bytes
 LONGEST_NARROW_SUM = 2**15  # values of 8 or 16 bits whose sum fits in 32
+MAD_TO_STD = 1.482602218505602  # normal noise's deviation over its median absolute deviation
 
 
 class Dim(NamedTuple):

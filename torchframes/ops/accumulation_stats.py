@@ -15,12 +15,8 @@ from .stats import Stats
 
 
 def _check_stats(frames: Tensor, mask: Tensor | None, correction: int) -> None:
-    stacks.check_stack(frames, mask)
+    stacks.check_some_frames(frames, mask)
     checks.check_correction(correction)
-    if known(frames.shape[0] == 0):
-        raise ValueError(
-            f"statistics need at least one frame, but the stack has the shape {shown(frames.shape)}"
-        )
 
 
 def _prepare_stats(

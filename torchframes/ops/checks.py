@@ -4,6 +4,7 @@ They run on real and on fake tensors. A test of symbolic sizes is left to run ti
 deciding it while tracing would tie a compiled or exported graph to those sizes.
 """
 
+import numbers
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -49,6 +50,13 @@ def as_integer(name: str, value: Any) -> Any:
     if not is_integer(value):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     return value if isinstance(value, (int, torch.SymInt, Proxy)) else int(value)
+
+
+def as_real(name: str, value: Any) -> Any:
+    """A Python float, unless it stands for one in a graph."""
+    if not isinstance(value, (numbers.Real, torch.SymFloat, Proxy)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return value if isinstance(value, (float, torch.SymFloat, Proxy)) else float(value)
 
 
 def check_strided(name: str, tensor: Tensor) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import cpu_kernels
 from .batching import batch_first
 
 Function = Callable[..., Any]
@@ -36,6 +37,11 @@ def gpu_kernels(name: str) -> ModuleType:
             raise
         message = "CUDA tensors need Triton: run `pip install triton`, or pass CPU tensors"
         raise ModuleNotFoundError(message, name="triton") from error
+
+
+def kernels(name: str, frames: Tensor) -> ModuleType:
+    """An op family's kernels for the frames' device."""
+    return gpu_kernels(name) if frames.is_cuda else cpu_kernels.load(name)
 
 
 def is_exporting() -> bool:
@@ -122,8 +128,8 @@ def define(
     devices, export, and forward-mode and `torch.func` differentiation. `batched` is the vmap rule.
     `backward(grads, results, *args)` gives the gradient of the first argument, where a gradient
     may be None and `results` is empty for an op with one result. A `linear` op's gets frames of
-    the right shape only. An op that writes to an argument has no `backward`, and refuses inputs
-    that need one.
+    the right shape only. An op on integers, or one that writes to an argument, has no `backward`,
+    and refuses inputs that need one.
     """
     name = _library.define(schema, tags=_TAGS + tags)
     op = getattr(torch.ops.torchframes, name).default
@@ -132,6 +138,7 @@ def define(
 
     def differentiate(keyset: Any, args: tuple[Any, ...]) -> Any:
         if backward is None:
+            fake(*args)  # which is where an op on integers refuses floats
             raise RuntimeError(
                 f"{op.name()} writes in place and has no gradient, but an argument needs one; "
                 "use an op that returns a new tensor, or detach the arguments"

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from .. import cpu_kernels
 from ..triton_kernels.layout import Placement, placement
 from . import checks, registry
 from .batching import batch_first, batch_mask
@@ -21,8 +20,7 @@ LONGEST_SHIFTED_SIDE = 2**27  # GPU kernels place a frame, with up to 4 channels
 
 
 def kernels(frames: Tensor) -> ModuleType:
-    load = registry.gpu_kernels if frames.is_cuda else cpu_kernels.load
-    return load("accumulation")
+    return registry.kernels("accumulation", frames)
 
 
 def optional_placement(tensor: Tensor | None) -> Placement | None:
@@ -47,6 +45,14 @@ def check_stack(frames: Tensor, mask: Tensor | None) -> None:
     check_stack_shape(frames.shape, frames.dtype)
     if mask is not None:
         checks.check_mask(mask, frames)
+
+
+def check_some_frames(frames: Tensor, mask: Tensor | None) -> None:
+    check_stack(frames, mask)
+    if known(frames.shape[0] == 0):
+        raise ValueError(
+            f"statistics need at least one frame, but the stack has the shape {shown(frames.shape)}"
+        )
 
 
 def as_shifts(shifts: Any) -> Any:
