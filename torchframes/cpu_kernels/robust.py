@@ -1,0 +1,46 @@
+"""Medians and sigma-clipped means over time.
+
+Each planner looks only at the shapes, strides and dtypes of its tensors. The function that it
+returns takes any tensors that lie the same way, from any thread, and uses only their addresses.
+Frames are `(T, ..., H, W)`, and a planned mask is expanded to their shape. Nothing is checked here.
+
+The algorithm depends on the number of frames and the dtype alone, so a pixel's result is the same
+in any part of a stack.
+"""
+
+from torch import Tensor
+
+from . import robust_long, robust_short
+from .robust_keys import keying_of
+from .robust_walk import Op, Run, Settings, plan_patches
+
+# The longest stacks that go through a sorting network.
+SHORT_MEDIAN = 320
+SHORT_CLIPPED_MEAN = 4096
+
+
+def plan_median(frames: Tensor, mask: Tensor | None) -> Run:
+    """`run(out, frames, mask)` fills a contiguous `out`."""
+    count, how = len(frames), keying_of(frames.dtype, clips=False)
+    cost = 4 * frames.element_size()
+    if count <= SHORT_MEDIAN:
+        op = Op(robust_short.find_medians, how, False, robust_short.scratch_bytes(count), cost)
+    else:
+        op = Op(robust_long.find_medians, how, True, 0, cost)
+    network = robust_short.sorting_network(1 if op.by_pixel else count)
+    return plan_patches(op, Settings(network, 0.0, 0), frames, mask)
+
+
+def plan_clipped_mean(frames: Tensor, mask: Tensor | None, sigma: float, iterations: int) -> Run:
+    """`run(out, frames, mask)` fills a contiguous `out`."""
+    count, how = len(frames), keying_of(frames.dtype, clips=True)
+    cost = 32
+    if count <= SHORT_CLIPPED_MEAN:
+        op = Op(
+            robust_short.find_clipped_means, how, False, robust_short.scratch_bytes(count), cost
+        )
+    else:
+        scratch = robust_long.sorting_bytes(count, frames.element_size())
+        op = Op(robust_long.find_clipped_means, how, True, scratch, cost)
+    network = robust_short.sorting_network(1 if op.by_pixel else count)
+    return plan_patches(op, Settings(network, float(sigma), int(iterations)), frames, mask)

@@ -1,0 +1,97 @@
+"""Sigma clipping of sorted keys, a pixel to a lane.
+
+What is kept of sorted values is a range of them, so each round takes a few searches.
+A lane that has settled finds the same bounds again, and so does not depend on its neighbours.
+"""
+
+import math
+from typing import Any
+
+from numba.core import types
+
+from .compiler import inline
+from .robust_keys import Keying, gather, midpoint, value_of
+from .vectors import Emit, VectorType, convert, lane_max, maximum, minimum, primitive, where
+
+MAD_TO_STD = 1.482602218505602
+
+
+@primitive
+def _within(values: VectorType, lower: Any, upper: Any) -> tuple[Any, Emit]:
+    """`lower <= values <= upper`, which is false if any of them is NaN."""
+    return VectorType(types.boolean, values.lanes), lambda e: e.builder.and_(
+        e.arithmetic(">=", values.dtype, e.values[0], e.argument(1, values)),
+        e.arithmetic("<=", values.dtype, e.values[0], e.argument(2, values)),
+    )
+
+
+@inline
+def _at(how: Keying, keys: int, pitch: int, rows: Any) -> Any:
+    return value_of(how, gather(keys, rows, pitch, how.pixel.bits))
+
+
+@inline
+def _median_and_mad(how: Keying, keys: int, pitch: int, first: Any, end: Any) -> tuple[Any, Any]:
+    """Of rows `first` to `end`. The median is NaN where there are none."""
+    half, reach = (end - first) >> 1, (end - first - 1) >> 1
+    low, high = _at(how, keys, pitch, first + reach), _at(how, keys, pitch, first + half)
+    median = where(end > first, midpoint(low, high), math.nan)
+
+    # The `reach + 1` values nearest to the median are neighbours. Search for the first of them,
+    # and keep the distances to both ends of that window and to the values just outside it.
+    start, inner_left, inner_right = first, median - high, low - median
+    outer_left = outer_right = convert(half, types.float64) + math.inf
+    step = 1
+    while 2 * step <= lane_max(half):
+        step *= 2
+    while step:
+        probe = minimum(start + step, first + half)
+        left = median - _at(how, keys, pitch, probe - 1)
+        right = _at(how, keys, pitch, probe + reach) - median
+        moves = left > right
+        start = where(moves, probe, start)
+        outer_left, inner_left = where(moves, left, outer_left), where(moves, inner_left, left)
+        inner_right, outer_right = (
+            where(moves, right, inner_right),
+            where(moves, outer_right, right),
+        )
+        step >>= 1
+    near = where(half > 0, maximum(inner_left, inner_right), 0.0)
+    return median, midpoint(near, where(half > reach, minimum(outer_left, outer_right), near))
+
+
+@inline
+def clip_bounds(
+    how: Keying, keys: int, pitch: int, counts: Any, sigma: float, iterations: int
+) -> tuple[Any, Any]:
+    """The last bounds for the first `counts` keys of each column, or NaN where none is left.
+
+    The rows just before and after those must be readable.
+    """
+    first, end = counts ^ counts, counts
+    while True:
+        median, mad = _median_and_mad(how, keys, pitch, first, end)
+        radius = mad * MAD_TO_STD * sigma
+        lower, upper = median - radius, median + radius
+        iterations -= 1
+
+        # Few values go as a rule, so steps from each end double until one fails, and then halve.
+        step, growing, settled = 1 if iterations else 0, True, True
+        while step:
+            kept, left, right = end - first, minimum(first + step, end), maximum(end - step, first)
+            first = where(_at(how, keys, pitch, left - 1) < lower, left, first)
+            end = where(_at(how, keys, pitch, right) > upper, right, end)
+            growing = growing and lane_max(kept - (end - first)) > 0
+            settled = settled and not growing
+            step = 2 * step if growing else step >> 1
+        if settled:
+            return lower, upper
+
+
+@inline
+def tally(
+    values: Any, used: Any, lower: Any, upper: Any, total: Any, count: Any
+) -> tuple[Any, Any]:
+    """Add the used values within the bounds to a sum and a count."""
+    used = used & _within(values, lower, upper)
+    return total + where(used, values, 0.0), count + convert(used, types.int64)
