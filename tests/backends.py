@@ -149,13 +149,21 @@ def _fuse_interpreted_fma(monkeypatch):
 def use_triton(monkeypatch, crowded):
     """Send the ops to the Triton kernels. Gives the device for their tensors."""
     triton = pytest.importorskip("triton")
-    from torchframes.triton_kernels import accumulation, stack_shapes, tile_plan, tile_shapes
+    from torchframes.triton_kernels import (
+        accumulation,
+        mode_filter,
+        robust,
+        stack_shapes,
+        tile_plan,
+        tile_shapes,
+    )
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
         if triton.__version__.startswith("3.6"):
             pytest.skip("the interpreter of Triton 3.6 cannot run loops with run-time bounds")
         modules = {"tiles": tile_plan, "accumulation": accumulation}
+        modules |= {"mode_filter": mode_filter, "robust": robust}
         monkeypatch.setattr(cpu_kernels, "load", modules.get)
         _fuse_interpreted_fma(monkeypatch)
         _hurry_interpreter(monkeypatch, tile_shapes)

@@ -6,13 +6,12 @@ then serves any tensors that lie the same way, and uses only their addresses.
 
 import itertools
 import math
-import struct
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from .launch import Launch, describe_device
+from .launch import Launch, describe_device, float_bits
 from .layout import LONGEST_NARROW_SUM, WIDEST_LOAD, Dim, ceil_div, placement, sums_exactly
 from .stack_forms import Job, Memory, Shape, choose_form, count_blocks
 from .stack_layout import FRAMES, MASK, OUT, UNSHIFTED, Walk, describe_stack
@@ -24,13 +23,6 @@ Tensors = Sequence[Tensor | None]
 LONGEST_QUICK_WINDOW = 2**22 - 1  # see `stack_windows._write_mean`
 NO_OUTS = (None,) * 6
 TENSORS = FRAMES, MASK, OUT
-_DOUBLE, _BITS = struct.Struct("d"), struct.Struct("q")
-
-
-def _bits(value: float) -> int:
-    """Kernels take integers only."""
-    bits: int = _BITS.unpack(_DOUBLE.pack(value))[0]
-    return bits
 
 
 def _describe(name: str, outs: Tensors, frames: Tensor, mask: Tensor | None, shifted: bool) -> Job:
@@ -125,7 +117,9 @@ def plan_add(
             total: Tensor, frames: Tensor, mask: Tensor | None, shifts: Tensor | None, alpha: float
         ) -> None:
             for start in whole.starts:
-                whole.launch.run((frames, mask, shifts, None, total, *rest), (_bits(alpha), *start))
+                whole.launch.run(
+                    (frames, mask, shifts, None, total, *rest), (float_bits(alpha), *start)
+                )
 
         return run
 
@@ -143,7 +137,7 @@ def plan_add(
         weights = torch.empty_like(sums) if blend else None
         for start, merge_start in zip(first.starts, second.starts, strict=True):
             tensors = frames, mask, shifts, None, sums, weights, *rest[1:]
-            first.launch.run(tensors, (_bits(alpha), *start))
+            first.launch.run(tensors, (float_bits(alpha), *start))
             second.launch.run((sums, None, None, weights, total, *rest), (0, *merge_start))
 
     return run_in_parts

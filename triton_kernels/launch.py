@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from . import driver
 
 OVERLAP_ARCH = tl.constexpr(90)  # from here on a kernel can start before the last one ends
+_DOUBLE, _BITS = struct.Struct("d"), struct.Struct("q")
 
 # Triton's compiler, its lazy module loading and its interpreter are not thread-safe.
 _triton_lock = threading.RLock()
@@ -61,6 +63,22 @@ def load_vectors(starts: tl.tensor, use: tl.tensor, VECTOR: tl.constexpr) -> tl.
     Loops should carry the 1-D pointers: Triton passes carried 2-D ones through shared memory.
     """
     return tl.load(starts[:, None] + tl.arange(0, VECTOR)[None, :], use, other=0)
+
+
+@triton.jit
+def side_by_side(offsets: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Has a warp lie along an axis of a 2-D block, as if its stride were 1.
+
+    The address must not be known to be aligned, or Triton would load vectors.
+    """
+    LENGTH: tl.constexpr = offsets.shape[AXIS]
+    return tl.max_contiguous(offsets, (LENGTH if AXIS == 0 else 1, LENGTH if AXIS == 1 else 1))
+
+
+def float_bits(value: float) -> int:
+    """Kernels take integers only."""
+    bits: int = _BITS.unpack(_DOUBLE.pack(value))[0]
+    return bits
 
 
 def fraction(numerator: int, denominator: int) -> int:

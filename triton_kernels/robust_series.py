@@ -1,0 +1,48 @@
+"""What both ways to a median share: reading each pixel's series, and the arithmetic on it.
+
+A `stack` is the frames' view, the mask's view, and the number of frames. A view
+is a pointer, each pixel's offset from it, and the stride of time.
+"""
+
+import triton
+import triton.language as tl
+
+from . import layout
+from .launch import side_by_side
+
+MAD_TO_STD = tl.constexpr(layout.MAD_TO_STD)
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _load(view: tl.tuple, times: tl.tensor, use: tl.tensor) -> tl.tensor:
+    return tl.load(view[0] + side_by_side(view[1][:, None] + times * view[2], 0), use)
+
+
+@triton.jit
+def read(stack: tl.tuple, first: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """A row of values for each pixel, from frame `first`, in 32 or 64 bits, and which are used."""
+    frames, mask, length = stack
+    times = first + tl.arange(0, FORM.slots)[None, :]
+    use = tl.broadcast_to(times < length, (FORM.pixels, FORM.slots))
+    values = _load(frames, times, use)
+    if FORM.masked:
+        use &= _load(mask, times, use) != 0
+    if FORM.highest == 1:
+        values = values != 0
+    if values.dtype.primitive_bitwidth < 32:
+        values = values.to(tl.float32 if values.dtype.is_floating() else tl.int32)
+    return values, use
+
+
+@triton.jit
+def halfway(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    low, high = low.to(tl.float64), high.to(tl.float64)
+    return tl.where(low == high, low, (low + high) * 0.5)
+
+
+@triton.jit
+def clip_bounds(centre: tl.tensor, deviation: tl.tensor, sigma: tl.tensor) -> tl.tuple:
+    # `abs` keeps the product from being fused with the sums, which would round them differently.
+    reach = tl.abs(deviation * tl.full((), MAD_TO_STD, tl.float64) * sigma)
+    return centre - reach, centre + reach
