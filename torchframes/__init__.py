@@ -12,10 +12,12 @@ from .io.opening import open_frames
 from .memory.pinned import device_view, pin, pinned_bytes, pinned_empty, set_pinned_limit
 from .ops.accumulation import accumulate_, running_mean_
 from .ops.accumulation_stats import frame_stats, window_mean
+from .ops.alignment import estimate_shifts
 from .ops.chunked import chunked_accumulate_, chunked_tile_means
 from .ops.mode_filter import mode_filter
 from .ops.robust import clipped_mean, frame_median
 from .ops.stats import Stats
+from .ops.strips import chunked_clipped_mean, chunked_frame_median
 from .ops.tiles import tile_means, tile_stats
 from .streaming.chunks import chunks
 from .streaming.mapping import map_chunks
@@ -34,11 +36,14 @@ __all__ = [
     "accumulate_",
     "as_frames",
     "chunked_accumulate_",
+    "chunked_clipped_mean",
+    "chunked_frame_median",
     "chunked_tile_means",
     "chunks",
     "clipped_mean",
     "device_view",
     "distributed",
+    "estimate_shifts",
     "export",
     "frame_median",
     "frame_stats",
