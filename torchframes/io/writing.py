@@ -1,6 +1,7 @@
 """An output file that appears whole or not at all, and never in the place of an input."""
 
 import contextlib
+import io
 import os
 import secrets
 import stat
@@ -23,18 +24,32 @@ def _check_replaceable(name: str, existing: os.stat_result, inputs: Iterable[Pat
 
 
 class Output:
-    """Written under a temporary name, which `replacing` changes at the end."""
+    """Written under a temporary name, which `replacing` changes at the end.
+
+    It is enough of a file for tifffile, and has no descriptor: given one, NumPy reports a full disk
+    without its cause.
+    """
 
     def __init__(self, name: str, file: BinaryIO) -> None:
         self.name, self._file = name, file
 
-    def write(self, data: bytes | memoryview) -> None:
+    def write(self, data: bytes | memoryview) -> int:
         with _writing(self.name):
-            self._file.write(data)
+            return self._file.write(data)
 
-    def rewind(self) -> None:
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         with _writing(self.name):
-            self._file.seek(0)
+            return self._file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def flush(self) -> None:
+        with _writing(self.name):
+            self._file.flush()
+
+    def fileno(self) -> int:
+        raise io.UnsupportedOperation("fileno")
 
 
 @contextlib.contextmanager

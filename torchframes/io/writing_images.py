@@ -57,21 +57,30 @@ def _npy(file: BinaryIO, image: Array) -> None:
     np.save(file, image, allow_pickle=False)
 
 
+def as_tiff(image: Array) -> tuple[Array, dict[str, str]]:
+    """The pixels and the options that tifffile takes."""
+    image = image.astype(np.uint8) if image.dtype == bool else image
+    if _is_color(image):
+        return image, {"photometric": "rgb", "planarconfig": "separate"}
+    return image, {"photometric": "minisblack"}
+
+
 def _tiff(file: BinaryIO, image: Array) -> None:
     import tifffile
 
-    image = image.astype(np.uint8) if image.dtype == bool else image
-    if _is_color(image):
-        tifffile.imwrite(file, image, photometric="rgb", planarconfig="separate")
-    else:
-        tifffile.imwrite(file, image, photometric="minisblack")
+    pixels, layout = as_tiff(image)
+    tifffile.imwrite(file, pixels, **layout)
+
+
+def as_fits(image: Array) -> Array:
+    wider = {"bool": "uint8", "float16": "float32"}  # FITS has neither
+    return image.astype(wider.get(image.dtype.name, image.dtype))
 
 
 def _fits(file: BinaryIO, image: Array) -> None:
     from astropy.io import fits
 
-    wider = {"bool": "uint8", "float16": "float32"}  # FITS has neither
-    fits.PrimaryHDU(image.astype(wider.get(image.dtype.name, image.dtype))).writeto(file)
+    fits.PrimaryHDU(as_fits(image)).writeto(file)
 
 
 def _preview(file: BinaryIO, image: Array) -> None:

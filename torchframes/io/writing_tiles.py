@@ -1,6 +1,5 @@
 """Tile results, written as they come."""
 
-import io
 import math
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from .reader import Array
 from .writing import Output
+from .writing_frames import NpyFrames
 
 
 class Block(NamedTuple):
@@ -20,27 +20,13 @@ class Block(NamedTuple):
 
 class NpyWriter:
     def __init__(self, output: Output) -> None:
-        self._output, self._count = output, 0
-
-    def _write_header(self) -> None:
-        """NumPy pads a header so that its length does not depend on the first dimension."""
-        header = io.BytesIO()
-        fields = {"descr": self._descr, "fortran_order": False}
-        np.lib.format.write_array_header_1_0(
-            header, {**fields, "shape": (self._count, *self._shape)}
-        )
-        self._output.write(header.getvalue())
+        self._values = NpyFrames(output)
 
     def add(self, block: Block) -> None:
-        if self._count == 0:
-            self._descr, self._shape = block.values.dtype.str, block.values.shape[1:]
-            self._write_header()
-        self._output.write(np.ascontiguousarray(block.values).data)
-        self._count += len(block.values)
+        self._values.add(block.values)
 
     def finish(self) -> None:
-        self._output.rewind()
-        self._write_header()
+        self._values.finish()
 
 
 def _value_format(dtype: np.dtype[np.generic]) -> str:
