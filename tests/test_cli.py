@@ -200,7 +200,7 @@ def test_info(capsys):
         assert capsys.readouterr().out.split()[:2] == ["torchframes", torchframes.__version__]
 
 
-@pytest.mark.parametrize("command", [[], ["info"], ["tiles"], ["stack"]])
+@pytest.mark.parametrize("command", [[], ["info"], ["tiles"], ["stack"], ["mode"]])
 def test_help_has_examples(command, capsys):
     run(*command, "--help")
     assert "examples:\n  torchframes " in capsys.readouterr().out

@@ -84,6 +84,20 @@ def fails(capsys):
         ("stack in.npy -o ./in.npy", "it is an input"),
         ("stack in.npy -o soft.npy", "soft.npy: it is an input"),
         ("tiles soft.npy -o hard.npy", "hard.npy: it is an input"),
+        ("stack in.npy --stat median --align --stop 0", "in.npy: it has no frames from --start"),
+        ("stack in.npy --stat median --sigma 2", "--sigma does not apply to --stat median"),
+        (
+            "stack in.raw --width 2 --height 1 --stat median --memory-limit 1k",
+            "in.raw: --memory-limit is 1,024 bytes, but one pixel of 40,000 frames",
+        ),
+        ("mode in.npy --radius 1 -o soft.npy", "soft.npy: it is an input"),
+        ("mode in.npy --radius 1 --stop 0 -o old.npy", "in.npy: it has no frames from --start"),
+        ("mode in.npy --radius 1 -o o.png", "o.png: a PNG holds one frame; pick one with --start"),
+        ("mode in.npy --radius 1 --bitshift 16", "in.npy: --bitshift must be from 0 to 15"),
+        (
+            "mode in.raw --width 50 --height 40 --dtype float32 --radius 1",
+            "in.raw: its frames are float32, but the mode filter counts equal values",
+        ),
     ],
 )
 def test_bad_input(fails, command, line):
@@ -101,6 +115,23 @@ def test_bad_input(fails, command, line):
 )
 def test_bad_flags(fails, flags):
     fails(f"tiles in.npy {flags}", flags.split()[0].partition("=")[0], status=2)
+
+
+@pytest.mark.parametrize(
+    ("command", "line"),
+    [
+        ("mode", "required: --radius"),
+        ("mode --radius 33", "--radius: must be 32 or less"),
+        ("mode --radius -1", "--radius: must be 0 or more"),
+        ("mode --radius 1 --min-count 0", "--min-count: must be 1 or more"),
+        ("mode --radius 1 --ignore 0.5", "--ignore: must be a whole number"),
+        ("stack --ignore none", "--ignore: must be a number"),
+        ("stack --stat clipped-mean --sigma 0", "--sigma: must be a number above 0"),
+        ("stack --stat clipped-mean --iterations 0", "--iterations: must be 1 or more"),
+    ],
+)
+def test_bad_settings(fails, command, line):
+    fails(f"{command} in.npy", line, status=2)
 
 
 @pytest.mark.parametrize("source", ["images", "'images/*.png'"])
@@ -123,16 +154,19 @@ def test_a_missing_extra(fails, monkeypatch, command, module, extra):
     fails(command, f"pip install 'torchframes[{extra}]'")
 
 
-@pytest.mark.parametrize("command", ["tiles", "stack"])
+@pytest.mark.parametrize("command", ["tiles", "stack", "stack --stat median", "mode --radius 1"])
 def test_a_pipe_that_ends_within_a_frame(fails, monkeypatch, command, device):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FRAMES.tobytes()[:-1])))
     fails(f"{command} - {RAW} --device {device} -o old.npy", "standard input: it ended")
 
 
-@pytest.mark.parametrize("command", ["tiles -o old.npy", "tiles -o o.csv", "stack -o old.npy"])
+@pytest.mark.parametrize(
+    "command",
+    ["tiles -o old.npy", "tiles -o o.csv", "stack -o old.npy", "mode --radius 1 -o o.tif"],
+)
 def test_no_room_to_write(fails, command):
     resource = pytest.importorskip("resource")
-    assert main([command.split()[0], "in.npy", "-o", "warm.npy"]) == 0  # may write a kernel cache
+    assert main([*command.split(), "in.npy"]) == 0  # may write a kernel cache
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
     try:
@@ -178,7 +212,8 @@ def test_ctrl_c_amid_the_work_on_a_pipe_loses_no_frame(monkeypatch, device):
     np.testing.assert_array_equal(np.load("o.npy")[:, 0, 0], FRAMES[: sum(calls)].mean((1, 2)))
 
 
-def test_ctrl_c_ends_a_stalled_camera_and_keeps_its_frames(monkeypatch, device):
+@pytest.mark.parametrize("stat", ["sum", "median"])
+def test_ctrl_c_ends_a_stalled_camera_and_keeps_its_frames(monkeypatch, device, stat):
     class Camera(io.BytesIO):
         def readinto(self, target):
             if count := super().readinto(target):
@@ -188,8 +223,8 @@ def test_ctrl_c_ends_a_stalled_camera_and_keeps_its_frames(monkeypatch, device):
             pytest.fail("the read was not interrupted")
 
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(Camera(FRAMES.tobytes()[:-9])))
-    assert main(f"stack - {RAW} --stat sum --device {device} -o o.npy".split()) == 0
-    np.testing.assert_array_equal(np.load("o.npy"), FRAMES[:-1].sum(0))
+    assert main(f"stack - {RAW} --stat {stat} --device {device} -o o.npy".split()) == 0
+    np.testing.assert_array_equal(np.load("o.npy"), getattr(np, stat)(FRAMES[:-1], 0))
 
 
 def test_permissions_are_those_of_a_plain_write():

@@ -20,6 +20,13 @@ COMMANDS = [
     f"stack {RAW} --stat std -o {{}}/std.npy",
     f"stack {RAW} --stop 1 --stat min -o {{}}/min.npy",
     f"stack in.raw in.raw in.raw {RAW} --stop 1 --stat sum -o {{}}/files.npy",
+    f"stack {RAW} --stat median --ignore 7 --memory-limit 8k -o {{}}/median.npy",
+    "stack in.raw --width 50 --height 2 --stat median -o {}/few_rows.npy",
+    "stack shaky.npy shaky.npy --stat clipped-mean --align --ignore 0 -o {}/clipped.npy",
+    "stack shaky.npy --stat min --align --ignore 0 -o {}/aligned.npy",
+    "stack shaky.npy shaky.npy --start 3 --stop 4 --align -o {}/one_each.npy",
+    f"mode {RAW} --radius 1 --bitshift 13 --memory-limit 16k -o {{}}/modes.tif",
+    f"mode {RAW} --radius 2 --stop 1 -o {{}}/mode.npy",
 ]
 # Starting ranks is slow, so one start runs every command, in one group.
 SCRIPT = """
@@ -47,6 +54,7 @@ def frames(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     frames = np.random.default_rng(0).integers(0, 2**16, (23, 40, 50), np.uint16)
     frames.tofile("in.raw")
+    np.save("shaky.npy", [frames[0, y : y + 30, y // 2 :][:, :40] % 50 for y in (4, 0, 9, 2, 7)])
     os.mkdir("ranks")
     return frames
 

@@ -94,11 +94,14 @@ def _check_input(frames: FrameFile, ranks: Ranks, memory_limit: int | None) -> N
 
 
 @contextlib.contextmanager
-def running(flags: Namespace, files: Sequence[FrameFile]) -> Iterator[Job]:
-    """Checks all that it can before any work. The output appears when the block ends well."""
+def running(flags: Namespace, files: Sequence[FrameFile], in_strips: bool = False) -> Iterator[Job]:
+    """Checks all that it can before any work. The output appears when the block ends well.
+
+    Work that is all `in_strips` needs no room for whole frames.
+    """
     ranks = Ranks.find(flags.device)
     for frames in files:
-        _check_input(frames, ranks, flags.memory_limit)
+        _check_input(frames, ranks, None if in_strips else flags.memory_limit)
     # Standard input may be a file that the shell opened.
     inputs: list[Path | int] = [STANDARD_INPUT, *(p for f in files for p in f._reader.paths)]
     with naming(files[0].name), contextlib.ExitStack() as stack:

@@ -3,22 +3,24 @@
 import argparse
 import contextlib
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from . import info, stack, tiles
+from . import info, mode, stack, tiles
 from .messages import FAILURES, naming, one_line, printable
 from .signals import Terminated, raising_on_termination
 
 # A command is a module with SUMMARY, USAGE, EXAMPLES, `add_flags`, and `run`, which gives any text.
-COMMANDS = {"info": info, "tiles": tiles, "stack": stack}
+COMMANDS = {"info": info, "tiles": tiles, "stack": stack, "mode": mode}
 EXAMPLES = """\
   torchframes info clip.mp4
   torchframes tiles clip.mp4 --grid 9x16 -o tiles.png
   torchframes stack movie.tif --stat mean -o mean.tif
+  torchframes mode labels.png --radius 2 -o smooth.png
 
 Sizes are ROWSxCOLS. Each command has a --help of its own."""
 FAILED, MISUSED, SIGNALLED = 1, 2, 128
@@ -33,6 +35,8 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # or a new flag could break a script
         )
+        # Or it would take the values -1e30 and -inf for flags.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
 
     def error(self, message: str) -> NoReturn:
         self.exit(MISUSED, f"{self.prog}: {printable(message)} (see --help)\n")

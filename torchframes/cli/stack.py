@@ -1,65 +1,71 @@
 """`torchframes stack`: one statistic of each pixel, over all the frames of some files."""
 
-import contextlib
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
-from ..accumulator.frame_accumulator import FrameAccumulator
 from ..io.errors import FileError
 from ..io.frame_file import FrameFile
-from ..io.reader import Array
 from ..io.writing_images import IMAGE_FORMATS
-from . import inputs, text
-from .job import Job, output_extension, running
+from . import inputs, stacking, text, values
 from .job import add_flags as add_job_flags
-from .messages import naming
+from .job import output_extension, running
+from .stacking import Stacked
 
 SUMMARY = "combine all frames into one image"
-USAGE = "FILE... [--stat STAT] [-o OUT]"
+USAGE = "FILE... [--stat STAT] [--align] [--ignore VALUE] [-o OUT]"
 EXAMPLES = """\
   torchframes stack night.mp4 --stat max --color rgb -o trails.png
   torchframes stack darks/*.fits --stat mean -o dark.fits
+  torchframes stack street.mp4 --stat median --color rgb -o background.png
+  torchframes stack lights/*.fits --stat clipped-mean --align --ignore -200 -o deep.fits
   torchframes stack dump.raw --width 6400 --height 4800 --dtype int16 --stat sum -o sum.npy
   torchrun --nproc-per-node 4 -m torchframes stack movie.tif --stat std -o noise.tif"""
 
+# Each gives None for no frames.
+STATS = {
+    **dict.fromkeys(("mean", "sum", "std", "min", "max"), stacking.accumulated),
+    **dict.fromkeys(("median", "clipped-mean"), stacking.in_strips),
+}
+PREVIEW = ".png"
+
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help=inputs.FILE_HELP)
-    parser.add_argument(
-        "--stat", type=str.lower, choices=list(STATS), default="mean", help="default: mean"
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help=inputs.FILE_HELP)
+    add("--stat", type=str.lower, choices=list(STATS), default="mean", help="default: mean")
+    add("--align", action="store_true", help="move each frame onto the first, by whole pixels")
+    add(
+        "--ignore",
+        type=values.pixel_value,
+        metavar="VALUE",
+        help="leave out pixels of this value, such as 0, -200 or nan",
     )
     add_job_flags(parser, ".npy, .tif or .fits at full precision, or a scaled .png preview")
+
+    add = parser.add_argument_group("--stat clipped-mean").add_argument
+    add(
+        "--sigma",
+        type=values.positive_number,
+        metavar="S",
+        help=f"drop values more than S deviations from the median (default: {stacking.SIGMA:g})",
+    )
+    add(
+        "--iterations",
+        type=values.whole_number(1),
+        metavar="N",
+        help=f"the most rounds of that (default: {stacking.ITERATIONS})",
+    )
     inputs.add_flags(parser)
 
 
-def _own_parts(job: Job, files: Sequence[FrameFile]) -> Sequence[FrameFile]:
-    """Many short files, such as single images, are shared out whole."""
-    if all((frames._estimate or len(files)) < len(files) for frames in files):
-        return job.ranks.share(files)
-    return [job.ranks.share(frames) for frames in files]
-
-
-def _accumulated(job: Job, files: Sequence[FrameFile], stat: str) -> tuple[Tensor | None, int]:
-    accumulator, parts = FrameAccumulator(stat, job.ranks.device), _own_parts(job, files)
-    with job.progress(parts) as bar:
-        for part in parts:
-            with naming(part.name), contextlib.closing(job.chunks(part, by_frame=False)) as stacks:
-                for stack in stacks:
-                    accumulator.extend(stack)
-                    bar.update(len(stack))
-                    del stack  # so that the next takes its memory
-    accumulator = job.ranks.merge(accumulator)
-    count = int(accumulator.count)
-    return getattr(accumulator, stat)() if count else None, count
-
-
-# Each gives the image, or None for no frames, and the number of frames.
-STATS: dict[str, Callable[[Job, Sequence[FrameFile], str], tuple[Tensor | None, int]]] = (
-    dict.fromkeys(("mean", "sum", "std", "min", "max"), _accumulated)
-)
+def _check_flags(flags: Namespace) -> None:
+    for name in "sigma", "iterations":
+        if getattr(flags, name) is not None and flags.stat != "clipped-mean":
+            raise ValueError(
+                f"--{name} does not apply to --stat {flags.stat}; pass --stat clipped-mean"
+            )
 
 
 def _check_alike(files: Sequence[FrameFile]) -> None:
@@ -72,32 +78,40 @@ def _check_alike(files: Sequence[FrameFile]) -> None:
             )
 
 
-def _summary(files: Sequence[FrameFile], count: int, stat: str, image: Array) -> str:
-    finite = image[np.isfinite(image)].astype(np.float64)
+def _summary(files: Sequence[FrameFile], flags: Namespace, result: Stacked) -> str:
+    image, is_empty = result.image, result.is_empty
+    used = image if is_empty is None else image[~is_empty]
+    finite = used[np.isfinite(used)].astype(np.float64)
+    moves = f"to the first frame, by up to {text.counted(result.farthest, 'pixel')}"
     rows = {
         "input": files[0].name if len(files) == 1 else text.counted(len(files), "file"),
-        "frames": f"{count:,} of {text.frame_kind(files[0])}",
-        "result": f"the {stat} of each pixel, in {image.dtype}",
+        "frames": f"{result.frames:,} of {text.frame_kind(files[0])}",
+        "aligned": moves if flags.align else None,
+        "result": f"the {flags.stat.replace('-', ' ')} of each pixel, in {image.dtype}",
         "average": text.number(finite.mean()) if finite.size else None,
         "median": text.number(np.median(finite)) if finite.size else None,
     }
-    return text.table(rows | text.extremes(image))
+    return text.table(rows | text.extremes(image, is_empty))
 
 
 def run(flags: Namespace) -> str | None:
+    _check_flags(flags)
     extension = output_extension(flags.output, IMAGE_FORMATS)
     if extension is not None:
         IMAGE_FORMATS[extension].check(flags.output)
     files = [inputs.open_for_ops(name, flags) for name in flags.files]
     _check_alike(files)
-    with running(flags, files) as job:
-        result, count = STATS[flags.stat](job, files, flags.stat)
+    work = STATS[flags.stat]
+    with running(flags, files, work is stacking.in_strips and not flags.align) as job:
+        result = work(job, files, flags)
         if job.ranks.rank > 0:
             return None
         if result is None:
             raise inputs.no_frames(files[0], flags)
-        image = result.cpu().numpy()
         if job.output is None or extension is None:
-            return _summary(files, count, flags.stat, image)
+            return _summary(files, flags, result)
+        image = result.image
+        if extension == PREVIEW and result.is_empty is not None:
+            image = np.where(result.is_empty, np.nan, image)
         IMAGE_FORMATS[extension].write(job.output, image)
     return None

@@ -32,9 +32,10 @@ def table(rows: Mapping[str, object]) -> str:
     return "\n".join(printable(f"{name:{width}}  {value}") for name, value in shown.items())
 
 
-def extremes(values: Array) -> dict[str, str]:
+def extremes(values: Array, is_empty: Array | None = None) -> dict[str, str]:
     """Rows that say where a `(..., rows, cols)` array is lowest and highest."""
-    places = np.flatnonzero(np.isfinite(values))
+    empty = 0 if is_empty is None else np.count_nonzero(is_empty)
+    places = np.flatnonzero(np.isfinite(values) & (True if is_empty is None else ~is_empty))
     rows = {}
     if len(places):
         finite = values.ravel()[places]
@@ -42,6 +43,7 @@ def extremes(values: Array) -> dict[str, str]:
             *channel, row, col = map(int, np.unravel_index(places[at], values.shape))
             within = f" of channel {', '.join(map(str, channel))}" if channel else ""
             rows[name] = f"{number(finite[at])} at row {row}, column {col}{within}"
-    if len(places) < values.size:
-        rows["not finite"] = f"{values.size - len(places):,} of {values.size:,}"
+    for name, count in ("all ignored", empty), ("not finite", values.size - len(places) - empty):
+        if count:
+            rows[name] = f"{count:,} of {values.size:,}"
     return rows

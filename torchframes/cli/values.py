@@ -1,5 +1,7 @@
 """The values of flags, as people spell them."""
 
+import contextlib
+import math
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
@@ -9,14 +11,14 @@ LARGEST = 2**62
 PREFIXES = "kmgt"
 
 
-def whole_number(lowest: int = -LARGEST) -> Callable[[str], int]:
+def whole_number(lowest: int = -LARGEST, highest: int = LARGEST) -> Callable[[str], int]:
     def parse(text: str) -> int:
         try:
             number = int(text)
         except ValueError:
             raise ArgumentTypeError(f"must be a whole number, got {text!r}") from None
-        if not lowest <= number <= LARGEST:
-            bound = f"{lowest} or more" if number < lowest else f"{LARGEST} or less"
+        if not lowest <= number <= highest:
+            bound = f"{lowest} or more" if number < lowest else f"{highest} or less"
             raise ArgumentTypeError(f"must be {bound}, got {text!r}")
         return number
 
@@ -50,6 +52,21 @@ def rate(text: str) -> float:
     except (ValueError, ArithmeticError):
         pass
     raise ArgumentTypeError(f"must be above 0, such as 25, 29.97 or 30000/1001; got {text!r}")
+
+
+def positive_number(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise ArgumentTypeError(f"must be a number above 0, such as 3 or 2.5; got {text!r}")
+
+
+def pixel_value(text: str) -> float:
+    """A whole number keeps all its digits."""
+    for kind in int, float:
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    raise ArgumentTypeError(f"must be a number, such as 0, -200, 1e20 or nan; got {text!r}")
 
 
 def number_or_name(text: str) -> int | str:
