@@ -16,6 +16,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from . import driver
 
 OVERLAP_ARCH = tl.constexpr(90)  # from here on a kernel can start before the last one ends
+# Where it sees no unit stride, Triton 3.6 gives neighbouring threads a block's first dimension.
+# Calling so many elements contiguous makes it take the last. Being unaligned, they are still
+# loaded one by one.
+SIDE_BY_SIDE = tl.constexpr(2)
 _DOUBLE, _BITS = struct.Struct("d"), struct.Struct("q")
 
 # Triton's compiler, its lazy module loading and its interpreter are not thread-safe.
@@ -66,13 +70,9 @@ def load_vectors(starts: tl.tensor, use: tl.tensor, VECTOR: tl.constexpr) -> tl.
 
 
 @triton.jit
-def side_by_side(offsets: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """Has a warp lie along an axis of a 2-D block, as if its stride were 1.
-
-    The address must not be known to be aligned, or Triton would load vectors.
-    """
-    LENGTH: tl.constexpr = offsets.shape[AXIS]
-    return tl.max_contiguous(offsets, (LENGTH if AXIS == 0 else 1, LENGTH if AXIS == 1 else 1))
+def side_by_side(down: tl.tensor, across: tl.tensor) -> tl.tensor:
+    """The sum of 2-D offsets, with each warp along a row of them whatever its stride."""
+    return tl.max_contiguous(down + across, (1, SIDE_BY_SIDE))
 
 
 def float_bits(value: float) -> int:

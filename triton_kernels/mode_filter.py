@@ -85,7 +85,7 @@ def choose_shape(radius: int, itemsize: int) -> Shape:
     if radius <= 3:
         return Shape(radius, (4, 4, 2, 2)[radius], 128, 4)
     side = max(16, power_of_two(2 * radius))
-    return Shape(COUNTED, side, side, side // 8)
+    return Shape(COUNTED, side, side, *{16: (1,), 32: (4, 128), 64: (8,)}[side])
 
 
 def plan_mode_filter(

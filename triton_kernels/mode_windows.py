@@ -8,18 +8,17 @@ import triton
 import triton.language as tl
 
 from .launch import side_by_side
-from .sorting import columns, halves, merge, merge_all, sort
+from .sorting import columns, halves, joined, merge, sort
 
 
 @triton.jit
-def _read(frame: tl.tuple, row: tl.tensor, col: tl.tensor, rules: tl.tuple, FORM: tl.constexpr):
+def _read(
+    frame: tl.tuple, row: tl.tensor, col: tl.tensor, rules: tl.tuple, FORM: tl.constexpr
+) -> tl.tuple:
     """Values in 32 or 64 bits, and whether each lies in the frame and may vote."""
     start, height, width, row_stride, col_stride = frame
     votes = ((row >= 0) & (row < height)) & ((col >= 0) & (col < width))
-    offsets = row * row_stride + col * col_stride
-    if len(offsets.shape) == 2:
-        offsets = side_by_side(offsets, 1 if FORM.radius < 0 else 0)
-    values = tl.load(start + offsets, votes)
+    values = tl.load(start + side_by_side(row * row_stride, col * col_stride), votes)
     if FORM.highest == 1:
         values = values != 0
     if values.dtype.primitive_bitwidth < 32:
@@ -44,7 +43,7 @@ def _deliver(
     if FORM.ignores or FORM.has_minimum:
         own, votes = _read(frame, row, col, rules, FORM)
         winners = tl.where(votes & (most >= rules[1]), winners, own)
-    places = out[0] + row * out[1] + col * out[2]
+    places = out[0] + side_by_side(row * out[1], col * out[2])
     tl.store(places, winners.to(places.dtype.element_ty), (row < height) & (col < width))
 
 
@@ -78,28 +77,44 @@ def sort_windows(
     """A thread sorts the windows down one column. Each two share all their rows but one."""
     SIDE: tl.constexpr = 2 * FORM.radius + 1
     ROWS: tl.constexpr = FORM.rows + 2 * FORM.radius
-    col, slots = left + tl.arange(0, FORM.cols), tl.arange(0, FORM.slots)[None, :]
+    col, slots = left + tl.arange(0, FORM.cols), tl.arange(0, FORM.slots)[:, None]
     down, across = slots // SIDE, slots % SIDE
     seen_rows = tl.where(down < ROWS, top + (down - FORM.radius), -1)
-    values, votes = _read(frame, seen_rows, col[:, None] + (across - FORM.radius), rules, FORM)
+    values, votes = _read(frame, seen_rows, col[None, :] + (across - FORM.radius), rules, FORM)
     highest = tl.full(values.shape, FORM.highest, values.dtype)  # which also stands for no vote
-    labels, rows = columns(tl.where(votes, values, highest) & rules[0].to(values.dtype)), ()
+    labels, rows = (
+        columns(tl.trans(tl.where(votes, values, highest) & rules[0].to(values.dtype))),
+        (),
+    )
     for i in tl.static_range(ROWS):
-        rows += (sort(labels[i * SIDE : (i + 1) * SIDE]),)
+        rows += sort(labels[i * SIDE : (i + 1) * SIDE])
 
+    winners, most = (), ()
     for i in tl.static_range(FORM.rows):
-        if FORM.radius == 0:
-            window = rows[i]
+        if i % 2 == 0:
+            shared = sort(rows[(i + 1) * SIDE : (i + SIDE) * SIDE], SIDE) if SIDE > 1 else ()
+            window = shared + rows[i * SIDE : (i + 1) * SIDE]
         else:
-            if i % 2 == 0:
-                shared = merge_all(rows[i + 1 : i + SIDE])
-            window = merge(shared, rows[i + i % 2 * (SIDE - 1)])
+            window = shared + rows[(i + SIDE - 1) * SIDE : (i + SIDE) * SIDE]
+        if SIDE > 1:
+            window = merge(window, len(shared))
         if FORM.ignores:
-            voters = tl.sum((votes & (down >= i) & (down < i + SIDE)).to(tl.int32), 1)
+            voters = tl.sum((votes & (down >= i) & (down < i + SIDE)).to(tl.int32), 0)
         else:
             voters = _reach(top + i, frame[1], FORM.radius) * _reach(col, frame[2], FORM.radius)
-        winners, most = _longest_run(window, SIDE * SIDE - voters)
-        _deliver(frame, out, top + i, col, winners, most, rules, FORM)
+        winner, run = _longest_run(window, SIDE * SIDE - voters)
+        winners, most = winners + (winner,), most + (run,)  # noqa: RUF005  # Triton has no *
+    row = top + tl.arange(0, FORM.rows)[:, None]
+    _deliver(
+        frame,
+        out,
+        row,
+        col[None, :],
+        tl.trans(joined(winners)),
+        tl.trans(joined(most)),
+        rules,
+        FORM,
+    )
 
 
 @triton.jit

@@ -19,6 +19,8 @@ Run = Callable[[Tensor, Tensor, Tensor | None], None]
 WARP = 32
 LONGEST_EXACT = 32  # frames, up to which each length has a kernel of its own
 SORTED_BYTES = 256  # of a thread's registers
+HELD = 32  # keys in each thread that bisects
+MOST_SLOTS = 1024
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,9 @@ def choose_shape(length: int, dtype: torch.dtype, clips: bool) -> Shape:
         count = length if length <= LONGEST_EXACT else 8 * ceil_div(length, 8)
         warps = 1 if clips else 4
         return Shape(WARP * warps, power_of_two(count), count, warps)
-    slots = min(1024, power_of_two(length))
-    return Shape(16, slots, 0, max(1, slots // 64))
+    slots = min(MOST_SLOTS, power_of_two(length))
+    pixels = 16 if slots <= 256 else 8
+    return Shape(pixels, slots, 0, max(1, pixels * slots // WARP // HELD))
 
 
 def _plan(frames: Tensor, mask: Tensor | None, sigma: float, iterations: int) -> Run:

@@ -16,15 +16,15 @@ INFINITY = tl.constexpr(float("inf"))
 
 @triton.jit
 def _load(view: tl.tuple, times: tl.tensor, use: tl.tensor) -> tl.tensor:
-    return tl.load(view[0] + side_by_side(view[1][:, None] + times * view[2], 0), use)
+    return tl.load(view[0] + side_by_side(times * view[2], view[1][None, :]), use)
 
 
 @triton.jit
 def read(stack: tl.tuple, first: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """A row of values for each pixel, from frame `first`, in 32 or 64 bits, and which are used."""
     frames, mask, length = stack
-    times = first + tl.arange(0, FORM.slots)[None, :]
-    use = tl.broadcast_to(times < length, (FORM.pixels, FORM.slots))
+    times = first + tl.arange(0, FORM.slots)[:, None]
+    use = tl.broadcast_to(times < length, (FORM.slots, FORM.pixels))
     values = _load(frames, times, use)
     if FORM.masked:
         use &= _load(mask, times, use) != 0
@@ -32,7 +32,7 @@ def read(stack: tl.tuple, first: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
         values = values != 0
     if values.dtype.primitive_bitwidth < 32:
         values = values.to(tl.float32 if values.dtype.is_floating() else tl.int32)
-    return values, use
+    return tl.trans(values), tl.trans(use)
 
 
 @triton.jit

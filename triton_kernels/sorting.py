@@ -27,18 +27,30 @@ def columns(block: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def merge(first: tl.tuple, second: tl.tuple) -> tl.tuple:
-    """Two sorted tuples, of any lengths above 0, as one."""
-    if len(first) == 1 and len(second) == 1:
+def joined(values: tl.tuple) -> tl.tensor:
+    """The opposite of `columns`."""
+    if len(values) == 1:
+        block = values[0][:, None]
+    else:
+        paired = tl.join(joined(values[0::2]), joined(values[1::2]))
+        block = tl.reshape(paired, (paired.shape[0], len(values)))
+    return block
+
+
+@triton.jit
+def merge(values: tl.tuple, SPLIT: tl.constexpr) -> tl.tuple:
+    """Sorts values that are sorted before `SPLIT` and from it on.
+
+    Given two tuples, Triton 3.6 would reuse the code for any others of the same total length.
+    """
+    first, second = values[:SPLIT], values[SPLIT:]
+    if len(values) == 2:
         merged = tl.minimum(first[0], second[0]), tl.maximum(first[0], second[0])
     else:
-        even = merge(first[0::2], second[0::2])
-        if len(first) == 1:
-            odd = second[1::2]
-        elif len(second) == 1:
-            odd = first[1::2]
-        else:
-            odd = merge(first[1::2], second[1::2])
+        even = merge(first[0::2] + second[0::2], (SPLIT + 1) // 2)
+        odd = first[1::2] + second[1::2]
+        if len(first) > 1 and len(second) > 1:
+            odd = merge(odd, SPLIT // 2)
         merged = even[:1]
         for i in tl.static_range(len(odd)):
             if i + 1 < len(even):
@@ -51,19 +63,11 @@ def merge(first: tl.tuple, second: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def merge_all(runs: tl.tuple) -> tl.tuple:
-    """A tuple of sorted tuples as one."""
-    if len(runs) == 1:
-        merged = runs[0]
-    else:
-        merged = merge(merge_all(runs[: len(runs) // 2]), merge_all(runs[len(runs) // 2 :]))
-    return merged
-
-
-@triton.jit
-def sort(values: tl.tuple) -> tl.tuple:
-    if len(values) > 1:
-        values = merge(sort(values[: len(values) // 2]), sort(values[len(values) // 2 :]))
+def sort(values: tl.tuple, RUN: tl.constexpr = 1) -> tl.tuple:
+    """Each `RUN` of them must be in order already."""
+    if len(values) > RUN:
+        SPLIT: tl.constexpr = len(values) // RUN // 2 * RUN
+        values = merge(sort(values[:SPLIT], RUN) + sort(values[SPLIT:], RUN), SPLIT)
     return values
 
 

@@ -11,13 +11,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .launch import whole_vectors
+from .launch import SIDE_BY_SIDE, whole_vectors
 
 EVICT_NORMALLY, EVICT_FIRST, EVICT_LAST = map(tl.constexpr, ("", "evict_first", "evict_last"))
-# Where it sees no unit stride, Triton 3.6 gives neighbouring threads a block's first dimension.
-# Calling so many elements contiguous makes it take the last. Being unaligned, they are still
-# loaded one by one.
-SIDE_BY_SIDE = tl.constexpr(2)
 
 
 class Block(NamedTuple):
