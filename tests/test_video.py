@@ -4,6 +4,8 @@ import pickle
 import shutil
 import struct
 import sys
+import threading
+import time
 import tracemalloc
 from fractions import Fraction
 
@@ -13,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 import videos
+from processes import run_python
 from videos import KINDS, overwrite, plain_decode, read_all, reader_of, remux, scenes, write
 
 import torchframes
@@ -244,12 +247,38 @@ def test_no_handle_is_held_and_it_pickles(tmp_path):
         for start in (0, 50):
             reading = iter(frames[start:])
             first = next(reading)
-            assert handles() == 1
+            assert handles() <= 1  # it may have read to the end already
             reading.close()
             assert handles() == 0
     finally:
         gc.enable()
     assert torch.equal(pickle.loads(pickle.dumps(frames))[50], first)
+
+
+def test_a_thread_reads_a_bounded_way_ahead_and_ends_with_the_loop(tmp_path):
+    path = write(tmp_path / "a.mp4", scenes(400, 16, 16), options=videos.B_FRAMES)
+
+    def in_use():
+        handles = sum(os.path.realpath(e) == str(path) for e in os.scandir("/proc/self/fd"))
+        return handles, sum("feeder" in thread.name for thread in threading.enumerate())
+
+    reading = iter(torchframes.open_frames(path))
+    next(reading)
+    time.sleep(0.2)
+    assert in_use() == (1, 1)
+    reading.close()
+    assert in_use() == (0, 0)
+
+
+def test_a_loop_may_be_left_open_or_begun_as_python_exits(tmp_path):
+    path = write(tmp_path / "a.mp4", scenes(400, 16, 16), options=videos.B_FRAMES)
+    code = """
+import atexit, sys, torchframes
+frames = torchframes.open_frames(sys.argv[1])
+next(left_open := iter(frames)), next(resumed := iter(frames))
+atexit.register(lambda: print(sum(1 for _ in resumed), sum(1 for _ in frames)))
+"""
+    assert run_python(code, path).split() == ["399", "400"]
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])

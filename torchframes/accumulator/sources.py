@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._interop import to_tensor
 from ..frames import as_frames
 from ..ops import checks, stacks
 from ..streaming.chunks import stream, tune_for_kernels
 from ..streaming.link import Link
 from ..streaming.sizing import Sizing
-from ..streaming.sources import ArraySource, Source, is_array
+from ..streaming.sources import ArraySource, Source, to_mask
 from ..streaming.transfer import bring
 from .tally import CARRY_FRAMES
 
@@ -29,12 +28,6 @@ class Piece(NamedTuple):
     @property
     def uniform(self) -> bool:
         return self.mask is None and self.shifts is None
-
-
-def _as_mask(mask: Any) -> Tensor | None:
-    if mask is not None and not is_array(mask):
-        raise TypeError(f"mask must be a tensor or an array of bools, got {type(mask).__name__}")
-    return None if mask is None else to_tensor(mask)
 
 
 def _check_gradient(requires_grad: bool) -> None:
@@ -56,7 +49,7 @@ def _piece(link: Link, frames: Tensor, mask: Any, shifts: Any, origin: torch.dev
 
 
 def one_frame(frame: object, mask: Any, shifts: Any, link: Link) -> Piece:
-    frames, mask, shifts = as_frames(frame)[None], _as_mask(mask), stacks.as_shifts(shifts)
+    frames, mask, shifts = as_frames(frame)[None], to_mask(mask), stacks.as_shifts(shifts)
     _check_gradient(frames.requires_grad)
     _check(frames, mask, shifts, single=True)
     return _piece(link, bring(link, frames), mask, shifts, frames.device)
@@ -73,7 +66,7 @@ def _check_lengths(timed: dict[str, Tensor], count: int, at_end: bool) -> None:
 
 def pieces(source: Source, mask: Any, shifts: Any, link: Link) -> Generator[Piece, None, None]:
     """An array is checked before the first piece. An iterable's fault may show after others."""
-    kind, mask, shifts = source.kind, _as_mask(mask), stacks.as_shifts(shifts)
+    kind, mask, shifts = source.kind, to_mask(mask), stacks.as_shifts(shifts)
     if kind is None:
         return
     _check_gradient(source.requires_grad)

@@ -130,6 +130,8 @@ class FrameFile:
 class Lent:
     """Frames that last only until the next. Its length is an estimate."""
 
+    is_decoded = True  # so streaming leaves the other cores to the decoder
+
     def __init__(
         self,
         read: Callable[[], Iterator[Frame]],

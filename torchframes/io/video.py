@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 from .._arguments import at_least
 from .errors import FileError, require
+from .feeding import fed_ahead
 from .reader import Array, Frame, Reader
 from .video_decoding import Decoding, has_frame_per_packet
 from .video_lengths import stated_size
@@ -18,6 +20,8 @@ from .video_track import Track, container_name, summary, video_streams
 
 COLORS = ("luma", "rgb")
 FAR_START = 32  # fewer frames are decoded sooner than the file is indexed
+BATCH_BYTES, BATCH_FRAMES = 2**22, 64  # at a time, since each hand-over wakes a thread
+FEW_FRAMES = 8  # are not worth a thread
 PREDICTED = 2  # AV_PICTURE_TYPE_P
 DEFAULT_RATE = 25  # FFmpeg's, for a stream with neither times nor a rate
 
@@ -45,6 +49,7 @@ class VideoReader(Reader):
         self._track = Track(self.path, self.name, number, max_frame_bytes)
         self.check_holds(stated_size(self.path))
         try:
+            self._track.skip_probe_if_stated()
             self._read_first_frame()
         except FileError:
             # A decoder that refuses a size forgets it, so ask the container alone.
@@ -128,6 +133,15 @@ class VideoReader(Reader):
         return [pts * numerator / denominator for pts in self._index.pts.tolist()]
 
     def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
+        frames = self._seek_and_decode(start, stop, step)
+        if stop is not None and len(range(start, stop, step)) < FEW_FRAMES:
+            return frames
+        fitting = BATCH_BYTES // (math.prod(self.shape) * self.dtype.itemsize)
+        return fed_ahead(frames, max(1, min(fitting, BATCH_FRAMES // step)))
+
+    def _seek_and_decode(
+        self, start: int, stop: int | None, step: int
+    ) -> Generator[Frame, None, None]:
         if stop is not None and stop <= start:
             return
         index = self._index if start >= FAR_START else None

@@ -25,6 +25,7 @@ H264_ERROR_DETECTION = "crccheck+buffer"
 MOST_THREADS = 16  # above which FFmpeg warns
 # These state the times and the decoder's headers, and the headers state the pixels.
 SELF_DESCRIBED = {(box, codec) for box in ("mov", "matroska") for codec in ("h264", "hevc")}
+MP4_SUFFIXES = (".mp4", ".m4v", ".mov")
 COVER_ART = 0x400 | 0x800  # AV_DISPOSITION_ATTACHED_PIC and AV_DISPOSITION_TIMED_THUMBNAILS
 
 
@@ -103,6 +104,13 @@ class Track:
         decoder = stream.codec_context
         if (container_name(stream), decoder.name) in SELF_DESCRIBED and decoder.extradata_size:
             self.reorder_depth = decoder.reorder_depth
+
+    def skip_probe_if_stated(self) -> None:
+        """An MP4's times show how far its frames are reordered, though 0 may mean unknown."""
+        if self.path.suffix.lower() in MP4_SUFFIXES:
+            with contextlib.suppress(FileError), self.open(may_decode=False) as stream:
+                if stream.codec_context.reorder_depth:
+                    self.remember_probe(stream)
 
     @contextlib.contextmanager
     def open(self, threads: str = "AUTO", *, may_decode: bool = True) -> Iterator[Any]:

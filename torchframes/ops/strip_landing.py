@@ -8,7 +8,7 @@ from torch import Tensor
 from .._interop import to_tensor
 from ..memory.system import release_pages
 from ..streaming.link import Link
-from ..streaming.sources import Kind, is_array
+from ..streaming.sources import Kind, to_mask
 from ..streaming.transfer import bring, upload
 from . import checks, fill_values, stacks
 from .strip_sources import Block
@@ -21,7 +21,8 @@ class Landing:
 
     def __init__(self, kind: Kind, mask: Any, shifts: Any, ignore: Any) -> None:
         self.kind, self.fill = kind, fill_values.as_fill(ignore, kind.dtype)
-        self._given_mask, self.mask = mask, None if mask is None else self._as_mask(mask)
+        self._given_mask, mask = mask, to_mask(mask)
+        self.mask = None if mask is None else self._expanded(mask)
         self.is_mask_timed = self.mask is not None and len(self.mask) != 1
         self.shifts = None if shifts is None else self._as_shifts(stacks.as_shifts(shifts))
         # Whether a strip needs a mask of its own, with an entry for each frame.
@@ -30,12 +31,7 @@ class Landing:
     def _outline(self, count: int) -> Tensor:
         return torch.empty((count, *self.kind.shape), dtype=self.kind.dtype, device="meta")
 
-    def _as_mask(self, given: Any) -> Tensor:
-        if not is_array(given):
-            raise TypeError(
-                f"mask must be a tensor or an array of bools, got {type(given).__name__}"
-            )
-        mask = to_tensor(given)
+    def _expanded(self, mask: Tensor) -> Tensor:
         outline = self._outline(len(mask) if mask.dim() > len(self.kind.shape) else 1)
         checks.check_mask(mask.to("meta"), outline)
         return mask.expand(outline.shape)

@@ -66,6 +66,12 @@ def to_frame(frame: object) -> Tensor:
     return as_frames(frame) if is_pil_image(frame) else to_tensor(frame)
 
 
+def to_mask(mask: Any) -> Tensor | None:
+    if mask is not None and not is_array(mask):
+        raise TypeError(f"mask must be a tensor or an array of bools, got {type(mask).__name__}")
+    return None if mask is None else to_tensor(mask)
+
+
 class Source:
     """`kind` is None if it has no frames, and `length` if their number is not known."""
 
@@ -149,7 +155,8 @@ class IteratedSource(Source):
         # NumPy copies these with fewer calls than torch, and wakes no threads to slow a decoder.
         array: Any = given if type(given) is np.ndarray and given.dtype.isbuiltin == 1 else None
         self._array_kind = None if array is None else (array.shape, array.dtype)
-        self._has_gaps = array is not None and not array.flags.c_contiguous
+        is_decoded = getattr(frames, "is_decoded", False)
+        self._by_numpy = array is not None and (is_decoded or not array.flags.c_contiguous)
         self._next: Any = given if array is not None or first is None else first.detach()
 
     def most_left(self) -> float:
@@ -183,7 +190,7 @@ class IteratedSource(Source):
             self._copy_to(target, stop)
             return
         first, host = self.position, self.kind is not None and self.kind.device.type == "cpu"
-        in_batches = self._has_gaps or target[0].nbytes < SMALL_FRAME
+        in_batches = self._by_numpy or target[0].nbytes < SMALL_FRAME
         if link.stages and host and in_batches and target.numel() and target.is_contiguous():
             while self._read_batch(lane, target[self.position - first :], stop):
                 pass
