@@ -10,6 +10,11 @@ def _resident(name):
     return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def most_resident():
+    """Unlike `ru_maxrss`, it does not start at the parent's peak."""
+    return _resident("VmHWM")
+
+
 def print_peak(device, function, /, *arguments, **options):
     """In bytes of the device, beyond those in use before. Gives the function's result."""
     if device == "cuda":
@@ -19,5 +24,5 @@ def print_peak(device, function, /, *arguments, **options):
         Path("/proc/self/clear_refs").write_text("5")  # which resets this process's peak
         before = _resident("VmRSS")
     result = function(*arguments, **options)
-    print((torch.cuda.max_memory_allocated() if device == "cuda" else _resident("VmHWM")) - before)
+    print((torch.cuda.max_memory_allocated() if device == "cuda" else most_resident()) - before)
     return result

@@ -391,7 +391,7 @@ def test_a_memory_limit_holds_for_a_gibibyte():
 
 def test_peak_memory_does_not_grow_with_the_source(device, tmp_path):
     code = """
-import resource, sys, numpy as np, torch, torchframes
+import peaks, sys, numpy as np, torch, torchframes
 device, path, scale = sys.argv[1:]
 if device == "cuda":
     torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
@@ -402,7 +402,7 @@ for count in int(scale), 10 * int(scale):
         means = torchframes.chunked_tile_means(source, 1, device=device, chunk_frames=2)
         assert means.sum() == (0 if source is mapped else len(source))
     on_device = torch.cuda.max_memory_reserved() if device == "cuda" else 0
-    print(on_device, torchframes.pinned_bytes(), 1024 * resource.getrusage(0).ru_maxrss)
+    print(on_device, torchframes.pinned_bytes(), peaks.most_resident())
 """
     output = run_python(code, device, tmp_path / "sparse", 256 if device == "cuda" else 32)
     short, long = np.loadtxt(output.splitlines())

@@ -278,7 +278,7 @@ def test_standard_input_that_does_not_block(monkeypatch):
 
 def test_peak_memory_is_the_same_for_a_file_ten_times_as_long(device, tmp_path):
     code = """
-import os, resource, sys, torchframes
+import os, peaks, sys, torchframes
 device, path = sys.argv[1:]
 for count in (200, 2000) if device == "cpu" else (300, 3000):
     open(path, "wb").truncate(count * 2**21)
@@ -288,7 +288,7 @@ for count in (200, 2000) if device == "cpu" else (300, 3000):
     thinned = torchframes.open_frames(path, shape=(128, 128), step=32)
     assert len(torchframes.chunked_tile_means(thinned, 1, device=device)) == 4 * count
     assert sum(1 for _ in file[::4]) == count // 4
-    print(resource.getrusage(0).ru_maxrss * 1024)
+    print(peaks.most_resident())
 """
     short, long = map(int, run_python(code, device, tmp_path / "sparse").split())
     assert long <= short + (2**27 if device == "cpu" else 2**29)  # chunks that are being released
