@@ -1,22 +1,26 @@
 """What the commands that compute have in common: ranks, an output, and frames on a device."""
 
+import collections
 import contextlib
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from ..io.errors import FileError
 from ..io.frame_file import FrameFile
+from ..io.reader import Array
 from ..io.writing import Output, replacing
 from ..streaming.chunks import frames_of, stream, tune_for_kernels
 from ..streaming.link import open_link
 from ..streaming.sizing import Sizing
 from ..streaming.sources import open_source
+from ..streaming.transfer import AT_ONCE, Download
 from . import values
 from .messages import naming
 from .ranks import Ranks
@@ -81,6 +85,31 @@ class Job:
         else:
             tune_for_kernels(sizing, opened, link, by_frame)
         yield from frames_of(stream(opened, link, sizing))
+
+    def downloaded(self, results: Iterable[Tensor]) -> Iterator[Array]:
+        """Each is waited for only once the next is queued, so that a GPU always has work."""
+        link = open_link(self.ranks.device)
+        if not link.stages:
+            yield from map(Tensor.numpy, results)
+            return
+        waiting: collections.deque[tuple[Tensor, Download]] = collections.deque()
+
+        def oldest() -> Array:
+            waiting[0][1].finish()
+            return waiting.popleft()[0].numpy()
+
+        try:
+            for result in results:
+                copy = torch.empty(result.shape, dtype=result.dtype, device="cpu")
+                waiting.append((copy, Download(link.current(), copy, result.contiguous())))
+                waiting[-1][1].queue(AT_ONCE)
+                if len(waiting) > 1:
+                    yield oldest()
+            while waiting:
+                yield oldest()
+        finally:
+            for _, download in waiting:
+                download.abandon()
 
 
 def _check_input(frames: FrameFile, ranks: Ranks, memory_limit: int | None) -> None:

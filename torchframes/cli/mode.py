@@ -17,7 +17,6 @@ from . import inputs, text, values
 from .job import Job, output_extension, running
 from .job import add_flags as add_job_flags
 from .ranks import Parcel
-from .tiles import _downloaded
 
 SUMMARY = "replace each pixel by the commonest value around it"
 USAGE = "FILE --radius R [-o OUT]"
@@ -98,8 +97,9 @@ def _filtered(job: Job, part: FrameFile, flags: Namespace) -> Generator[Parcel, 
             del chunk, modes  # so that the next take their memory
             yield made.pop()
 
-    with job.progress([part]) as bar, contextlib.closing(job.chunks(part, by_frame=True)) as chunks:
-        for result in _downloaded(results(chunks), job.ranks.device):
+    chunks = job.chunks(part, by_frame=True)
+    with job.progress([part]) as bar, contextlib.closing(chunks):
+        for result in job.downloaded(results(chunks)):
             yield (result,)
 
 

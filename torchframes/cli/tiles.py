@@ -5,10 +5,8 @@ import contextlib
 import functools
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..io.errors import FileError
@@ -18,7 +16,6 @@ from ..io.reader import Array
 from ..io.writing_tiles import Block, CsvWriter, NpyWriter
 from ..ops.tiles import tile_means, tile_stats
 from ..ops.tiling import DEFAULT_GRID
-from ..streaming.link import open_link
 from . import inputs, text, tile_reports, values
 from .digest import Digest
 from .job import Job, output_extension, running
@@ -91,24 +88,6 @@ class Still:
                 self.kept = [(np.array([number]), *copies)]
 
 
-def _downloaded(results: Iterable[Tensor], device: torch.device) -> Iterator[Array]:
-    """Each is waited for only once the next is queued, so that a GPU always has work."""
-    lane = open_link(device).current()
-    waiting: collections.deque[tuple[Tensor, Any]] = collections.deque()
-
-    def oldest() -> Array:
-        copy, done = waiting.popleft()
-        done.synchronize()
-        return copy.numpy()
-
-    for result in results:
-        waiting.append((result.to("cpu", non_blocking=True), lane.mark()))
-        if len(waiting) > (device.type == "cuda"):
-            yield oldest()
-    while waiting:
-        yield oldest()
-
-
 def _measured(
     job: Job, part: FrameFile, flags: Namespace, still: Still | None
 ) -> Generator[Parcel, None, None]:
@@ -127,7 +106,7 @@ def _measured(
 
     chunks = job.chunks(part, by_frame=True, on_time=times.append)
     with job.progress([part]) as bar, contextlib.closing(chunks):
-        for tiles in _downloaded(results(chunks), job.ranks.device):
+        for tiles in job.downloaded(results(chunks)):
             stored = np.full(len(tiles), np.nan)
             if len(times) >= len(tiles):
                 stored[:] = [times.popleft() for _ in range(len(tiles))]
