@@ -16,10 +16,12 @@ from . import report
 FAMILIES = {
     "tiles": ("cuda", "cpu"),
     "accumulation": ("cuda", "cpu"),
+    "mode_filter": ("cuda", "cpu"),
+    "robust": ("cuda", "cpu"),
     "streaming": ("cuda",),
     "files": ("cuda", "cpu"),
 }
-PACKAGES = ("torch", "triton", "numba", "numpy", "scikit-image", "av")
+PACKAGES = ("torch", "triton", "numba", "numpy", "scikit-image", "av", "pillow", "astropy")
 
 
 def _hardware(device: str) -> str:

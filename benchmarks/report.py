@@ -41,9 +41,8 @@ def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(cells) + " |" for cells in (head, rule, *rows))
 
 
-def tables(results: Results) -> str:
-    rows, names = results["throughput"], _contenders(results["throughput"])
-    throughput = [
+def _rates_table(rows: Sequence[Results], names: Sequence[str]) -> str:
+    cells = [
         [
             row["name"],
             f"{_share(row, OURS):.1f}%",
@@ -52,12 +51,27 @@ def tables(results: Results) -> str:
         ]
         for row in rows
     ]
+    return _table(["Frames (GB/s)", "Share of ceiling", "Ceiling", *names], cells)
+
+
+def _times_table(rows: Sequence[Results], names: Sequence[str]) -> str:
+    def cell(seconds: Results, name: str) -> str:
+        time = f"{float(f'{1000 * seconds[name][1]:.3g}'):,g}"
+        return time if name == OURS else f"{time} ({seconds[name][1] / seconds[OURS][1]:,.0f}×)"
+
+    cells = [
+        [row["name"], *(cell(row["seconds"], n) if n in row["seconds"] else "" for n in names)]
+        for row in rows
+    ]
+    return _table(["Work (ms)", *names], cells)
+
+
+def tables(results: Results) -> str:
+    rows = results["throughput"]
+    draw = _rates_table if "bytes" in rows[0] else _times_table
     latency = [[name, _figure(1e6 * times[1])] for name, times in results["latency"].items()]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    parts = [
-        f"{results['hardware']}; {versions}.",
-        _table(["Frames (GB/s)", "Share of ceiling", "Ceiling", *names], throughput),
-    ]
+    parts = [f"{results['hardware']}; {versions}.", draw(rows, _contenders(rows))]
     if latency:
         parts.append(_table(["One 4096×2048 frame", "µs"], latency))
     return "\n\n".join(parts)

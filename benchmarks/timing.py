@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 
@@ -10,7 +11,7 @@ import torch
 Work = Callable[[], object]
 Clock = Callable[[Work], float]
 
-ROUNDS = 15
+ROUNDS, SLOW_ROUNDS = 15, 5
 ROUND_SECONDS = 0.02
 
 
@@ -52,3 +53,10 @@ def race(
         name: [float(f"{seconds:.4g}") for seconds in statistics.quantiles(times)]
         for name, times in samples.items()
     }
+
+
+def timed_row(name: str, contenders: Mapping[str, Work], device: str) -> dict[str, object]:
+    """For work that is bound by arithmetic, so that it has peers but no ceiling."""
+    print(f"{device}: {name}", file=sys.stderr)
+    clock = gpu_clock if device == "cuda" else host_clock
+    return {"name": name, "seconds": race(contenders, clock, SLOW_ROUNDS)}
