@@ -1,5 +1,6 @@
 """What the Triton back end would launch on a given GPU, found and compiled without one."""
 
+import contextlib
 import re
 from unittest import mock
 
@@ -10,7 +11,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from torchframes.ops import stats, tiling
-from torchframes.triton_kernels import accumulation, driver, launch, tile_plan
+from torchframes.triton_kernels import accumulation, driver, launch, mode_filter, robust, tile_plan
 
 
 def recorded(call, arch=90):
@@ -18,10 +19,11 @@ def recorded(call, arch=90):
     found, device = [], launch.Device(arch, 132)
     with (
         mock.patch.object(launch.Launch, "run", lambda *run: found.append(run[:2])),
-        mock.patch.object(tile_plan, "describe_device", return_value=device),
-        mock.patch.object(accumulation, "describe_device", return_value=device),
         mock.patch.object(tile_plan, "_plan", tile_plan._plan.__wrapped__),
+        contextlib.ExitStack() as stack,
     ):
+        for planner in tile_plan, accumulation, mode_filter, robust:
+            stack.enter_context(mock.patch.object(planner, "describe_device", return_value=device))
         call()
     return [(call, [launch._bools_as_bytes(t) for t in tensors]) for call, tensors in found]
 

@@ -1,5 +1,6 @@
 """The mode filter on every back end."""
 
+import backends
 import mode_oracle
 import numpy as np
 import oracle
@@ -15,6 +16,11 @@ import torchframes
 
 DTYPES = [dtype for dtype in oracle.DTYPES if not dtype.is_floating_point]
 SORTED, COUNTED = 2, 5  # a radius for each of the GPU's ways
+
+
+@pytest.fixture(params=["cpu", "plain", "triton"])  # plans do not depend on how full a GPU is
+def backend(request, monkeypatch):
+    yield from backends.activate(request.param, monkeypatch)
 
 
 def skimage_mode(frame, radius):

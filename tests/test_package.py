@@ -10,17 +10,18 @@ import torch
 from processes import ROOT, run_python
 
 import torchframes
-from benchmarks import accumulation, ceilings, report, tiles, timing
+from benchmarks import accumulation, ceilings, mode_filter, report, robust, tiles, timing
 from benchmarks.__main__ import FAMILIES
 
 
 def test_the_public_surface():
     assert torchframes.__all__ == [
         "FrameAccumulator", "FrameFile", "FrameRing", "Pipeline", "Stats", "accumulate_",
-        "as_frames", "chunked_accumulate_", "chunked_tile_means", "chunks", "device_view",
-        "distributed", "export", "frame_stats", "map_chunks", "open_frames", "pin", "pinned_bytes",
-        "pinned_empty", "prefetch", "running_mean_", "set_pinned_limit", "tile_means",
-        "tile_stats", "transforms", "window_mean",
+        "as_frames", "chunked_accumulate_", "chunked_clipped_mean", "chunked_frame_median",
+        "chunked_tile_means", "chunks", "clipped_mean", "device_view", "distributed",
+        "estimate_shifts", "export", "frame_median", "frame_stats", "map_chunks", "mode_filter",
+        "open_frames", "pin", "pinned_bytes", "pinned_empty", "prefetch", "running_mean_",
+        "set_pinned_limit", "tile_means", "tile_stats", "transforms", "window_mean",
     ]  # fmt: skip
     assert torchframes.distributed.__all__ == ["gather", "merge", "shard"]
     pairs = "Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, Tensor? mask=None"
@@ -32,6 +33,13 @@ def test_the_public_surface():
         f"tile_stats({pairs}, {stats}",
         f"frame_stats(Tensor frames, Tensor? mask=None, {stats}",
         "window_mean(Tensor frames, SymInt size) -> Tensor",
+        "frame_median(Tensor frames, Tensor? mask=None) -> Tensor",
+        "clipped_mean(Tensor frames, float sigma=3., int iterations=5, "
+        "Tensor? mask=None) -> Tensor",
+        "mode_filter(Tensor frames, int radius=1, int bitshift=0, int min_count=1, "
+        "int? ignore=None) -> Tensor",
+        "_estimate_shifts(Tensor frames, Tensor reference, Tensor? mask=None, "
+        "Tensor? reference_mask=None) -> Tensor",
         "chunked_tile_means(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, "
         "int? chunk_frames=None, Device? device=None) -> Tensor",
     ]
@@ -99,7 +107,7 @@ def test_the_long_exposure_example(tmp_path):
         ("live_camera", "The lamp was found in 60 of 60 frames"),
         ("signal_database", "The strongest bin is 100 in 100% of the slots"),
         ("flat_frames", "2997 windows; the flash is at frame 1500"),
-        ("many_threads", "800 of 800 results went to the right thread"),
+        ("many_threads", "800 of 800 results went to the right thread\n800 of 800 masks"),
         ("data_loader", "The scripted and compiled models agree on 96 images"),
     ],
 )
@@ -115,6 +123,8 @@ def test_the_streaming_examples(device, name, line):
         "README.md",
         "docs/tiles.md",
         "docs/accumulation.md",
+        "docs/mode_filter.md",
+        "docs/stacking.md",
         "docs/streaming.md",
         "docs/files.md",
         "docs/pytorch.md",
@@ -174,3 +184,21 @@ def test_an_accumulation_benchmark_checks_what_it_times(monkeypatch, op, options
     monkeypatch.setattr(torchframes, op, wrong)
     with pytest.raises(AssertionError, match="torchframes"):
         accumulation.measure_case(case, "cpu", False, readers)
+
+
+@pytest.mark.parametrize(
+    ("family", "case", "op"),
+    [
+        (mode_filter, mode_filter.Case("mask", 1), "mode_filter"),
+        (robust, robust.Case("median", (6, 4, 9), torch.uint16), "frame_median"),
+        (robust, robust.Case("clipped mean", (9, 4, 9), torch.uint16), "clipped_mean"),
+    ],
+)
+def test_the_other_benchmarks_check_what_they_time(monkeypatch, family, case, op):
+    monkeypatch.setattr(timing, "SLOW_ROUNDS", 2)
+    assert len(family.measure_case(case, "cpu", True)["seconds"]) >= 2
+
+    right = getattr(torchframes, op)
+    monkeypatch.setattr(torchframes, op, lambda *args: right(*args).flip(-1))
+    with pytest.raises(AssertionError, match=r"Mismatched elements"):
+        family.measure_case(case, "cpu", False)

@@ -2,6 +2,7 @@
 
 import math
 
+import backends
 import numpy as np
 import oracle
 import pytest
@@ -14,6 +15,11 @@ from robust_oracle import check_clipped_mean, check_median, noisy_frames
 import torchframes
 
 SORTED, BISECTED = 13, 70  # a length for each of the GPU's ways
+
+
+@pytest.fixture(params=["cpu", "plain", "triton"])  # plans do not depend on how full a GPU is
+def backend(request, monkeypatch):
+    yield from backends.activate(request.param, monkeypatch)
 
 
 def check_both(backend, frames, mask=None):

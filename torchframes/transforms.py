@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from ._samples import map_frames
-from .ops import accumulation_stats, checks, tiles, tiling
+from ._samples import map_frames, map_labels
+from .ops import accumulation_stats, checks, mode_filter, tiles, tiling
 from .ops.stats import Stats
 from .ops.tiling import Pair
 
-__all__ = ["FrameStats", "TileMeans", "TileStats", "WindowMean"]
+__all__ = ["FrameStats", "ModeFilter", "TileMeans", "TileStats", "WindowMean"]
 
 
 class _Transform(nn.Module):
@@ -19,9 +19,12 @@ class _Transform(nn.Module):
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         call = super().__call__
-        if named or (len(inputs) == 1 and isinstance(inputs[0], (Tensor, Proxy))):
+        if named or (len(inputs) == 1 and type(inputs[0]) in (Tensor, Proxy)):
             return call(*inputs, **named)
-        return map_frames(call, inputs[0] if len(inputs) == 1 else inputs)
+        return self._map(call, inputs[0] if len(inputs) == 1 else inputs)
+
+    def _map(self, call: Any, sample: Any) -> Any:
+        return map_frames(call, sample)
 
 
 class _TileTransform(_Transform):
@@ -102,3 +105,30 @@ class WindowMean(_Transform):
 
     def extra_repr(self) -> str:
         return f"size={self.size}"
+
+
+class ModeFilter(_Transform):
+    """`torchframes.mode_filter`. In a sample with torchvision `Mask`s, it filters only those."""
+
+    ignore: int | None
+
+    def __init__(
+        self, radius: int = 1, bitshift: int = 0, min_count: int = 1, ignore: int | None = None
+    ) -> None:
+        super().__init__()
+        settings = mode_filter.as_settings(radius, bitshift, min_count, ignore)
+        self.radius, self.bitshift, self.min_count, self.ignore = settings
+        mode_filter.check_settings(self.radius, self.bitshift, self.min_count)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        modes: Tensor = torch.ops.torchframes.mode_filter(
+            frames, self.radius, self.bitshift, self.min_count, self.ignore
+        )
+        return modes
+
+    def _map(self, call: Any, sample: Any) -> Any:
+        return map_labels(call, sample)
+
+    def extra_repr(self) -> str:
+        names = "radius", "bitshift", "min_count", "ignore"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)

@@ -89,7 +89,7 @@ def sort_windows(
     for i in tl.static_range(ROWS):
         rows += sort(labels[i * SIDE : (i + 1) * SIDE])
 
-    winners, most = (), ()
+    winners, most = (), ()  # type: tl.tuple, tl.tuple
     for i in tl.static_range(FORM.rows):
         if i % 2 == 0:
             shared = sort(rows[(i + 1) * SIDE : (i + SIDE) * SIDE], SIDE) if SIDE > 1 else ()
@@ -103,7 +103,7 @@ def sort_windows(
         else:
             voters = _reach(top + i, frame[1], FORM.radius) * _reach(col, frame[2], FORM.radius)
         winner, run = _longest_run(window, SIDE * SIDE - voters)
-        winners, most = winners + (winner,), most + (run,)  # noqa: RUF005  # Triton has no *
+        winners, most = winners + (winner,), most + (run,)  # Triton has no *
     row = top + tl.arange(0, FORM.rows)[:, None]
     _deliver(
         frame,

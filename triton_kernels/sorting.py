@@ -78,7 +78,7 @@ def pick(values: tl.tuple, index: tl.tensor) -> tl.tensor:
         picked = values[0]
     else:
         odd = (index & 1) != 0
-        halved = ()
+        halved = ()  # type: tl.tuple
         for i in tl.static_range(0, len(values) - 1, 2):
             halved += (tl.where(odd, values[i + 1], values[i]),)
         if len(values) % 2 == 1:

@@ -47,11 +47,15 @@ def is_integer(value: object) -> bool:
 
 def as_integer(name: str, value: Any) -> Any:
     """A Python integer, unless it stands for one in a graph."""
-    if not is_integer(value):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if type(value) is int and not -(2**63) <= value < 2**63:
+    if type(value) is not int:
+        if not is_integer(value):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        if isinstance(value, (torch.SymInt, Proxy)):
+            return value
+        value = int(value)
+    if not -(2**63) <= value < 2**63:
         raise ValueError(f"{name} must fit in 64 bits with a sign, got {value}")
-    return value if isinstance(value, (int, torch.SymInt, Proxy)) else int(value)
+    return value
 
 
 def as_real(name: str, value: Any) -> Any:

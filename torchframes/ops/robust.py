@@ -147,8 +147,8 @@ def _unclipped(frames: Tensor, sigma: float, iterations: int, mask: Tensor | Non
     for _ in range(min(iterations, count) if isinstance(count, int) else iterations):
         centre = _plain_middle(values, kept)
         # As tensors, since an exporter may round a Python number to float32.
-        deviation = _plain_middle((values - centre).abs(), kept) * values.new_tensor(MAD_TO_STD)
-        reach = deviation * values.new_tensor(sigma)
+        deviation = _plain_middle((values - centre).abs(), kept) * values.new_full((1,), MAD_TO_STD)
+        reach = deviation * values.new_full((1,), sigma)
         inside = (values >= centre - reach) & (values <= centre + reach)
         kept = kept & inside
     return finite & inside

@@ -1,0 +1,251 @@
+"""The mode filter, the median and the clipped mean in scripts, graphs, workers and threads."""
+
+import pickle
+
+import mode_oracle
+import numpy as np
+import onnxruntime
+import pytest
+import robust_oracle
+import torch
+from oracle import random_frames
+from PIL import Image
+from processes import run_python, run_saved_model
+from torch._dynamo.testing import CompileCounterWithBackend
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+import torchframes
+from torchframes.transforms import ModeFilter
+
+ops = torch.ops.torchframes
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.smooth = ModeFilter(1, 2, 2, ignore=100)
+
+    def forward(self, frames: torch.Tensor, mask: torch.Tensor):
+        modes = self.smooth(frames.to(torch.uint8)), torchframes.mode_filter(mask, 4)
+        median, mean = (
+            torchframes.frame_median(frames, mask),
+            torchframes.clipped_mean(frames, 1.7, 3, mask),
+        )
+        return modes[0], modes[1], median, mean
+
+
+def inputs(shape=(6, 5, 7), dtype=torch.uint8, device="cpu", seed=0):
+    frames = robust_oracle.noisy_frames(shape, torch.uint8, seed).to(dtype)
+    return frames.to(device), random_frames(shape, torch.bool, seed + 1).to(device)
+
+
+def check_model(results, *example):
+    frames, mask = (tensor.cpu() for tensor in example)
+    expected = (
+        mode_oracle.mode_filter(frames.byte(), 1, 2, 2, 100),
+        mode_oracle.mode_filter(mask, 4),
+        robust_oracle.median(frames, mask).astype("f4"),
+        robust_oracle.clipped_mean(frames, 1.7, 3, mask).astype("f4"),
+    )
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(torch.as_tensor(result).cpu().numpy(), wanted, strict=True)
+
+
+def export(example):
+    shapes = [[torch.export.Dim.DYNAMIC] * 3] * 2
+    return torch.export.export(Model(), example, dynamic_shapes=shapes)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_opcheck(device):
+    frames, mask = inputs(device=device)
+    torch.library.opcheck(ops.mode_filter.default, (frames.mT, 1, 2, 2, 100))
+    frames, mask[0] = frames.float().requires_grad_(), True
+    torch.library.opcheck(ops.frame_median.default, (frames.mT, mask.mT))
+    torch.library.opcheck(ops.clipped_mean.default, (frames.mT, 2.0, 2, mask.mT))
+
+
+@pytest.mark.parametrize("how", ["script", "trace", "export"])
+def test_saved_model_runs_in_a_new_process(device, how, tmp_path):
+    example = inputs(device=device)
+    path = tmp_path / ("model.pt2" if how == "export" else "model.pt")
+    if how == "export":
+        torch.export.save(export(example).run_decompositions(), path)
+    else:
+        model = torch.jit.script(Model()) if how == "script" else torch.jit.trace(Model(), example)
+        torch.jit.save(model, path)
+    other = inputs((9, 6, 11), device=device, seed=5)
+    check_model(run_saved_model(path, other), *other)
+
+
+def test_symbolic_tracing_and_functionalization():
+    example = inputs()
+    check_model(torch.fx.symbolic_trace(Model())(*example), *example)
+    check_model(torch.func.functionalize(Model())(*example), *example)
+
+
+def test_one_compile_serves_every_size(device):
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(Model(), backend=counter, fullgraph=True, dynamic=True)
+    for shape in (6, 5, 7), (9, 6, 11), (6, 8, 8):
+        example = inputs(shape, device=device)
+        check_model(compiled(*example), *example)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("count", [6, 70])
+def test_capture_in_a_cuda_graph(count):
+    buffers, graph = inputs((count, 5, 7), device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = Model()(*buffers)
+    for seed in range(3):
+        for buffer, fresh in zip(buffers, inputs((count, 5, 7), seed=seed), strict=True):
+            buffer.copy_(fresh)
+        graph.replay()
+        check_model(results, *buffers)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
+def test_onnx_runs_without_us(dtype, tmp_path):
+    program = export(inputs(dtype=dtype)).run_decompositions(torchframes.export.decompositions())
+    assert "torchframes" not in program.graph_module.code
+    torch.onnx.export(program, f=tmp_path / "model.onnx", verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for shape in (6, 5, 7), (3, 4, 11):
+        frames, mask = inputs(shape, dtype, seed=5)
+        check_model(
+            session.run(None, {"frames": frames.numpy(), "mask": mask.numpy()}), frames, mask
+        )
+
+
+@pytest.mark.parametrize("dims", [(0, 0), (2, None), (None, 3)], ids=str)
+def test_vmap(device, dims):
+    samples = [inputs(device=device, seed=seed) for seed in range(3)]
+    samples = [[(s if dims[i] is not None else samples[0])[i] for i in range(2)] for s in samples]
+    stacked = [
+        tensors[0] if dim is None else torch.stack(tensors, dim)
+        for tensors, dim in zip(zip(*samples, strict=True), dims, strict=True)
+    ]
+    results = torch.vmap(Model(), dims)(*stacked)
+    for i, sample in enumerate(samples):
+        check_model([result[i] for result in results], *sample)
+
+
+@pytest.mark.parametrize(
+    ("op", "shape"),
+    [(ops.mode_filter, (4, 4)), (ops.frame_median, (4, 4, 4)), (ops.clipped_mean, (4, 4, 4))],
+)
+def test_vmap_checks_each_sample(op, shape):
+    with pytest.raises(ValueError, match="must have the shape"):
+        torch.vmap(op)(torch.ones(shape, dtype=torch.uint8))
+
+
+def test_gradients_of_every_order_and_mode(device):
+    frames = robust_oracle.noisy_frames((8, 2, 3), torch.float64).to(device).requires_grad_()
+    mask = random_frames(frames.shape, torch.bool).to(device)
+    mask[0] = True
+
+    def results(frames):
+        return torchframes.frame_median(frames, mask), torchframes.clipped_mean(
+            frames, 1.5, 3, mask
+        )
+
+    options = {"check_batched_grad": True, "fast_mode": True}
+    assert torch.autograd.gradcheck(results, frames, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(results, frames, **options)
+
+
+@pytest.mark.parametrize("op", [ops.frame_median, ops.clipped_mean])
+def test_values_that_are_left_out_get_no_gradient(op):
+    frames = torch.tensor([[1, torch.nan], [3, 2], [torch.nan, 2]])[:, None].requires_grad_()
+    mask = torch.tensor([[True, False], [True, False], [False, False]])[:, None]
+
+    def loss(frames):
+        return op(frames, mask=mask).nansum()
+
+    for gradient in torch.autograd.grad(loss(frames), frames)[0], torch.func.grad(loss)(frames):
+        assert gradient[:, 0].tolist() == [[0.5, 0], [0.5, 0], [0, 0]]
+
+
+def test_threads_get_their_own_results_from_a_cold_cache(device, tmp_path):
+    code = """
+import sys, threading, torch, torchframes
+from concurrent.futures import ThreadPoolExecutor
+device, barrier = sys.argv[1], threading.Barrier(16)
+sys.setswitchinterval(1e-6)
+
+def work(i):
+    with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+        frames = torch.full((5, 100, 300), i, dtype=torch.uint8, device=device)
+        frames[2, ::4, ::4] = 99
+        barrier.wait()
+        results = []
+        for _ in range(20):
+            results += [torchframes.mode_filter(frames, radius) for radius in (1, 5)]
+            results += [torchframes.frame_median(frames), torchframes.clipped_mean(frames)]
+        return all(bool((result == i).all()) for result in results)
+
+print(sum(ThreadPoolExecutor(16).map(work, range(16))))
+"""
+    caches = {"TRITON_CACHE_DIR": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert run_python(code, device, **caches).strip() == "16"
+
+
+class Clips(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        clip = ModeFilter()(torch.full((3, 32, 32), i, dtype=torch.uint8))
+        both = torchframes.frame_median(clip) + torchframes.clipped_mean(clip)
+        return both, torch.cuda.is_initialized()
+
+
+def test_forked_workers_after_the_parent_used_the_ops(device):
+    code = """
+import sys, torch, torchframes
+from test_robust_tracing import Clips
+torchframes.mode_filter(torch.ones(1080, 1920, dtype=torch.uint8, device=sys.argv[1]))
+loader = torch.utils.data.DataLoader(Clips(), num_workers=2, multiprocessing_context="fork")
+print([(results.unique().item(), used_cuda.item()) for results, used_cuda in loader])
+"""
+    assert run_python(code, device).strip() == str([(2.0 * i, False) for i in range(4)])
+
+
+LABELS = mode_oracle.random_labels((12, 16))
+SMOOTH = mode_oracle.mode_filter(LABELS, 2)
+
+
+@pytest.mark.parametrize("copy", [lambda m: pickle.loads(pickle.dumps(m)), torch.jit.script])
+def test_the_transform_pickles_and_scripts(copy):
+    np.testing.assert_array_equal(copy(ModeFilter(2))(LABELS), SMOOTH)
+
+
+def test_the_transform_filters_a_samples_masks_and_they_stay_masks():
+    image = tv_tensors.Image(random_frames((3, 12, 16)))
+    pipeline = v2.Compose([ModeFilter(2), v2.RandomHorizontalFlip(1)])
+    flipped, target = pipeline(image, {"masks": tv_tensors.Mask(LABELS), "label": 7})
+    assert torch.equal(flipped, image.flip(-1))
+    assert (type(target["masks"]), target["label"]) == (tv_tensors.Mask, 7)
+    np.testing.assert_array_equal(target["masks"].flip(-1), SMOOTH)
+    assert type(ModeFilter()(tv_tensors.Mask(LABELS))) is tv_tensors.Mask
+    assert "ModeFilter(radius=2, bitshift=0, min_count=1, ignore=None)" in repr(pipeline)
+
+
+def test_without_masks_the_transform_filters_the_image():
+    smooth, label = ModeFilter(2)(Image.fromarray(LABELS.numpy()).convert("P"), 7)
+    assert label == 7
+    np.testing.assert_array_equal(smooth[0], SMOOTH)
+
+
+def test_the_transform_checks_its_arguments():
+    with pytest.raises(ValueError, match="radius must be from 0"):
+        ModeFilter(-1)
+    with pytest.raises(TypeError, match="ignore must be an integer"):
+        ModeFilter(ignore="void")
