@@ -82,8 +82,8 @@ def filter_frames(
 
 
 def choose_shape(radius: int, itemsize: int) -> Shape:
-    if radius <= 3:
-        return Shape(radius, (4, 4, 2, 2)[radius], 128, 4)
+    if radius <= (2 if itemsize == 8 else 3):  # beyond which sorting is slow to run and to compile
+        return Shape(radius, 4 if radius < 3 and itemsize < 8 else 2, 128, 4)
     side = max(16, power_of_two(2 * radius))
     return Shape(COUNTED, side, side, *{16: (1,), 32: (4, 128), 64: (8,)}[side])
 

@@ -1,7 +1,7 @@
 """The two ways to find each window's commonest value.
 
 A `frame` is its first element, height, width and two strides. `rules` are the bits that vote, the
-fewest votes that count and the value to ignore. Both ways write their pixels through `_deliver`.
+fewest votes that count and the value to ignore.
 """
 
 import triton
@@ -29,22 +29,22 @@ def _read(
 
 
 @triton.jit
-def _deliver(
-    frame: tl.tuple,
-    out: tl.tuple,
-    row: tl.tensor,
-    col: tl.tensor,
-    winners: tl.tensor,
-    most: tl.tensor,
-    rules: tl.tuple,
-    FORM: tl.constexpr,
+def _unless_it_stays(
+    winners: tl.tensor, most: tl.tensor, own: tl.tensor, rules: tl.tuple, FORM: tl.constexpr
+) -> tl.tensor:
+    if FORM.has_minimum:
+        winners = tl.where(most >= rules[1], winners, own)
+    if FORM.ignores:
+        winners = tl.where(own == rules[2].to(own.dtype), own, winners)
+    return winners
+
+
+@triton.jit
+def _write(
+    frame: tl.tuple, out: tl.tuple, row: tl.tensor, col: tl.tensor, modes: tl.tensor
 ) -> None:
-    _, height, width, _, _ = frame
-    if FORM.ignores or FORM.has_minimum:
-        own, votes = _read(frame, row, col, rules, FORM)
-        winners = tl.where(votes & (most >= rules[1]), winners, own)
     places = out[0] + side_by_side(row * out[1], col * out[2])
-    tl.store(places, winners.to(places.dtype.element_ty), (row < height) & (col < width))
+    tl.store(places, modes.to(places.dtype.element_ty), (row < frame[1]) & (col < frame[2]))
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def sort_windows(
     for i in tl.static_range(ROWS):
         rows += sort(labels[i * SIDE : (i + 1) * SIDE])
 
-    winners, most = (), ()  # type: tl.tuple, tl.tuple
+    modes = ()  # type: tl.tuple
     for i in tl.static_range(FORM.rows):
         if i % 2 == 0:
             shared = sort(rows[(i + 1) * SIDE : (i + SIDE) * SIDE], SIDE) if SIDE > 1 else ()
@@ -102,19 +102,12 @@ def sort_windows(
             voters = tl.sum((votes & (down >= i) & (down < i + SIDE)).to(tl.int32), 0)
         else:
             voters = _reach(top + i, frame[1], FORM.radius) * _reach(col, frame[2], FORM.radius)
-        winner, run = _longest_run(window, SIDE * SIDE - voters)
-        winners, most = winners + (winner,), most + (run,)  # Triton has no *
+        winners, most = _longest_run(window, SIDE * SIDE - voters)
+        is_centre = (down == i + FORM.radius) & (across == FORM.radius)
+        own = tl.sum(tl.where(is_centre, values, 0), 0)
+        modes += (_unless_it_stays(winners, most, own, rules, FORM),)
     row = top + tl.arange(0, FORM.rows)[:, None]
-    _deliver(
-        frame,
-        out,
-        row,
-        col[None, :],
-        tl.trans(joined(winners)),
-        tl.trans(joined(most)),
-        rules,
-        FORM,
-    )
+    _write(frame, out, row, col[None, :], tl.trans(joined(modes)))
 
 
 @triton.jit
@@ -197,4 +190,9 @@ def count_labels(
     elif BITS >= 32:
         winners = tl.where(lowest_votes >= most, spent, winners)
         most = tl.maximum(most, lowest_votes)
-    _deliver(frame, out, top + own[:, None], left + own[None, :], winners, most, rules, FORM)
+    row, col = top + own[:, None], left + own[None, :]
+    if FORM.ignores or FORM.has_minimum:
+        winners = _unless_it_stays(
+            winners, most, _read(frame, row, col, rules, FORM)[0], rules, FORM
+        )
+    _write(frame, out, row, col, winners)

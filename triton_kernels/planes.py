@@ -34,6 +34,8 @@ class PlaneLaunch:
             [sum(i * getattr(d, name) for i, d in zip(index, extra, strict=True)) for name in names]
             for index in itertools.product(*(range(dim.size) for dim in extra))
         ]
+        if len(self._starts) == 1:  # which is quicker to launch with no offsets to fill in
+            self._starts = [[]]
         for name in names:
             strides = {"offset": 0, "outer": getattr(outer, name), "inner": getattr(inner, name)}
             arguments = arguments | {f"{name}_{part}": value for part, value in strides.items()}

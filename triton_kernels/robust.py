@@ -19,7 +19,7 @@ Run = Callable[[Tensor, Tensor, Tensor | None], None]
 WARP = 32
 LONGEST_EXACT = 32  # frames, up to which each length has a kernel of its own
 SORTED_BYTES = 256  # of a thread's registers
-HELD = 32  # keys in each thread that bisects
+HELD_BYTES = 128  # of keys, in each thread that bisects
 MOST_SLOTS = 1024
 
 
@@ -59,7 +59,7 @@ def reduce_series(
     inners: tl.uint32,
     sigma_bits: tl.int64,
     iterations: tl.int32,
-    length: tl.int64,
+    length: tl.int32,
     width: tl.int64,
     frames_time: tl.int64,
     frames_outer: tl.int64,
@@ -108,7 +108,7 @@ def choose_shape(length: int, dtype: torch.dtype, clips: bool) -> Shape:
         return Shape(WARP * warps, power_of_two(count), count, warps)
     slots = min(MOST_SLOTS, power_of_two(length))
     pixels = 16 if slots <= 256 else 8
-    return Shape(pixels, slots, 0, max(1, pixels * slots // WARP // HELD))
+    return Shape(pixels, slots, 0, max(1, pixels * slots * size // WARP // HELD_BYTES))
 
 
 def _plan(frames: Tensor, mask: Tensor | None, sigma: float, iterations: int) -> Run:

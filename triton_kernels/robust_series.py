@@ -16,7 +16,7 @@ INFINITY = tl.constexpr(float("inf"))
 
 @triton.jit
 def _load(view: tl.tuple, times: tl.tensor, use: tl.tensor) -> tl.tensor:
-    return tl.load(view[0] + side_by_side(times * view[2], view[1][None, :]), use)
+    return tl.load(view[0] + side_by_side(times.to(tl.int64) * view[2], view[1][None, :]), use)
 
 
 @triton.jit

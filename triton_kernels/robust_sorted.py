@@ -71,12 +71,11 @@ def _rank(
 ) -> tl.tensor:
     """How many values are below a bound."""
     rank = tl.zeros_like(count)
-    for bit in tl.static_range(FORM.halvings - 1, -1, -1):
-        probe = rank | ((1 << bit) - 1)
+    for step in range(FORM.halvings):  # unrolled here, it would take seconds longer to compile
+        bit = (tl.full((), 1, tl.int32) << (FORM.halvings - 1)) >> step
+        probe = rank | (bit - 1)
         value = pick(ordered, probe).to(tl.float64)
-        rank |= tl.where(
-            (probe < count) & (value <= bound if OR_EQUAL else value < bound), 1 << bit, 0
-        )
+        rank |= tl.where((probe < count) & (value <= bound if OR_EQUAL else value < bound), bit, 0)
     return rank
 
 

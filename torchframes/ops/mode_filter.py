@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..triton_kernels.layout import placement, value_range
+from ..triton_kernels.layout import value_range
 from . import checks, prepared, registry, stats
 
 MAX_RADIUS = 32
@@ -71,8 +71,9 @@ def _filter(
     min_count: int = 1,
     ignore: int | None = None,
 ) -> Tensor:
-    key = "mode_filter", placement(frames), radius, bitshift, min_count, ignore
-    compute = prepared.calls.get(key) or prepared.remember(key, _prepare(frames, *key[2:]))
+    settings = radius, bitshift, min_count, ignore
+    key = "mode_filter", frames.shape, frames.stride(), frames.dtype, frames.device, settings
+    compute = prepared.calls.get(key) or prepared.remember(key, _prepare(frames, *settings))
     modes: Tensor = compute(frames)
     return modes
 
