@@ -12,7 +12,7 @@ Work = Callable[[], object]
 Clock = Callable[[Work], float]
 
 ROUNDS, SLOW_ROUNDS = 15, 5
-ROUND_SECONDS = 0.02
+ROUND_SECONDS, LOOP_SECONDS = 0.02, 0.002
 
 
 def usable_cores() -> int:
@@ -34,6 +34,18 @@ def gpu_clock(work: Work) -> float:
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / 1000
+
+
+def gpu_loop_clock(work: Work) -> float:
+    """Calls in a row, since recording two events takes longer than a short one."""
+    once = gpu_clock(work)
+    calls = int(LOOP_SECONDS / once)
+
+    def loop() -> None:
+        for _ in range(calls):
+            work()
+
+    return gpu_clock(loop) / calls if calls > 1 else once
 
 
 def race(
@@ -58,5 +70,5 @@ def race(
 def timed_row(name: str, contenders: Mapping[str, Work], device: str) -> dict[str, object]:
     """For work that is bound by arithmetic, so that it has peers but no ceiling."""
     print(f"{device}: {name}", file=sys.stderr)
-    clock = gpu_clock if device == "cuda" else host_clock
+    clock = gpu_loop_clock if device == "cuda" else host_clock
     return {"name": name, "seconds": race(contenders, clock, SLOW_ROUNDS)}
