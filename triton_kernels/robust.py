@@ -108,7 +108,10 @@ def choose_shape(length: int, dtype: torch.dtype, clips: bool) -> Shape:
         return Shape(WARP * warps, power_of_two(count), count, warps)
     slots = min(MOST_SLOTS, power_of_two(length))
     pixels = 16 if slots <= 256 else 8
-    return Shape(pixels, slots, 0, max(1, pixels * slots * size // WARP // HELD_BYTES))
+    registers = None
+    if size == 4 and length <= slots:  # ptxas would take so many that too few programs run at once
+        registers = 64 if not clips else 96 if sums_exactly(dtype) else 168
+    return Shape(pixels, slots, 0, max(1, pixels * slots * size // WARP // HELD_BYTES), registers)
 
 
 def _plan(frames: Tensor, mask: Tensor | None, sigma: float, iterations: int) -> Run:
