@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .launch import Launch, describe_device, float_bits
+from .launch import Launch, as_constants, describe_device, float_bits
 from .layout import LONGEST_NARROW_SUM, WIDEST_LOAD, Dim, ceil_div, placement, sums_exactly
 from .stack_forms import Job, Memory, Shape, choose_form, count_blocks
 from .stack_layout import FRAMES, MASK, OUT, UNSHIFTED, Walk, describe_stack
@@ -63,7 +63,7 @@ class _Step:
             width=walk.width,
             part_length=part_length,
             window=job.window,
-            FORM=self.form.for_triton(),
+            FORM=as_constants(self.form),
             ARCH=job.device.arch,
         )
         programs = math.prod(blocks) * ceil_div(length, part_length)

@@ -1,5 +1,6 @@
 """The one way that kernels are declared and launched."""
 
+import dataclasses
 import functools
 import inspect
 import os
@@ -73,6 +74,11 @@ def load_vectors(starts: tl.tensor, use: tl.tensor, VECTOR: tl.constexpr) -> tl.
 def side_by_side(down: tl.tensor, across: tl.tensor) -> tl.tensor:
     """The sum of 2-D offsets, with each warp along a row of them whatever its stride."""
     return tl.max_contiguous(down + across, (1, SIDE_BY_SIDE))
+
+
+def as_constants(form: Any) -> Any:
+    """Triton takes a dataclass's attribute as it is, and cannot pass a bare value on."""
+    return type(form)(*map(tl.constexpr, dataclasses.astuple(form)))
 
 
 def float_bits(value: float) -> int:

@@ -1,14 +1,14 @@
 """The mode filter's kernel and plan. `cpu_kernels.mode_filter` has the same planner."""
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from .launch import await_earlier_kernels, describe_device, kernel
+from .launch import as_constants, await_earlier_kernels, describe_device, kernel
 from .layout import Dim, ceil_div, merge_dims, power_of_two, value_range
 from .mode_windows import count_labels, sort_windows
 from .planes import PlaneLaunch, own_block, plane_start
@@ -116,7 +116,7 @@ def plan_mode_filter(
         "frames_cols": cols.frames,
         "out_rows": rows.out,
         "out_cols": cols.out,
-        "FORM": Form(*map(tl.constexpr, astuple(form))),
+        "FORM": as_constants(form),
         "ARCH": describe_device(frames.device).arch,
     }
     blocks = col_blocks * ceil_div(rows.size, shape.rows)

@@ -82,10 +82,8 @@ def sort_windows(
     seen_rows = tl.where(down < ROWS, top + (down - FORM.radius), -1)
     values, votes = _read(frame, seen_rows, col[None, :] + (across - FORM.radius), rules, FORM)
     highest = tl.full(values.shape, FORM.highest, values.dtype)  # which also stands for no vote
-    labels, rows = (
-        columns(tl.trans(tl.where(votes, values, highest) & rules[0].to(values.dtype))),
-        (),
-    )
+    labels = columns(tl.trans(tl.where(votes, values, highest) & rules[0].to(values.dtype)))
+    rows = ()  # type: tl.tuple
     for i in tl.static_range(ROWS):
         rows += sort(labels[i * SIDE : (i + 1) * SIDE])
 

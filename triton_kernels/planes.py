@@ -15,7 +15,7 @@ TENSORS = Dim._fields[1:]
 
 
 class PlaneLaunch:
-    """A kernel whose first integers are those of `plane_start`, for some of `TENSORS`."""
+    """For a kernel whose first integers are `NAME_offset`, for some of `TENSORS` in order."""
 
     def __init__(
         self,

@@ -1,14 +1,14 @@
 """The kernel and plans of the median and the clipped mean. `cpu_kernels.robust` has the same."""
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from .launch import await_earlier_kernels, describe_device, float_bits, kernel
+from .launch import as_constants, await_earlier_kernels, describe_device, float_bits, kernel
 from .layout import UNIT, Dim, ceil_div, merge_dims, power_of_two, sums_exactly, value_range
 from .planes import PlaneLaunch, own_block, plane_start
 from .robust_bisected import bisected_clipped_mean, bisected_median
@@ -145,7 +145,7 @@ def _plan(frames: Tensor, mask: Tensor | None, sigma: float, iterations: int) ->
         "mask_time": time.mask,
         "mask_cols": cols.mask,
         "out_cols": cols.out,
-        "FORM": Form(*map(tl.constexpr, astuple(form))),
+        "FORM": as_constants(form),
         "ARCH": describe_device(frames.device).arch,
     }
     blocks = ceil_div(cols.size, shape.pixels)

@@ -1,11 +1,10 @@
 """The compile-time form of a walk through a stack: how each tensor is read or written."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 
 from .launch import Device
 from .layout import WIDEST_LOAD, ceil_div, power_of_two, sums_exactly, value_range
@@ -46,10 +45,6 @@ class Form:
     pivots: bool
     wide: bool
     rows_are_groups: bool
-
-    def for_triton(self) -> "Form":
-        """Triton takes an attribute as it is, and cannot pass a bare value to a function."""
-        return Form(*map(tl.constexpr, astuple(self)))
 
 
 class Memory(NamedTuple):
