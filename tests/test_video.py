@@ -21,6 +21,7 @@ from videos import KINDS, overwrite, plain_decode, read_all, reader_of, remux, s
 import torchframes
 from torchframes.io.errors import FileError
 from torchframes.io.video import VideoReader
+from torchframes.io.video_decoding import Decoding
 
 SLICES = [(0, 1, 1), (3, 9, 2), (33, None, 1), (36, 37, 1), (47, 55, 3), (58, 99, 1), (99, None, 1)]
 
@@ -43,9 +44,9 @@ def passes(monkeypatch):
     """The number of the frame that each pass of the decoder starts at."""
     starts, decode = [], VideoReader._decode
 
-    def noting(self, *arguments):
+    def noting(self, *arguments, **named):
         starts.append(arguments[3] if len(arguments) > 3 else 0)
-        return decode(self, *arguments)
+        return decode(self, *arguments, **named)
 
     monkeypatch.setattr(VideoReader, "_decode", noting)
     return starts
@@ -268,6 +269,52 @@ def test_a_thread_reads_a_bounded_way_ahead_and_ends_with_the_loop(tmp_path):
     assert in_use() == (1, 1)
     reading.close()
     assert in_use() == (0, 0)
+
+
+def test_leaving_a_loop_does_not_wait_for_the_next_step(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.mp4", scenes(400, 16, 16), options=videos.B_FRAMES)
+    frames, decoded, decode = torchframes.open_frames(path), [], Decoding.__iter__
+
+    def slowly(decoding):
+        for frame in decode(decoding):
+            decoded.append(time.sleep(0.01))
+            yield frame
+
+    monkeypatch.setattr(Decoding, "__iter__", slowly)
+    next(reading := iter(frames[::300]))
+    while len(decoded) < 3:
+        time.sleep(0.01)
+    reading.close()
+    assert len(decoded) < 300
+
+
+def test_a_loop_that_goes_on_after_a_fork_is_refused(tmp_path):
+    code = """
+import os, signal, sys, torchframes
+frames = torchframes.open_frames(sys.argv[1])
+next(reading := iter(frames))
+if os.fork() == 0:
+    signal.alarm(60)
+    try:
+        list(reading)
+    except ValueError as error:
+        print(error, len(list(frames)), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    output = run_python(code, write(tmp_path / "a.mp4", scenes(400, 16, 16)))
+    assert "after a fork; start a new one" in output
+    assert output.endswith(" 400\n")
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_passes_with_no_probe_reorder_as_far_as_it_found(tmp_path, name):
+    path = write(tmp_path / name, scenes(30), options=videos.B_FRAMES)
+    with av.open(str(path)) as probed, reader_of(path)._track.open() as stream:
+        assert stream.codec_context.format is None
+        assert (
+            stream.codec_context.reorder_depth == probed.streams[0].codec_context.reorder_depth > 0
+        )
 
 
 def test_a_loop_may_be_left_open_or_begun_as_python_exits(tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import threading
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -133,28 +134,29 @@ class VideoReader(Reader):
         return [pts * numerator / denominator for pts in self._index.pts.tolist()]
 
     def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
-        frames = self._seek_and_decode(start, stop, step)
+        ended = threading.Event()
+        frames = self._seek_and_decode(start, stop, step, ended)
         if stop is not None and len(range(start, stop, step)) < FEW_FRAMES:
             return frames
         fitting = BATCH_BYTES // (math.prod(self.shape) * self.dtype.itemsize)
-        return fed_ahead(frames, max(1, min(fitting, BATCH_FRAMES // step)))
+        return fed_ahead(self.name, frames, max(1, min(fitting, BATCH_FRAMES // step)), ended)
 
     def _seek_and_decode(
-        self, start: int, stop: int | None, step: int
+        self, start: int, stop: int | None, step: int, ended: threading.Event
     ) -> Generator[Frame, None, None]:
         if stop is not None and stop <= start:
             return
         index = self._index if start >= FAR_START else None
         if index is not None and (found := index.keyframe_for(start)):
             try:
-                for frame in self._decode(start, stop, step, *found, index.pts):
+                for frame in self._decode(start, stop, step, *found, index.pts, ended):
                     yield frame
                     start += step
                 return
             except FileError:
                 # Not every packet marked as a keyframe is one. Real damage is met again below.
                 pass
-        yield from self._decode(start, stop, step)
+        yield from self._decode(start, stop, step, ended=ended)
 
     def _decode(
         self,
@@ -164,6 +166,7 @@ class VideoReader(Reader):
         number: int = 0,
         keyframe: Keyframe | None = None,
         indexed_pts: Array | None = None,
+        ended: threading.Event | None = None,
     ) -> Generator[Frame, None, None]:
         """From the first frame, or from `keyframe`, which is the frame `number`."""
         width, height, format = self._layout
@@ -200,6 +203,8 @@ class VideoReader(Reader):
                     pixels = pixels_of(frame)
                     yield new_tuple(Frame, (turn(pixels) if turn else pixels, time))
                     start += step
+                elif ended is not None and ended.is_set():
+                    return
                 number += 1
                 if number == stop:
                     break
