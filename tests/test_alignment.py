@@ -215,3 +215,14 @@ for count in (64, 1024) if frame.is_cuda else (16, 160):
 def test_bad_input(change, error, message):
     with pytest.raises(error, match=message):
         estimate_shifts(**dict(frames=torch.zeros(2, 4, 5), reference=torch.zeros(4, 5)) | change)
+
+
+def test_channels_last_is_refused():
+    frames = torch.zeros(2, 40, 50, 3)
+    with pytest.raises(ValueError, match='layout="HWC"'):
+        torchframes.estimate_shifts(frames, frames[0])
+
+
+def test_vmap_over_no_samples():
+    frames = torch.zeros(0, 3, 8, 9)
+    assert torch.vmap(torchframes.estimate_shifts)(frames, frames[:, 0]).shape == (0, 3, 2)

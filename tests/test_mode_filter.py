@@ -98,6 +98,7 @@ def test_any_byte_but_zero_is_true(backend, radius):
     data = oracle.random_frames((9, 14)) * (oracle.random_frames((9, 14), seed=1) > 127)
     result = backend.mode_filter(data.view(torch.bool), radius).view(torch.uint8)
     np.testing.assert_array_equal(result, mode_oracle.mode_filter(data != 0, radius))
+    check(backend, data.view(torch.bool), radius, 0, 1, False)
 
 
 LAYOUTS = {

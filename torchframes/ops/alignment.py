@@ -21,6 +21,7 @@ STEEPEST = 4  # times a frame's average slope, so that a hot pixel counts as one
 BLUR = 1.2  # pixels, of the correlation
 # Scores within these parts of the peak are equal, since rounding changes them by less.
 FLOAT32_TIE, FLOAT64_TIE = 2**-17, 2**-40
+COLOURS, MOST_CHANNELS = 4, 16  # frames as narrow, with more channels, must be channels-last
 CPU_PIXELS, GPU_PIXELS = 2**18, 2**22  # at a time, each of which takes some 80 bytes
 
 
@@ -41,6 +42,11 @@ def _check(
             "pass a reference such as frames[0]"
         )
     checks.check_frames(reference.shape, reference.dtype)
+    if len(shape) > 2 and known(shape[-1] <= COLOURS) and known(shape[-3] > MOST_CHANNELS):
+        raise ValueError(
+            f"reference has the shape {shown(shape)}, which would be {int(shape[-3])} channels of "
+            f'{int(shape[-1])} columns; for channels-last data use as_frames(data, layout="HWC")'
+        )
     checks.check_device("reference", reference, frames)
     if mask is not None:
         checks.check_mask(mask, frames)
@@ -172,6 +178,9 @@ def _fake(
 def _batched(info: Any, dims: Sequence[int | None], *tensors: Tensor | None) -> tuple[Tensor, int]:
     size, op = info.batch_size, torch.ops.torchframes._estimate_shifts
     batches = [t if t is None else batch_first(t, dims[i], size) for i, t in enumerate(tensors)]
+    if size == 0:
+        frames, reference = (t.new_empty(t.shape[1:]) for t in batches[:2] if t is not None)
+        return batch_first(_fake(frames, reference), None, 0), 0
     samples = [[t if t is None else t[i] for t in batches] for i in range(size)]
     if all(dim is None for dim in dims[1:]) and _fake(*samples[0]).dim() == 1:  # type: ignore[arg-type]
         return op(batches[0], *tensors[1:]), 0

@@ -134,6 +134,7 @@ registry.define(
 
 
 def as_settings(radius: Any, bitshift: Any, min_count: Any, ignore: Any) -> tuple[Any, ...]:
+    ignore = int(ignore) if isinstance(ignore, bool) else ignore
     return (
         checks.as_integer("radius", radius),
         checks.as_integer("bitshift", bitshift),
