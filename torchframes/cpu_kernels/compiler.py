@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
@@ -25,6 +26,11 @@ class Constants:
     An attribute may be a bool, an int, a Numba number type or more `Constants`. Branches on them
     cost nothing at run time, but both sides must still have valid types.
     """
+
+
+@dataclass(frozen=True)
+class NoConstants(Constants):
+    """The one variant of a kernel that serves every dtype and op."""
 
 
 class _ConstantsType(types.Dummy):

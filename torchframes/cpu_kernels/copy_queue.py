@@ -4,12 +4,11 @@ The queue and its jobs are zeroed records of WORDS 64-bit words. On Linux, zeroe
 unlocked mutex or an idle condition.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 from numba.core import types
 
-from .compiler import Constants, Kernel, inline
+from .compiler import Kernel, NoConstants, inline
 from .pointers import read, write
 
 WORDS = 32
@@ -69,13 +68,8 @@ def _serve(queue: int) -> None:
             _wake(job + CONDITION)
 
 
-@dataclass(frozen=True)
-class _Only(Constants):
-    pass
-
-
 @Kernel
-def _act(_: _Only, action: int, queue: int, job: int) -> None:
+def _act(_: NoConstants, action: int, queue: int, job: int) -> None:
     if action == POST:
         _post(queue, job)
     elif action == WAIT:
@@ -85,4 +79,4 @@ def _act(_: _Only, action: int, queue: int, job: int) -> None:
 
 
 # One kernel, so that a caller compiles it and sees any error. SERVE never returns.
-act = _act.bind(_Only())
+act = _act.bind(NoConstants())

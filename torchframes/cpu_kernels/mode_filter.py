@@ -12,7 +12,7 @@ from numba.core.types import int64
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .compiler import Kernel, inline
+from .compiler import Kernel, NoConstants, inline
 from .mode_histograms import paint_ranks, slide_window, sum_columns
 from .mode_pairs import Window, count_pairs
 from .mode_plan import (
@@ -20,7 +20,6 @@ from .mode_plan import (
     CHUNK,
     MAX_CHUNKS,
     TILE_COLS,
-    Generic,
     Job,
     Plan,
     Scratch,
@@ -77,7 +76,7 @@ def _tile_of(job: Job, batch: NDArray[np.int64], out: int, frames: int, unit: in
 
 @Kernel
 def _filter_tiles(
-    how: Generic,
+    how: NoConstants,
     job: Job,
     steps: _Steps,
     at: Scratch,
@@ -109,7 +108,7 @@ def _filter_tiles(
 
 
 def _steps_for(plan: Plan) -> _Steps:
-    how, job, at, generic = plan.how, plan.job, plan.scratch, Generic()
+    how, job, at, generic = plan.how, plan.job, plan.scratch, NoConstants()
     tile = Tile._make([0] * len(Tile._fields))
     steps = {"gather": gather.address(how, job, at, tile)}
     if compares_pairs(job.radius, how.itemsize):
@@ -137,7 +136,7 @@ def plan_mode_filter(
     takes any tensors that lie the same way, from any thread. Nothing is checked here.
     """
     plan = plan_tiles(frames, radius, bitshift, min_count, ignore)
-    kernel, steps = _filter_tiles.bind(Generic()), _steps_for(plan)
+    kernel, steps = _filter_tiles.bind(NoConstants()), _steps_for(plan)
     # A pixel of a mask takes about as long as summing this many.
     elements = frames.numel() * (8 if plan.job.radius <= 1 else 16)
 

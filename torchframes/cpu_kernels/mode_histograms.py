@@ -2,7 +2,7 @@
 
 from numba.core.types import int8, int32, int64, uint8, uint16
 
-from .compiler import Callback, inline
+from .compiler import Callback, NoConstants, inline
 from .mode_plan import (
     ABSTAINS,
     BLOCK,
@@ -11,20 +11,19 @@ from .mode_plan import (
     MAX_CHUNKS,
     TILE_COLS,
     VOTE,
-    Generic,
     Job,
     Scratch,
     Tile,
 )
-from .mode_primitives import fill_bytes, lane_bits, lowest_bit, read_int
-from .pointers import load, store, write
+from .mode_primitives import fill_bytes, lane_bits, lowest_bit
+from .pointers import load, read_int, store, write
 from .vectors import convert, full, lane_max, maximum
 
 _LANES = 16
 
 
 @Callback
-def paint_ranks(how: Generic, at: Scratch, runs: int) -> None:
+def paint_ranks(how: NoConstants, at: Scratch, runs: int) -> None:
     """Fill the plane of ranks."""
     for run in range(runs):
         ranks = full(read_int(at.run_ranks, run, uint16), uint16, _LANES)
@@ -44,7 +43,7 @@ def _count_row(job: Job, at: Scratch, row: int, change: int) -> None:
 
 
 @Callback
-def sum_columns(how: Generic, job: Job, at: Scratch, tile: Tile, count: int) -> None:
+def sum_columns(how: NoConstants, job: Job, at: Scratch, tile: Tile, count: int) -> None:
     """Fill `scores` by adding up the histograms of columns along each row, a chunk at a time.
 
     The time follows the number of keys, and not the radius.
@@ -87,7 +86,7 @@ def _highest(scores: int, start: int, stop: int) -> int:
 
 
 @Callback
-def slide_window(how: Generic, job: Job, at: Scratch, tile: Tile, count: int) -> None:
+def slide_window(how: NoConstants, job: Job, at: Scratch, tile: Tile, count: int) -> None:
     """Fill `scores` by snaking one window through the tile, with a score for each rank.
 
     Each block of ranks has an upper bound on its scores, which is tightened only when a score that

@@ -47,11 +47,6 @@ class Labels(Constants):
     square: int  # the side that is transposed in registers
 
 
-@dataclass(frozen=True)
-class Generic(Constants):
-    """The one variant of a kernel that serves every dtype."""
-
-
 class Scratch(NamedTuple):
     """Where each buffer starts."""
 

@@ -1,4 +1,4 @@
-"""Scalar reads, bit tricks and block moves for the mode filter."""
+"""Bit tricks and block moves for the mode filter."""
 
 from typing import Any
 
@@ -6,19 +6,6 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from .vectors import Emit, Emitter, VectorType, primitive
-
-
-@primitive
-def read_int(address: Any, index: Any, dtype: Any) -> tuple[Any, Emit]:
-    """One scalar as int64. Numba would mix unsigned and signed integers into floats."""
-    number = dtype.instance_type
-
-    def emit(e: Emitter) -> Any:
-        base = e.builder.inttoptr(e.argument(0, types.intp), e.llvm(number).as_pointer())
-        value = e.builder.load(e.builder.gep(base, [e.argument(1, types.intp)]), align=1)
-        return e.context.cast(e.builder, value, number, types.int64)
-
-    return types.int64, emit
 
 
 @primitive

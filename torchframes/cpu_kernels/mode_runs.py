@@ -1,13 +1,13 @@
-"""Generic a tile's keys, and finds its modes from its runs, in a time that follows their number."""
+"""Ranks a tile's keys, and finds its modes from its runs, in a time that follows their number."""
 
 from typing import Any
 
 from numba.core.types import int32, int64, uint16
 
-from .compiler import Callback, inline
-from .mode_plan import ABSTAINS, LAST_RANK, TILE_COLS, VOTE, Generic, Job, Scratch, Tile
-from .mode_primitives import copy_bytes, fill_bytes, read_int
-from .pointers import load, store, write
+from .compiler import Callback, NoConstants, inline
+from .mode_plan import ABSTAINS, LAST_RANK, TILE_COLS, VOTE, Job, Scratch, Tile
+from .mode_primitives import copy_bytes, fill_bytes
+from .pointers import load, read_int, store, write
 from .vectors import convert, full, maximum
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # Fibonacci hashing
@@ -45,7 +45,7 @@ def _sort_by_bytes(at: Scratch, count: int) -> None:
 
 
 @Callback
-def rank_keys(how: Generic, at: Scratch, runs: int) -> None:
+def rank_keys(how: NoConstants, at: Scratch, runs: int) -> None:
     """Fill `run_ranks`, `order` and `key_count`."""
     # First number the keys in the order that they are met.
     bits = 1
@@ -97,7 +97,7 @@ def _votes_of(at: Scratch, run: int, row_end: int) -> Any:
 
 
 @Callback
-def sweep_runs(how: Generic, job: Job, at: Scratch, tile: Tile, runs: int) -> None:
+def sweep_runs(how: NoConstants, job: Job, at: Scratch, tile: Tile, runs: int) -> None:
     """Fill `scores`. Key by key, a row of windows moves down while runs enter and leave it."""
     side, pitch, count = 2 * job.radius + 1, job.pitch, read_int(at.key_count, 0, int64)
     for i in range(pitch + TILE_COLS):

@@ -6,8 +6,8 @@ from numba.core.types import int32, int64, uint8, uint16
 
 from .compiler import Callback, inline
 from .mode_plan import ABSTAINS, LAST_RANK, TILE_COLS, VOTE, Job, Labels, Scratch, Tile
-from .mode_primitives import copy_bytes, fill_bytes, lane_bits, lowest_bit, read_int
-from .pointers import load, read, store, transpose, write
+from .mode_primitives import copy_bytes, fill_bytes, lane_bits, lowest_bit
+from .pointers import load, read, read_int, store, transpose, write
 from .vectors import convert, full, minimum, where
 
 

@@ -36,6 +36,18 @@ def read(address: Any, index: Any, dtype: Any) -> tuple[Any, Emit]:
 
 
 @primitive
+def read_int(address: Any, index: Any, dtype: Any) -> tuple[Any, Emit]:
+    """One scalar as int64. Numba would mix unsigned and signed integers into floats."""
+    number = dtype.instance_type
+
+    def emit(e: Emitter) -> Any:
+        value = e.builder.load(_pointer(e, number, number), align=1)
+        return e.context.cast(e.builder, value, number, types.int64)
+
+    return types.int64, emit
+
+
+@primitive
 def write(address: Any, index: Any, dtype: Any, value: Any) -> tuple[Any, Emit]:
     """One scalar, converted to `dtype`."""
     number = dtype.instance_type

@@ -9,11 +9,10 @@ from typing import Any
 
 from numba.core import types
 
+from ..triton_kernels.layout import MAD_TO_STD
 from .compiler import inline
 from .robust_keys import Keying, gather, midpoint, value_of
 from .vectors import Emit, VectorType, convert, lane_max, maximum, minimum, primitive, where
-
-MAD_TO_STD = 1.482602218505602
 
 
 @primitive

@@ -6,7 +6,6 @@ numbers. The walk knows bytes only, so it is compiled once for all ops and dtype
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..triton_kernels.layout import ceil_div
-from .compiler import Callback, Constants, Kernel
+from .compiler import Callback, Kernel, NoConstants
 from .copies import Block, copier
 from .pointers import address_of, call
 from .robust_keys import Keying
@@ -81,14 +80,9 @@ class _Walk(NamedTuple):
     op: int
 
 
-@dataclass(frozen=True)
-class _AnyOp(Constants):
-    pass
-
-
 @Kernel
 def _walk_patches(
-    _: _AnyOp,
+    _: NoConstants,
     walk: _Walk,
     settings: Settings,
     tensors: tuple[int, int, int],
@@ -184,7 +178,7 @@ def plan_patches(op: Op, settings: Settings, frames: Tensor, mask: Tensor | None
     )
     patch = Patch(width, count, 0, flags, results, own, pitch, flag_pitch)
     walk = _Walk(places, patch, op.body.address(op.how, patch, settings))
-    walk_patches = _walk_patches.bind(_AnyOp())
+    walk_patches = _walk_patches.bind(NoConstants())
 
     def run(out: Tensor, frames: Tensor, mask: Tensor | None) -> None:
         def walk_share(start: int, stop: int) -> None:

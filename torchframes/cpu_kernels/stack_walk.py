@@ -4,7 +4,7 @@ The walk knows bytes only, so it is compiled once for all ops and dtypes.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numba.core import types
 from numba.cpython.unsafe.tuple import tuple_setitem
 from numpy.typing import NDArray
 
-from .compiler import Constants, Kernel, inline
+from .compiler import Kernel, NoConstants, inline
 from .copies import Block
 from .pointers import address_of, call, read, write
 from .stack_plan import COVER_BYTES, Op, Source, Walk, plan_stack
@@ -28,11 +28,6 @@ _COLS, _ROWS = range(2)  # the first of `Walk.axes`
 _SIZE, _FRAMES, _MASK, _TARGET, _SHIFT, _SCALE, _STEP, _PARTS, _PERIOD = range(9)  # their fields
 _ITEMSIZE, _COPY, _PLACE = range(3)  # those of `Walk.targets`
 _FLAGS = np.array([0, 1], np.uint8)
-
-
-@dataclass(frozen=True)
-class _AnyOp(Constants):
-    pass
 
 
 class Addresses(NamedTuple):
@@ -195,7 +190,7 @@ def _move_targets(
 
 @Kernel
 def _walk_patches(
-    _: _AnyOp,
+    _: NoConstants,
     walk: Walk,
     addresses: Addresses,
     targets: tuple[int, ...],
@@ -313,7 +308,7 @@ def plan_walk(
 
     ops = compiled(mask is not None), compiled(True) if mask is not None or shifted else 0
     settle = op.settle.body.address(op.settle.how, ANY_VISIT, 0.0) if op.settle else 0
-    walk_patches, elements = _walk_patches.bind(_AnyOp()), frames.numel()
+    walk_patches, elements = _walk_patches.bind(NoConstants()), frames.numel()
     false, absent = _FLAGS.ctypes.data, (0,) * (MAX_TARGETS - len(targets))
 
     def run(
