@@ -12,7 +12,7 @@ from ..io.errors import FileError
 from ..io.frame_file import FrameFile
 from ..io.writing_frames import FRAME_FORMATS
 from ..ops.fill_values import comparable
-from ..ops.mode_filter import MAX_RADIUS, mode_filter
+from ..ops.mode_filter import MAX_RADIUS, label_bits, mode_filter
 from . import inputs, text, values
 from .job import Job, output_extension, running
 from .job import add_flags as add_job_flags
@@ -70,7 +70,7 @@ def _check(frames: FrameFile, flags: Namespace) -> None:
             f"its frames are {kind}, but the mode filter counts equal values and needs integers; "
             "round them and save them as integers first",
         )
-    bits = 1 if frames.dtype is torch.bool else 8 * frames.dtype.itemsize
+    bits = label_bits(frames.dtype)
     if flags.bitshift >= bits:
         raise FileError(
             frames.name,

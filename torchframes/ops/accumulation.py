@@ -1,6 +1,5 @@
 """`accumulate_` and `running_mean_`, which add frames to a tensor in place."""
 
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,11 +45,6 @@ def _check_shapes(name: str, shape: Sequence[int], frames_shape: Sequence[int]) 
             f"{name} has the shape {shown(shape)} and the frames {shown(frames_shape)}; pass one "
             f"(..., H, W) frame of {name}'s shape, or a stack of them with time first"
         )
-
-
-def _check_is_number(alpha: object) -> None:
-    if not isinstance(alpha, (numbers.Real, torch.SymFloat, torch.fx.Proxy)):
-        raise TypeError(f"alpha must be a number from 0 to 1, got {alpha!r}")
 
 
 def _check_alpha(alpha: float) -> None:
@@ -272,6 +266,6 @@ def running_mean_(
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(average=average, frames=frames, mask=mask)
-        _check_is_number(alpha)
+        checks.as_real("alpha", alpha, "a number from 0 to 1")
     result: Tensor = torch.ops.torchframes.running_mean_(average, frames, alpha, mask)
     return result

@@ -58,10 +58,10 @@ def as_integer(name: str, value: Any) -> Any:
     return value
 
 
-def as_real(name: str, value: Any) -> Any:
+def as_real(name: str, value: Any, allowed: str = "a number") -> Any:
     """A Python float, unless it stands for one in a graph."""
     if not isinstance(value, (numbers.Real, torch.SymFloat, Proxy)):
-        raise TypeError(f"{name} must be a number, got {value!r}")
+        raise TypeError(f"{name} must be {allowed}, got {value!r}")
     return value if isinstance(value, (float, torch.SymFloat, Proxy)) else float(value)
 
 

@@ -13,6 +13,10 @@ MAX_RADIUS = 32
 MORE_THAN_ANY_WINDOW = 2**15  # votes
 
 
+def label_bits(dtype: torch.dtype) -> int:
+    return 1 if dtype is torch.bool else 8 * dtype.itemsize
+
+
 def check_settings(radius: int, bitshift: int, min_count: int) -> None:
     if not 0 <= radius <= MAX_RADIUS:
         fix = "; for a wider window, filter a subsampled frame such as frames[..., ::2, ::2]"
@@ -35,7 +39,7 @@ def _check(frames: Tensor, radius: int, bitshift: int, min_count: int) -> None:
         )
     checks.check_frames(frames.shape, frames.dtype)
     check_settings(radius, bitshift, min_count)
-    bits = 1 if frames.dtype is torch.bool else 8 * frames.dtype.itemsize
+    bits = label_bits(frames.dtype)
     if bitshift >= bits:
         raise ValueError(
             f"bitshift must be from 0 to {bits - 1} for {frames.dtype} frames, got {bitshift}; "
