@@ -166,7 +166,9 @@ def use_triton(monkeypatch, crowded):
     monkeypatch.setattr(tiles, "describe_device", lambda device: pretended)
     monkeypatch.setattr(tile_jobs, "CROWD", 1)
     # An idle GPU cuts time into parts, even for these short stacks; a full one never does.
-    pretended_for_stacks = pretended._replace(processors=0 if crowded else 4)
+    pretended_for_stacks = real._replace(
+        processors=0 if crowded else 4, cache_bytes=0 if crowded else 2**30
+    )
     monkeypatch.setattr(accumulation, "describe_device", lambda device: pretended_for_stacks)
     monkeypatch.setattr(stack_shapes, "SHORTEST_PART", 4)
     # Caches of their own keep these plans from other tests.

@@ -21,7 +21,7 @@ PLANNERS = [module for module in MODULES if hasattr(module, "describe_device")]
 
 def recorded(call, arch=90):
     """The `Launch` objects of `call()`, each with its tensors. No tensor is read."""
-    found, device = [], launch.Device(arch, 132)
+    found, device = [], launch.Device(arch, 132, 50 * 2**20)
     with (
         mock.patch.object(launch.Launch, "run", lambda *run: found.append(run[:2])),
         mock.patch.object(tiles, "_plan", tiles._plan.__wrapped__),

@@ -79,6 +79,13 @@ def test_window_sizes(backend, dtype, count, size):
     check_windows(backend, random_frames((count, 1, 8), dtype), size)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
+@pytest.mark.parametrize("size", [1, 3, 5, 13, 16])
+def test_short_windows_of_frames_that_fill_a_program(backend, dtype, size):
+    """A GPU takes these in many short parts."""
+    check_windows(backend, random_frames((52, 4, 120), dtype), size)
+
+
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.float32, torch.int32], ids=str)
 @pytest.mark.parametrize(("count", "size"), [(400, 40), (300, 300), (301, 300), (1100, 520)])
 def test_long_windows(backend, dtype, count, size):

@@ -133,6 +133,25 @@ def test_small_frames_fill_the_gpu_with_scratch_that_does_not_grow(name):
     assert 0 < launched(36_000) <= launched(20_000_000) == launched(200_000_000) < 10**8
 
 
+@pytest.mark.parametrize(
+    ("frames", "size", "expected"),
+    [
+        (empty((500, 720, 1280)), 4, 8),
+        (empty((500, 120, 240), torch.float32), 7, 14),
+        (empty((500, 120, 240)), 17, None),
+        (empty((500, 120, 240), torch.float64), 4, None),
+        (empty((500, 2048, 4096)), 4, None),
+        (empty((500, 120, 480))[..., ::2], 4, None),
+        (empty((500, 4, 4)), 4, None),
+    ],
+    ids=["bytes", "floats", "long", "float64", "past the cache", "gaps", "idle threads"],
+)
+def test_windows_have_short_parts_only_where_reading_again_is_cheap(frames, size, expected):
+    ((call, _),) = launches.recorded(windowing(frames, size))
+    found = call.arguments["part_length"]
+    assert found == expected if expected else found >= 128
+
+
 @pytest.mark.cuda
 def test_views_are_not_copied():
     base = torch.ones(32, 2048, 4096, dtype=torch.uint8, device="cuda")

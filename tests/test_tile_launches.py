@@ -149,7 +149,7 @@ def test_the_public_launch_serves_what_is_unknown(monkeypatch, unknown):
     if unknown == "release":
         monkeypatch.setattr(driver, "KNOWN_RELEASES", ())
     else:
-        monkeypatch.setattr(tiles, "describe_device", lambda _: launch.Device(0, 1))
+        monkeypatch.setattr(tiles, "describe_device", lambda _: launch.Device(0, 1, 0))
     monkeypatch.delattr(driver, "PackedLaunch")
     oracle.check(backend, oracle.random_frames((2, 300, 61)), grid=(1, 2))
 

@@ -117,15 +117,16 @@ class Device(NamedTuple):
 
     arch: int  # NVIDIA's compute capability, as 90; 0 elsewhere, where kernels use no PTX
     processors: int
+    cache_bytes: int  # of the last level, which all processors share
 
 
 @functools.cache
 def describe_device(device: torch.device) -> Device:
     if device.type != "cuda" or triton.knobs.runtime.interpret:
-        return Device(0, 1)
+        return Device(0, 1, 0)
     properties = torch.cuda.get_device_properties(device)
     arch = 0 if torch.version.hip else 10 * properties.major + properties.minor
-    return Device(arch, properties.multi_processor_count)
+    return Device(arch, properties.multi_processor_count, properties.L2_cache_size)
 
 
 def _bools_as_bytes(tensor: torch.Tensor | None) -> torch.Tensor | None:

@@ -7,6 +7,8 @@ from .stack_forms import WORD_BYTES, Job, Shape, access, count_blocks, direction
 from .stack_layout import FRAMES, MASK, OUT
 
 SHORTEST_PART = 128  # frames; a shorter part is not worth its scratch
+LONGEST_SHORT_WINDOW = 16
+SHORTEST_RUN = 8  # windows of a part whose lead-in comes from the cache
 LONGEST_GROUP = 32  # frames of a window that a thread holds in float32
 MOST_GROUP_ROWS = 16
 FEW_FRAMES = 4  # fewer are not unrolled
@@ -67,7 +69,7 @@ def _window_registers(vector: int) -> int | None:
 def _slide_shape(job: Job) -> Shape:
     vector = _widest_vector(job, 4)
     shape = Shape(vector, 4 // vector, 4, 8 if direction(job, OUT) == "rows" else 4, crowd=4096)
-    if job.window <= 16:
+    if job.window <= LONGEST_SHORT_WINDOW:
         has_gaps = vector == 1 and job.walk.channels.size > 1
         warps = shape.warps // 2 if has_gaps else shape.warps
         return shape._replace(warps=warps, registers=_window_registers(vector))
@@ -109,18 +111,32 @@ def choose_shape(job: Job) -> Shape:
     return _moments_shape(job) if job.name in ("moments", "stats") else _sums_shape(job)
 
 
+def _count_threads(job: Job, shape: Shape) -> int:
+    return math.prod(count_blocks(job, shape)) * WARP * shape.warps
+
+
 def _parts_wanted(job: Job, shape: Shape) -> int:
-    threads = math.prod(count_blocks(job, shape)) * WARP * shape.warps
-    return shape.crowd * job.device.processors // threads
+    return shape.crowd * job.device.processors // _count_threads(job, shape)
+
+
+def _rereads_cheaply(job: Job, shape: Shape) -> bool:
+    """Whether a window stays in the cache from part to part, and threads have time to read it."""
+    if not 0 < job.window <= LONGEST_SHORT_WINDOW or job.wide or _widest_vector(job, 4) == 1:
+        return False
+    pixels = job.walk.outer.size * job.walk.rows.size * job.walk.width
+    is_busy = 2 * pixels > _count_threads(job, shape) * shape.vectors * shape.vector
+    return is_busy and job.window * pixels * job.dtype.itemsize <= job.device.cache_bytes // 4
 
 
 def choose_part_length(job: Job, shape: Shape, length: int) -> int:
     """The frames, or windows, for each program: few enough to fill the GPU."""
     lead_in = job.window * (2 if job.name == "slide" else 4)  # each part reads one window more
+    step = job.window if job.name == "spans" else shape.unroll
+    if _rereads_cheaply(job, shape):  # short parts write the result in order, which is faster
+        return ceil_div(max(SHORTEST_RUN, lead_in // 2), step) * step
     parts = min(_parts_wanted(job, shape), length // max(SHORTEST_PART, lead_in))
     if job.name in ("moments", "stats"):  # a part takes as long to merge as two frames to add
         parts = min(parts, math.isqrt(length // 2))
     if job.in_order or parts <= 1:
         return length
-    step = job.window if job.name == "spans" else shape.unroll
     return ceil_div(ceil_div(length, parts), step) * step
