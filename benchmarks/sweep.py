@@ -27,6 +27,7 @@ TITLE = "sweep"
 EAGER = "eager torch"
 EAGER_CPU_BYTES = 2**24  # of a large batch, since all of it would take seconds a case
 CLOSE = 1.5  # times our time
+COMPILER_BYTES = 2**32  # of GPU memory, for each process that compiles
 ALPHA, WINDOW = 0.05, 4
 Call = Callable[[], Tensor | Sequence[Tensor]]
 
@@ -131,8 +132,10 @@ def _compile(case: Case) -> None:
 
 def _compile_on_all_cores(cases: Sequence[Case]) -> None:
     """Fills Triton's cache. Compiling takes far longer than measuring."""
+    torch.cuda.empty_cache()
+    workers = max(1, min(timing.usable_cores(), torch.cuda.mem_get_info()[0] // COMPILER_BYTES))
     context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(timing.usable_cores(), context) as pool:
+    with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
         list(pool.map(_compile, cases, chunksize=3))
 
 
@@ -190,8 +193,8 @@ def measure_case(
     traffic = {}
     if not case.frames and case.op not in SORTING_OPS:
         written = sum(r.nbytes for r in ([results] if isinstance(results, Tensor) else results))
-        read = frames.nbytes * LAYOUTS[case.layout].fetched + (0 if mask is None else mask.nbytes)
-        read += written * case.op.endswith("_")
+        read = round(frames.nbytes * LAYOUTS[case.layout].fetched)
+        read += (0 if mask is None else mask.nbytes) + written * case.op.endswith("_")
         rate = round(ceiling(3 * written >= read))
         traffic = {"bytes": read + written, "ceiling_bytes_per_second": rate}
     if peers:

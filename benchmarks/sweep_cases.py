@@ -14,7 +14,7 @@ BATCH_BYTES = 2**28
 class Layout(NamedTuple):
     stored: tuple[int, ...]  # one frame's shape in memory
     view: Callable[[Tensor], Tensor] = lambda frames: frames
-    fetched: int = 1  # elements that memory delivers for each pixel, as they lie between pixels
+    fetched: float = 1  # elements that memory delivers for each pixel, as they lie between pixels
 
 
 def _channels_first(frames: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ LAYOUTS = {
     "224×224 RGB": Layout((224, 224, 3), _channels_first),
     "720p RGB": Layout((720, 1280, 3), _channels_first),
     "720p RGBA": Layout((720, 1280, 4), _channels_first),
-    "720p, RGB of RGBA": Layout((720, 1280, 4), lambda x: _channels_first(x[..., :3])),
+    "720p, RGB of RGBA": Layout((720, 1280, 4), lambda x: _channels_first(x[..., :3]), 4 / 3),
     "720p, green of RGB": Layout((720, 1280, 3), lambda x: x[..., 1], 3),
     "one Bayer plane": Layout((1536, 2048), lambda x: x[:, 0::2, 1::2], 2),
     "four Bayer planes": Layout((768, 2, 1024, 2), lambda x: x.permute(0, 2, 4, 1, 3)),

@@ -40,6 +40,20 @@ def test_the_sweeps_peer_does_the_same_job(op, mask):
     torch.testing.assert_close(ours, eager)
 
 
+@pytest.mark.parametrize(
+    ("op", "mask", "bytes_a_pixel", "writes"),
+    [("accumulate_", "each", 4 * 8 + 3 * 8 + 2 * 12, False), ("window_mean", None, 32 + 60, True)],
+)
+def test_the_sweep_counts_every_byte_that_moves(monkeypatch, op, mask, bytes_a_pixel, writes):
+    monkeypatch.setattr("benchmarks.sweep_cases.BATCH_BYTES", 8 * 720 * 1280 * 4)
+    monkeypatch.setattr(sweep, "CASES", [case := sweep.Case(op, "720p, RGB of RGBA", mask=mask)])
+    monkeypatch.setattr(sweep, "_noise", sweep._noise.__wrapped__)
+    row = sweep.measure_case(case, "cpu", True, {False: 1, True: 2}.get)
+    assert row["bytes"] == 720 * 1280 * bytes_a_pixel
+    assert row["ceiling_bytes_per_second"] == 1 + writes
+    assert set(row["seconds"]) == {report.OURS, sweep.EAGER}
+
+
 def test_a_benchmark_checks_what_it_times(monkeypatch):
     monkeypatch.setattr(tiles, "POOL_BYTES", 2**18)
     monkeypatch.setattr(tiles, "CPU_CALL_BYTES", 2**16)
