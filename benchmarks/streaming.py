@@ -171,7 +171,7 @@ def measure(device: str, peers: bool) -> list[Row]:
     return [
         *_op_rows("pinned", pinned.view(-1, *CAMERA), peers, ceilings.upload),
         *_op_rows("pageable", large, peers, *staging),
-        *_op_rows("pageable 120×240", small, peers, *staging),
+        *_op_rows("pageable 240×120", small, peers, *staging),
         _threads_row(torch.from_numpy(large), ceilings, peers),
         _fft_row(pinned, ceilings, peers),
         *_latency_rows(device),

@@ -35,7 +35,7 @@ CAMERA, HD, SMALL = (2048, 4096), (1080, 1920), (120, 240)
 CASES = [
     Case("4096×2048", CAMERA),
     Case("1080p", HD),
-    Case("120×240, grid 8", SMALL, (8, 8)),
+    Case("240×120, grid 8", SMALL, (8, 8)),
     Case("4096×2048, grid 1", CAMERA, (1, 1)),
     Case("4096×2048, 8×8 tiles", CAMERA, (256, 512)),
     Case("4096×2048 uint16", CAMERA, dtype=torch.uint16),
@@ -49,7 +49,7 @@ CASES = [
     Case("tile_stats, 4096×2048 uint16", CAMERA, dtype=torch.uint16, stats=True),
     Case("1919×1079, cropped at (1, 1)", HD, view=lambda x: x[:, 1:, 1:]),
     Case("1919×1079, odd pitch", (1079, 1919)),
-    Case("120×240", SMALL),
+    Case("240×120", SMALL),
 ]
 
 

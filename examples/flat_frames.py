@@ -1,4 +1,4 @@
-"""120×240 frames in one flat array, of which 4 consecutive ones are needed at a time."""
+"""Frames of 240×120 in one flat array, of which 4 consecutive ones are needed at a time."""
 
 import numpy as np
 import torch
