@@ -10,7 +10,7 @@ from types import ModuleType
 
 import torch
 
-from . import report
+from . import report, timing
 
 FIRST = ("tiles", "latency", "accumulation", "mode_filter", "robust", "streaming", "files")
 PACKAGES = ("torch", "triton", "numba", "numpy", "scikit-image", "av", "pillow", "astropy")
@@ -41,12 +41,22 @@ def families() -> dict[str, ModuleType]:
     return {name: module for name, module in modules.items() if hasattr(module, "TITLE")}
 
 
+def _measure_alone(module: ModuleType, device: str, peers: bool) -> list[report.Results]:
+    """In a new process, since `torch.compile` changes Triton's assembler and cache for good.
+
+    After it, what the sweep's workers compile would miss this process's cache.
+    """
+    with timing.new_processes(1) as pool:
+        rows: list[report.Results] = pool.submit(module.measure, device, peers).result()
+    return rows
+
+
 def measure(modules: list[ModuleType], device: str, peers: bool) -> report.Results:
     return {
         "hardware": _hardware(device),
         "date": datetime.date.today().isoformat(),
         "versions": _versions(),
-        "families": {module.TITLE: module.measure(device, peers) for module in modules},
+        "families": {module.TITLE: _measure_alone(module, device, peers) for module in modules},
     }
 
 

@@ -3,10 +3,8 @@
 `python -m benchmarks.sweep PATTERN` prints the cases whose names match, and stores nothing.
 """
 
-import concurrent.futures
 import functools
 import math
-import multiprocessing
 import re
 import statistics
 import sys
@@ -132,10 +130,8 @@ def _compile(case: Case) -> None:
 
 def _compile_on_all_cores(cases: Sequence[Case]) -> None:
     """Fills Triton's cache. Compiling takes far longer than measuring."""
-    torch.cuda.empty_cache()
     workers = max(1, min(timing.usable_cores(), torch.cuda.mem_get_info()[0] // COMPILER_BYTES))
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
+    with timing.new_processes(workers) as pool:
         list(pool.map(_compile, cases, chunksize=3))
 
 
@@ -178,7 +174,7 @@ def _ceiling_timer(device: str) -> Callable[[bool], float]:
 
     def measure(writes: bool) -> float:
         passes = (ceilings.COPIERS if writes else readers).values()
-        return len(flat) / min(_seconds(functools.partial(p, flat), device, 1) for p in passes)
+        return len(flat) / min(_seconds(functools.partial(p, flat), device, 3) for p in passes)
 
     return measure
 

@@ -1,10 +1,12 @@
 """Clocks. Contenders take turns, so that a change in the machine's load falls on all of them."""
 
+import multiprocessing
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -18,6 +20,10 @@ ROUND_SECONDS, LOOP_SECONDS = 0.02, 0.002
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def new_processes(count: int) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
 
 
 def host_clock(work: Work) -> float:

@@ -1,11 +1,14 @@
 """The benchmarks check what they time, and the docs show what they stored."""
 
+import importlib
+import os
+
 import pytest
 import torch
 
 import torchframes
 from benchmarks import accumulation, ceilings, mode_filter, report, robust, sweep, tiles, timing
-from benchmarks.__main__ import families
+from benchmarks.__main__ import families, measure
 
 
 def test_the_docs_show_the_stored_results():
@@ -13,6 +16,21 @@ def test_the_docs_show_the_stored_results():
     assert report.with_table(page) == page
     titles = {module.TITLE for module in families().values()}
     assert all(set(run["families"]) <= titles for run in report.stored().values())
+
+
+def test_a_family_leaves_nothing_behind_for_the_next(tmp_path, monkeypatch):
+    """As `torch.compile` would, which names its own assembler in the environment."""
+    for name in "first", "second":
+        (tmp_path / f"{name}_family.py").write_text(
+            f"import os\nTITLE = {name!r}\n"
+            "def measure(device, peers):\n"
+            "    return [device, peers, os.environ.setdefault('LEFT_BEHIND', TITLE)]\n"
+        )
+    monkeypatch.syspath_prepend(tmp_path)
+    modules = [importlib.import_module(f"{name}_family") for name in ("first", "second")]
+    found = measure(modules, "cpu", True)["families"]
+    assert found == {name: ["cpu", True, name] for name in ("first", "second")}
+    assert "LEFT_BEHIND" not in os.environ
 
 
 def test_the_table_shows_losses():
