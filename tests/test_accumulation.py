@@ -69,6 +69,7 @@ def test_frame_stats_in_every_dtype(backend, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_window_mean_in_every_dtype(backend, dtype):
     check_windows(backend, random_frames((29, 3, 16), dtype), 3)
+    check_windows(backend, random_frames((29, 3, 32), dtype)[..., ::2], 3)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.float32, torch.float64], ids=str)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from test_cpu_threads import run_python
 
+import torchframes
 from torchframes import cpu_kernels
 from torchframes.triton_kernels.layout import value_range
 
@@ -110,6 +111,21 @@ def test_window_means(kernels, dtype):
         kernels.plan_window_mean(out, frames, size)(out, frames)
         windows = np.lib.stride_tricks.sliding_window_view(landed.data, size, 0)
         np.testing.assert_array_equal(out, windows.mean(-1).astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(4, 1, 1), (5, 3, 5), (9, 2, 7, 33), (40, 37, 70)], ids=str)
+def test_short_windows_do_not_depend_on_the_layout(shape, dtype):
+    """Dense rows have a kernel of their own."""
+    wide = torch.randint(100, shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    wide = wide.repeat_interleave(2, -1)
+    gapped = wide[..., ::2]
+    crop = torch.nn.functional.pad(gapped, (1, 2, 1, 0))[..., 1:, 1:-2]
+    for size in range(1, 5):
+        windows = np.lib.stride_tricks.sliding_window_view(gapped.double().numpy(), size, 0)
+        for frames in gapped.contiguous(), crop, gapped:
+            found = torchframes.window_mean(frames, size)
+            np.testing.assert_array_equal(found, windows.mean(-1).astype(np.float32))
 
 
 def test_every_thread_count_gives_the_same_bits(kernels, monkeypatch):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..triton_kernels.layout import LONGEST_NARROW_SUM, sums_exactly
 from .pixel_moments import SUMS_BYTES, add_to_moments, reduce_to_stats, tracking_of
+from .short_windows import average_stack, is_short, short_window_of
 from .stack_plan import Op
 from .stack_walk import Targets, plan_walk
 from .totals import add_to_total, addition_of, settle_sums
@@ -63,7 +64,11 @@ def plan_stats(
 
 def plan_window_mean(out: Tensor, frames: Tensor, size: int) -> Callable[[Tensor, Tensor], None]:
     """`run(out, frames)` fills a contiguous `out` with the mean of every `size` frames."""
-    how = window_of(frames.dtype)
-    op = Op(average_windows, how, "series", scratch_bytes(how, len(frames), size))
-    walk = plan_walk(op, [out[0]], frames, None)
+    if is_short(frames, size):
+        op = Op(average_stack, short_window_of(frames.dtype), "written")
+        walk = plan_walk(op, [out], frames.unfold(0, size, 1).movedim(-1, 0), None)
+    else:
+        how = window_of(frames.dtype)
+        op = Op(average_windows, how, "series", scratch_bytes(how, len(frames), size))
+        walk = plan_walk(op, [out[0]], frames, None)
     return lambda out, frames: walk((out,), frames, None, None, size)
