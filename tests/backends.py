@@ -143,6 +143,20 @@ def _fuse_interpreted_fma(monkeypatch):
     monkeypatch.setattr(interpreter_builder, "create_fma", fma)
 
 
+def _keep_interpreted_comparisons_boolean(monkeypatch):
+    """The interpreter broadcasts them in their operands' type, which 3.9 refuses as a mask."""
+    import triton.language as tl
+    from triton.runtime.interpreter import interpreter_builder
+
+    def binary_op(*arguments, original=interpreter_builder.binary_op):
+        result = original(*arguments)
+        if result.data.dtype == np.bool_:
+            result.dtype = tl.int1
+        return result
+
+    monkeypatch.setattr(interpreter_builder, "binary_op", binary_op)
+
+
 def gpu_kernels(name, load=cpu_kernels.load):
     """Stands in for `cpu_kernels.load`, which serves streaming too."""
     is_family = importlib.util.find_spec(f"torchframes.triton_kernels.{name}") is not None
@@ -160,6 +174,7 @@ def use_triton(monkeypatch, crowded):
             pytest.skip("the interpreter of Triton 3.6 cannot run loops with run-time bounds")
         monkeypatch.setattr(cpu_kernels, "load", gpu_kernels)
         _fuse_interpreted_fma(monkeypatch)
+        _keep_interpreted_comparisons_boolean(monkeypatch)
         _hurry_interpreter(monkeypatch)
     real = tiles.describe_device(torch.device(device))
     pretended = real._replace(processors=1 if crowded else 2**30)
