@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 import timm
@@ -43,8 +44,10 @@ def forms(
 ) -> Iterator[tuple[str, Callable[..., Tensor]]]:
     yield "eager", model
 
-    torch.jit.save(torch.jit.script(model), folder / "model.pt")
-    yield "scripted", torch.jit.load(folder / "model.pt")
+    jit: Any = torch.jit
+    if hasattr(jit, "script"):  # torch 2.16 removed TorchScript
+        jit.save(jit.script(model), folder / "model.pt")
+        yield "scripted", jit.load(folder / "model.pt")
 
     yield "compiled", torch.compile(model, fullgraph=True)
 

@@ -1,12 +1,12 @@
 """The accumulation ops under opcheck, TorchScript, compile, export, ONNX, vmap and autograd."""
 
 import contextlib
-import pickle
 
 import numpy as np
 import onnxruntime
 import oracle
 import pytest
+import scripting
 import stack_oracle
 import torch
 from oracle import random_frames
@@ -80,7 +80,7 @@ def test_opcheck(device, dtype):
     torch.library.opcheck(ops.window_mean.default, (frames.mT, 2))
 
 
-@pytest.mark.parametrize("how", ["script", "trace", "export"])
+@pytest.mark.parametrize("how", scripting.WAYS_TO_SAVE)
 def test_saved_model_runs_in_a_new_process(device, how, tmp_path):
     example = inputs(device=device)
     path = tmp_path / ("model.pt2" if how == "export" else "model.pt")
@@ -249,14 +249,14 @@ def test_gradients_equal_those_of_torch(device, dtype):
         torch.testing.assert_close(gradient, expected.to(dtype), rtol=0.02, atol=0.02)
 
 
-def test_transforms_script_pickle_and_move(device):
+@pytest.mark.parametrize("copy", scripting.COPIES)
+def test_transforms_script_pickle_and_move(device, copy):
     frames, mask, _ = inputs()
-    for build in torch.jit.script, lambda module: pickle.loads(pickle.dumps(module)):
-        stats = build(FrameStats(mask[0], 1)).to(device)(frames.to(device))
-        stats = torchframes.Stats(*(result.cpu() for result in stats))
-        oracle.assert_stats(stats, stack_oracle.frame_stats(frames, mask[0], 1), frames)
-        means = build(WindowMean(2))(frames.to(device)).cpu()
-        oracle.assert_means(means, stack_oracle.window_mean(frames, 2), frames)
+    stats = copy(FrameStats(mask[0], 1)).to(device)(frames.to(device))
+    stats = torchframes.Stats(*(result.cpu() for result in stats))
+    oracle.assert_stats(stats, stack_oracle.frame_stats(frames, mask[0], 1), frames)
+    means = copy(WindowMean(2))(frames.to(device)).cpu()
+    oracle.assert_means(means, stack_oracle.window_mean(frames, 2), frames)
 
 
 def test_transforms_in_compose_with_a_label():

@@ -5,6 +5,7 @@ import io
 import numpy as np
 import onnxruntime
 import pytest
+import scripting
 import torch
 from processes import run_python
 from skimage.registration import phase_cross_correlation
@@ -148,17 +149,24 @@ class Aligner(torch.nn.Module):
         return estimate_shifts(frames, frames[0], frames >= 0)
 
 
-def test_script_compile_and_export(device):
-    frames, stored = moving().to(device).requires_grad_(), io.BytesIO()
-    torch.jit.save(torch.jit.script(Aligner()), stored)
+@scripting.required
+def test_script(device):
+    torch.jit.save(torch.jit.script(Aligner()), stored := io.BytesIO())
     stored.seek(0)
+    model, frames = torch.jit.load(stored), moving().to(device).requires_grad_()
+    assert model(frames).tolist() == SHIFTS
+    assert model(frames[:3]).tolist() == SHIFTS[:3]
+
+
+def test_compile_and_export(device):
+    frames = moving().to(device).requires_grad_()
     length = ({0: torch.export.Dim("length")},)
     program = torch.export.export(Aligner(), (frames.detach(),), dynamic_shapes=length)
     plain = program.run_decompositions(torchframes.export.decompositions())
     assert "torchframes" not in str(plain.graph)
     compiled = torch.compile(Aligner(), fullgraph=True, dynamic=True, backend="aot_eager")
     traced = torch.fx.symbolic_trace(Aligner())
-    for model in torch.jit.load(stored), program.module(), plain.module(), compiled, traced:
+    for model in program.module(), plain.module(), compiled, traced:
         assert model(frames).tolist() == SHIFTS
         assert model(frames[:3]).tolist() == SHIFTS[:3]
     arguments = frames.detach(), frames[0].detach(), frames >= 0

@@ -4,6 +4,7 @@ import links
 import numpy as np
 import oracle
 import pytest
+import scripting
 import torch
 from links import linger
 from oracle import random_frames
@@ -83,10 +84,14 @@ def test_opcheck(device):
     torch.library.opcheck(ops.chunked_tile_means.default, arguments)
 
 
-def test_script_compile_export_and_vmap(device, tmp_path):
-    example = zeros(device), FRAMES
+@scripting.required
+def test_script(device, tmp_path):
     torch.jit.save(torch.jit.script(Model()), tmp_path / "model.pt")
-    check(run_saved_model(tmp_path / "model.pt", example))
+    check(run_saved_model(tmp_path / "model.pt", (zeros(device), FRAMES)))
+
+
+def test_compile_export_and_vmap(device):
+    example = zeros(device), FRAMES
     check(torch.compile(Model(), fullgraph=True, dynamic=True)(*example))
     program = torch.export.export(Model(), example)
     program = program.run_decompositions(torchframes.export.decompositions())

@@ -7,6 +7,7 @@ import av
 import matplotlib.image
 import numpy as np
 import pytest
+import scripting
 import skimage
 import tifffile
 import torch
@@ -48,7 +49,8 @@ def check_camera_for_hours(output, device):
 
 def check_classify_clips(output, device):
     assert f"on {device}" in output
-    for form in "eager", "scripted", "compiled", "exported", "ONNX":
+    scripted = ["scripted"] if scripting.AVAILABLE else []
+    for form in "eager", *scripted, "compiled", "exported", "ONNX":
         [error] = numbers(f"{form}: differs by #", output)
         assert error < 1e-4, output
 

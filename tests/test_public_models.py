@@ -12,6 +12,7 @@ import numpy as np
 import oracle
 import pytest
 import robust_oracle
+import scripting
 import stack_oracle
 import torch
 
@@ -61,8 +62,9 @@ def _write_small(saved, path):
 
 
 def store(model, inputs, name):
-    torch.jit.save(torch.jit.script(model), saved := io.BytesIO())
-    _write_small(saved, STORED / f"{name}_scripted.pt")
+    if scripting.AVAILABLE:
+        torch.jit.save(torch.jit.script(model), saved := io.BytesIO())
+        _write_small(saved, STORED / f"{name}_scripted.pt")
 
     exported = torch.export.export(model, inputs)
     # Only the functional form names the ops that stand in for those that write in place.
@@ -74,7 +76,7 @@ def store(model, inputs, name):
         _write_small(saved, STORED / f"{name}_{form}.pt2")
 
 
-@pytest.mark.parametrize("form", ["scripted.pt", "exported.pt2", "functional.pt2"])
+@pytest.mark.parametrize("form", [scripting.case("scripted.pt"), "exported.pt2", "functional.pt2"])
 def test_a_stored_model_of_every_op(form):
     path = STORED / f"every_op_v1_{form}"
     model = torch.export.load(path).module() if path.suffix == ".pt2" else torch.jit.load(path)

@@ -1,12 +1,11 @@
 """The mode filter, the median and the clipped mean in scripts, graphs, workers and threads."""
 
-import pickle
-
 import mode_oracle
 import numpy as np
 import onnxruntime
 import pytest
 import robust_oracle
+import scripting
 import torch
 from oracle import random_frames
 from PIL import Image
@@ -70,7 +69,7 @@ def test_opcheck(device):
     torch.library.opcheck(ops.clipped_mean.default, (frames.mT, 2.0, 2, mask.mT))
 
 
-@pytest.mark.parametrize("how", ["script", "trace", "export"])
+@pytest.mark.parametrize("how", scripting.WAYS_TO_SAVE)
 def test_saved_model_runs_in_a_new_process(device, how, tmp_path):
     example = inputs(device=device)
     path = tmp_path / ("model.pt2" if how == "export" else "model.pt")
@@ -222,7 +221,7 @@ LABELS = mode_oracle.random_labels((12, 16))
 SMOOTH = mode_oracle.mode_filter(LABELS, 2)
 
 
-@pytest.mark.parametrize("copy", [lambda m: pickle.loads(pickle.dumps(m)), torch.jit.script])
+@pytest.mark.parametrize("copy", scripting.COPIES)
 def test_the_transform_pickles_and_scripts(copy):
     np.testing.assert_array_equal(copy(ModeFilter(2))(LABELS), SMOOTH)
 

@@ -3,6 +3,7 @@
 import onnxruntime
 import oracle
 import pytest
+import scripting
 import torch
 from oracle import random_frames
 from processes import run_saved_model
@@ -57,7 +58,7 @@ def test_opcheck(device, dtype):
         torch.library.opcheck(op, (frames.mT,), {"tile": [8, 7], "mask": mask.mT})
 
 
-@pytest.mark.parametrize("how", ["script", "trace", "export"])
+@pytest.mark.parametrize("how", scripting.WAYS_TO_SAVE)
 def test_saved_model_runs_in_a_new_process(device, how, tmp_path):
     example = inputs(device=device)
     path = tmp_path / ("model.pt2" if how == "export" else "model.pt")
@@ -70,6 +71,7 @@ def test_saved_model_runs_in_a_new_process(device, how, tmp_path):
     check_model(run_saved_model(path, other), *other)
 
 
+@scripting.required
 @pytest.mark.parametrize("grid", [2, (2, 2), [2, 2]], ids=str)
 def test_scripted_functions(grid):
     frames, _ = inputs()
@@ -78,6 +80,7 @@ def test_scripted_functions(grid):
     oracle.assert_stats(torch.jit.script(torchframes.tile_stats)(frames, grid), expected, frames)
 
 
+@scripting.required
 def test_trace_with_a_size_taken_from_the_frames():
     frames, _ = inputs()
     with pytest.warns(torch.jit.TracerWarning):

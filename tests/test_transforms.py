@@ -1,8 +1,7 @@
-import pickle
-
 import numpy as np
 import oracle
 import pytest
+import scripting
 import skimage
 import torch
 from PIL import Image
@@ -75,7 +74,7 @@ def test_a_sample_without_frames():
         TileMeans()(("photo.png", 3))
 
 
-@pytest.mark.parametrize("copy", [lambda m: pickle.loads(pickle.dumps(m)), torch.jit.script])
+@pytest.mark.parametrize("copy", scripting.COPIES)
 def test_pickled_and_scripted(device, copy):
     arguments = {"tile": (10, 20), "mask": PLANES[0] > 100}
     expected = oracle.tile_stats(PLANES, correction=1, **arguments)
@@ -99,7 +98,7 @@ def test_bad_arguments_raise_at_construction(arguments, error, message):
         TileStats(**arguments)
 
 
-@pytest.mark.parametrize("copy", [lambda module: module, torch.jit.script])
+@pytest.mark.parametrize("copy", [lambda module: module, scripting.SCRIPTED])
 def test_the_mask_moves_with_the_module(copy):
     module = copy(TileMeans(4, mask=PLANES[0] > 100)).to("meta")
     assert module(PLANES.to("meta")).shape == (3, 4, 4)
