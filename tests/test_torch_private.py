@@ -82,7 +82,20 @@ def test_this_torch_has_the_name(name):
     """Without it the package is right but slower, which no other test would show."""
     if "cuda" in name and not torch.backends.cuda.is_built():
         pytest.skip("torch is built without CUDA")
+    if name == "compiler._is_exporting_flag" and torch.__version__ >= "2.16":
+        pytest.skip("the public function serves")
     assert _torch_private._find(name) is not None
+
+
+def test_compiling_is_not_taken_for_exporting():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return x + int(_torch_private.is_exporting())
+
+    zero = torch.zeros(())
+    assert torch.compile(Model(), fullgraph=True, backend="eager")(zero) == 0
+    for strict in False, True:
+        assert torch.export.export(Model(), (zero,), strict=strict).module()(zero) == 1
 
 
 # Torch needs the names itself, so they are gone only while the package makes its choices.

@@ -159,10 +159,12 @@ can_skip_dispatch: Callable[..., bool] = (
 
 
 def _is_exporting() -> bool:
-    return torch.compiler._is_exporting_flag and torch.compiler.is_exporting()
+    flag: bool = torch.compiler._is_exporting_flag  # type: ignore[attr-defined, unused-ignore]
+    return flag and torch.compiler.is_exporting()
 
 
 # In torch 2.11 the public function is true under `torch.compile` too, which costs callers a copy.
+# Torch 2.16 has no flag, and needs none.
 _has_exporting_flag = _find("compiler._is_exporting_flag") is not None
 is_exporting: Callable[[], bool] = (
     _is_exporting if _has_exporting_flag else torch.compiler.is_exporting
