@@ -24,6 +24,8 @@ DTYPES: dict[str, torch.dtype] = {
 
 _DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost
 _LEGACY_DEFAULT_STREAMS = (0, 1)  # the CUDA array interface says 1, but some producers write 0
+# Torch has no read-only tensors, so we set this attribute on the storage, which all views share.
+_READ_ONLY = "_torchframes_read_only"
 
 
 class Encoding(NamedTuple):
@@ -88,6 +90,21 @@ def is_viewable(data: object) -> bool:
     return bool(_from_numpy(corner).data_ptr() == data.ctypes.data)
 
 
+def is_read_only(tensor: Tensor) -> bool:
+    """Whether the tensor views memory that was read-only when `to_tensor` got it."""
+    return hasattr(tensor.untyped_storage(), _READ_ONLY)
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    """Refuse to write to read-only memory. The tensor must have a storage, as in a kernel."""
+    if is_read_only(tensor):
+        raise ValueError(
+            f"{name} is written to, but it is a view of read-only memory, such as bytes, a "
+            'read-only array or a memmap with mode="r". Pass a copy, such as tensor.clone(), or '
+            'use writable memory, such as a bytearray or a memmap with mode="r+".'
+        )
+
+
 def decode(pixel_bytes: Tensor, encoding: Encoding) -> Tensor:
     """Pixels from a uint8 tensor whose last dimension holds the bytes of each one."""
     dtype, swapped = encoding
@@ -133,20 +150,25 @@ def _from_numpy(array: npt.NDArray[Any]) -> Tensor:
         )
     dtype, swapped = Encoding.from_numpy(array.dtype)
     size = array.itemsize
-    address = array.__array_interface__["data"][0]
+    address, read_only = array.__array_interface__["data"]
     strides = _steps_taken(array.shape, array.strides, size)
     if swapped or address % size or any(stride < 0 or stride % size for stride in strides):
         array = np.array(array, dtype=array.dtype.newbyteorder("="))
-        address, strides = array.ctypes.data, array.strides
-    # Torch warns about read-only arrays, so it is given an alias that is not marked as one.
+        address, strides, read_only = array.ctypes.data, array.strides, False
     interface = {
-        "data": (address, False),
+        "data": (address, False),  # torch warns about read-only arrays
         "shape": array.shape,
         "strides": strides,
         "typestr": "u2" if dtype == torch.bfloat16 else array.dtype.str,
     }
     tensor = torch.from_numpy(np.asarray(_Exporter(array, "__array_interface__", interface)))
-    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+    return _marked(tensor if tensor.dtype == dtype else tensor.view(dtype), read_only)
+
+
+def _marked(tensor: Tensor, read_only: bool) -> Tensor:
+    if read_only:
+        setattr(tensor.untyped_storage(), _READ_ONLY, True)
+    return tensor
 
 
 def _steps_taken(shape: Sequence[int], strides: Sequence[int], size: int) -> tuple[int, ...]:
@@ -226,8 +248,9 @@ def _from_cuda_array(owner: object, interface: Mapping[str, Any]) -> Tensor:
         return torch.empty(shape, dtype=encoding.dtype, device="cuda")
     packed = [size * math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     strides = _steps_taken(shape, interface.get("strides") or packed, size)
-    span = byte_range(interface["data"][0], shape, strides, size)
-    memory = cuda_bytes(owner, span.start, len(span))
+    address, read_only = interface["data"]
+    span = byte_range(address, shape, strides, size)
+    memory = cuda_bytes(owner, span.start, len(span), read_only)
 
     producer = _other_stream(interface.get("stream"), memory.device)
     if producer is not None:
@@ -246,15 +269,17 @@ def _from_cuda_array(owner: object, interface: Mapping[str, Any]) -> Tensor:
     return tensor
 
 
-def host_bytes(owner: object, address: int, nbytes: int) -> Tensor:
+def host_bytes(owner: object, address: int, nbytes: int, read_only: bool = False) -> Tensor:
     """A tensor on raw memory, which keeps `owner` alive."""
     interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
-    return torch.from_numpy(np.asarray(_Exporter(owner, "__array_interface__", interface)))
+    array = np.asarray(_Exporter(owner, "__array_interface__", interface))
+    return _marked(torch.from_numpy(array), read_only)
 
 
-def cuda_bytes(owner: object, address: int, nbytes: int) -> Tensor:
+def cuda_bytes(owner: object, address: int, nbytes: int, read_only: bool = False) -> Tensor:
     interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
-    return as_tensor_in_place(_Exporter(owner, "__cuda_array_interface__", interface))
+    exporter = _Exporter(owner, "__cuda_array_interface__", interface)
+    return _marked(as_tensor_in_place(exporter), read_only)
 
 
 def _other_stream(handle: int | None, device: torch.device) -> torch.cuda.Stream | None:

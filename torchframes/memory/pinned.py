@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._addresses import extent
 from .._arguments import at_least
-from .._interop import cuda_bytes, host_bytes, is_viewable, to_tensor
+from .._interop import cuda_bytes, host_bytes, is_read_only, is_viewable, to_tensor
 from . import driver
 from .ledger import Region, ledger, whole_pages
 from .pool import new_pages, pool
@@ -110,9 +110,9 @@ def pin(array: Any) -> Tensor:
         time.sleep(0)  # another thread may be the one that collects them
     if holder is None and is_pinned(tensor):
         return tensor
-    read_only = isinstance(array, np.ndarray) and not array.flags.writeable
+    read_only = is_read_only(tensor)
     holder = holder or _lock(tensor.detach(), span, read_only)
-    return _view(host_bytes(holder, span.start, len(span)), tensor)
+    return _view(host_bytes(holder, span.start, len(span), read_only), tensor)
 
 
 def _host_tensor(array: Any, name: str) -> Tensor:
@@ -163,7 +163,7 @@ def device_view(pinned: Any) -> Tensor:
     whole = holder.region.span
     whole = span if (span.start - whole.start) % tensor.itemsize else whole
     start = driver.device_address(whole.start) if on_gpu else whole.start
-    memory = (cuda_bytes if on_gpu else host_bytes)(holder, start, len(whole))
+    memory = (cuda_bytes if on_gpu else host_bytes)(holder, start, len(whole), is_read_only(tensor))
     return _view(memory[span.start - whole.start : span.stop - whole.start], tensor)
 
 

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .._addresses import byte_range
 
 ROOT = Path("/")
 HUGE_PAGE = 2**21
-ASSUMED_BYTES = 2**33  # where the system does not tell
+ASSUMED_BYTES = 2**33
 
 
 def _container_limits() -> Iterator[int]:
@@ -37,10 +38,28 @@ def _container_limits() -> Iterator[int]:
                 continue
 
 
-def usable_bytes() -> int:
+def usable_bytes(assumed: int = ASSUMED_BYTES) -> int:
+    """The host's memory, or the container's limit. `assumed` is for systems that do not tell."""
     has_count = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())
-    installed = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if has_count else ASSUMED_BYTES
+    installed = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if has_count else assumed
     return min([installed, *_container_limits()])
+
+
+def check_fits(what: str, nbytes: int, device: torch.device) -> None:
+    """Raise MemoryError if `what` needs more memory than the device has in all.
+
+    Call this before allocating. Linux may grant more memory than it has, and then kill the
+    process when the pages are written.
+    """
+    if device.type == "cuda":
+        place, total = f"the GPU {device}", torch.cuda.get_device_properties(device).total_memory
+    else:
+        place, total = "the host", usable_bytes(assumed=nbytes)
+    if nbytes > total:
+        raise MemoryError(
+            f"{what} needs {nbytes:,} bytes ({nbytes / 2**30:,.1f} GiB), but {place} has "
+            f"{total:,} ({total / 2**30:,.1f} GiB); use fewer or smaller frames"
+        )
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._interop import is_viewable, to_tensor
+from .._interop import check_writable, is_viewable, to_tensor
 from .._torch_private import tree_map
 from ..memory.system import prefer_huge_pages
 from .sources import is_array
@@ -69,11 +69,10 @@ class Joined:
 def _writable(out: Any) -> Tensor:
     if not is_array(out):
         raise TypeError(f"out must be a tensor, an array or a memmap, got {type(out).__name__}")
-    if isinstance(out, np.ndarray) and not out.flags.writeable:
-        raise ValueError('out is read-only; open a memmap with mode="r+" or "w+"')
     if not is_viewable(out):
         raise ValueError("out is flipped, big-endian or misaligned; give a plain array")
     tensor = to_tensor(out)
+    check_writable("out", tensor)
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     if tensor.dim() == 0 or any(size > 1 and stride == 0 for size, stride in steps):
         raise ValueError("out needs a first dimension, and memory for each of its elements")
