@@ -131,6 +131,17 @@ def _hurry_interpreter(monkeypatch):
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
+def _check_interpreted_assertions(monkeypatch):
+    """The interpreter skips them, and could not take a block of conditions."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    def create_assert(condition, message):
+        assert condition.data.all(), message
+
+    monkeypatch.setattr(builder, "options", replace(builder.options, debug=True))
+    monkeypatch.setattr(builder, "create_assert", create_assert)
+
+
 def _fuse_interpreted_fma(monkeypatch):
     """The interpreter rounds the product, and `window_mean` relies on a GPU's not doing so."""
     from triton.runtime.interpreter import TensorHandle, interpreter_builder
@@ -176,6 +187,7 @@ def use_triton(monkeypatch, crowded):
         _fuse_interpreted_fma(monkeypatch)
         _keep_interpreted_comparisons_boolean(monkeypatch)
         _hurry_interpreter(monkeypatch)
+        _check_interpreted_assertions(monkeypatch)
     real = tiles.describe_device(torch.device(device))
     pretended = real._replace(processors=1 if crowded else 2**30)
     monkeypatch.setattr(tiles, "describe_device", lambda device: pretended)

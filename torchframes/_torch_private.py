@@ -172,7 +172,7 @@ def _mark_as_skipped(function: Callable[..., Any]) -> bool:
 
 
 _can_hide = _mark_as_skipped(lambda: None)
-_PLAIN = {type(None), int, float}
+_PLAIN = {type(None), bool, int, float, str}
 # The keys of a dense CPU or CUDA tensor, and of a thread that no mode or tracer has entered.
 _USUAL = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
 _USUAL_KEYS = _keyset(getattr(torch.DispatchKey, name) for name in _USUAL.split())
@@ -229,6 +229,11 @@ def hide_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     Marking the code itself costs a call nothing, and needs no import of the compiler.
     """
     return function if _mark_as_skipped(function) else disable_compiler(function)
+
+
+# Fails with a message unless a one-element tensor is true, without making the host wait for it.
+# Callers follow it with `checks.fail_unless`, which fails too, but cannot say why.
+assert_on_device: Callable[[Tensor, str], None] = _find("_assert_async") or (lambda *_: None)
 
 
 # Nested containers

@@ -68,7 +68,7 @@ class _Step:
         )
         programs = math.prod(blocks) * ceil_div(length, part_length)
         registers = None if job.wide else shape.registers
-        self.launch = Launch(walk_stack, programs, arguments, shape.warps, registers)
+        self.launch = Launch(walk_stack, programs, arguments, shape.warps, registers, job.checked)
 
 
 def _through_scratch(job: Job, parts: int, itemsize: int) -> tuple[Job, Job, int]:
@@ -90,22 +90,23 @@ def _through_scratch(job: Job, parts: int, itemsize: int) -> tuple[Job, Job, int
 
 
 def _describe_addition(
-    total: Tensor, frames: Tensor, mask: Tensor | None, shifted: bool, blend: bool
+    total: Tensor, frames: Tensor, mask: Tensor | None, shifted: bool, blend: bool, checked: bool
 ) -> Job:
     exact = sums_exactly(frames.dtype)
     name = "blend" if blend else "add" if total.is_floating_point() and not exact else "sum"
     job = _describe(name, [total], frames, mask, shifted)
-    if name != "sum":  # in half precision, parts would round very differently from frames
-        return job._replace(in_order=total.itemsize == 2)
-    may_wrap = not total.is_floating_point() and total.itemsize <= 4
-    return job._replace(wide=not may_wrap and (not exact or len(frames) > LONGEST_NARROW_SUM))
+    if name != "sum":
+        return job
+    may_wrap = not (checked or total.is_floating_point()) and total.itemsize <= 4
+    wide = not may_wrap and (not exact or len(frames) > LONGEST_NARROW_SUM)
+    return job._replace(wide=wide, checked=checked)
 
 
 def plan_add(
-    total: Tensor, frames: Tensor, mask: Tensor | None, shifted: bool, blend: bool
+    total: Tensor, frames: Tensor, mask: Tensor | None, shifted: bool, blend: bool, checked: bool
 ) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], None]:
-    """Add frames to `total`, or blend them into it."""
-    job = _describe_addition(total, frames, mask, shifted, blend)
+    """Add frames to `total`, or blend them into it. If `checked`, overflow fails an assertion."""
+    job = _describe_addition(total, frames, mask, shifted, blend, checked)
     shape = choose_shape(job)
     part_length = choose_part_length(job, shape, len(frames))
     parts, rest = ceil_div(len(frames), part_length), NO_OUTS[1:]
@@ -127,7 +128,9 @@ def plan_add(
     dtype = total.dtype if job.name != "sum" else torch.int64 if wide else torch.int32
     writing, reading, size = _through_scratch(job, parts, dtype.itemsize)
     reading = reading._replace(name="chain" if blend else job.name, dtype=dtype)
-    first = _Step(writing._replace(wide=wide), shape, part_length)
+    # Scratch holds the sum of any part, unless the frames are int64 themselves.
+    writing = writing._replace(wide=wide, checked=checked and frames.dtype is torch.int64)
+    first = _Step(writing, shape, part_length)
     second = _Step(reading, MERGE_SHAPE, parts, fits_float32=fits)
 
     def run_in_parts(

@@ -147,14 +147,20 @@ class Launch:
         arguments: Mapping[str, Any],
         warps: int,
         registers: int | None = None,
+        asserts: bool = False,
     ) -> None:
-        """Without a budget of `registers` a thread, ptxas keeps few loads in flight."""
+        """Without a budget of `registers` a thread, ptxas keeps few loads in flight.
+
+        Triton compiles a kernel's `tl.device_assert` only if `asserts` is true.
+        """
         self.function = function
         self.programs = programs
         self.arguments = arguments
         self.options = {"num_warps": warps}
         if registers and arguments["ARCH"]:
             self.options["maxnreg"] = registers
+        if asserts:  # debugging alone would also check every 32-bit sum and product
+            self.options |= {"debug": True, "sanitize_overflow": False}
         self.packed: driver.PackedLaunch | None = None
 
     def run(self, tensors: Sequence[torch.Tensor | None], leading: Sequence[int] = ()) -> None:

@@ -11,6 +11,10 @@ WARP = 32
 WIDEST_LOAD = 16  # bytes
 LONGEST_NARROW_SUM = 2**15  # values of 8 or 16 bits whose sum fits in 32
 MAD_TO_STD = 1.482602218505602  # normal noise's deviation over its median absolute deviation
+OVERFLOW_MESSAGE = (
+    "accumulate_: integer overflow, the sum does not fit the dtype of total; use a wider total or "
+    "a FrameAccumulator, or pass overflow='wrap'"
+)
 
 
 class Dim(NamedTuple):
@@ -61,6 +65,11 @@ def value_range(dtype: torch.dtype) -> tuple[float, float]:
 def sums_exactly(dtype: torch.dtype) -> bool:
     """Whether sums and sums of squares of this dtype are kept as integers."""
     return not dtype.is_floating_point and dtype.itemsize <= 2
+
+
+def relative_rounding(dtype: torch.dtype) -> float:
+    """How far two equal distances between stored values can differ, as a share of the values."""
+    return 2 * torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
 
 
 Placement = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int, bool]

@@ -15,6 +15,7 @@ from .layout import (
     ceil_div,
     merge_dims,
     power_of_two,
+    relative_rounding,
     stack_dims,
     sums_exactly,
     value_range,
@@ -36,6 +37,8 @@ class Form:
     """Everything but the dtype that the kernel is compiled for."""
 
     clips: bool
+    deviation: str  # "std", "mad", or "step" for a MAD that the data's step replaces where it is 0
+    rounding: float  # see `relative_rounding`
     pixels: int
     slots: int  # frames that are read at a time
     sorted: int  # how many of those are sorted, or 0 to bisect
@@ -122,7 +125,9 @@ def choose_shape(length: int, dtype: torch.dtype, clips: bool) -> Shape:
     return Shape(pixels, slots, 0, max(1, pixels * slots * size // WARP // HELD_BYTES), registers)
 
 
-def _plan(frames: Tensor, mask: Tensor | None, sigma: float, iterations: int) -> Run:
+def _plan(
+    frames: Tensor, mask: Tensor | None, sigma: float, iterations: int, deviation: str | None
+) -> Run:
     time, *space = stack_dims(frames, mask, torch.empty(frames.shape[1:], device="meta"))
     dims = list(merge_dims(space)) or [UNIT]
     cols = min(dims, key=lambda dim: (-min(dim.size, WARP), dim.frames))
@@ -130,6 +135,8 @@ def _plan(frames: Tensor, mask: Tensor | None, sigma: float, iterations: int) ->
     shape = choose_shape(time.size, frames.dtype, iterations > 0)
     form = Form(
         clips=iterations > 0,
+        deviation=deviation or "step",
+        rounding=relative_rounding(frames.dtype),
         pixels=shape.pixels,
         slots=shape.slots,
         sorted=shape.sorted,
@@ -159,8 +166,10 @@ def _plan(frames: Tensor, mask: Tensor | None, sigma: float, iterations: int) ->
 
 def plan_median(frames: Tensor, mask: Tensor | None) -> Run:
     """`run(out, frames, mask)` fills a contiguous `out`. The planned mask has the frames' shape."""
-    return _plan(frames, mask, 0.0, 0)
+    return _plan(frames, mask, 0.0, 0, None)
 
 
-def plan_clipped_mean(frames: Tensor, mask: Tensor | None, sigma: float, iterations: int) -> Run:
-    return _plan(frames, mask, sigma, iterations)
+def plan_clipped_mean(
+    frames: Tensor, mask: Tensor | None, sigma: float, iterations: int, deviation: str | None
+) -> Run:
+    return _plan(frames, mask, sigma, iterations, deviation)

@@ -7,7 +7,16 @@ registers, and any others are read again for each halving.
 import triton
 import triton.language as tl
 
-from .robust_series import clip_bounds, halfway, read
+from .robust_series import (
+    INFINITY,
+    clip_bounds,
+    halfway,
+    mad_to_std,
+    read,
+    standard_deviation,
+    step_for_zero,
+    with_slack,
+)
 
 LARGEST = tl.constexpr(1.7976931348623157e308)
 
@@ -144,6 +153,51 @@ def _tighter(bounds: tl.tuple, lower: tl.tensor, upper: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _offsets(
+    stack: tl.tuple, first: tl.tensor, bounds: tl.tuple, centre: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    """Each value's difference from `centre`, or 0 if it is not within bounds."""
+    values, use = _read_within(stack, first, bounds, FORM)
+    return tl.where(use, values.to(tl.float64) - centre[:, None], 0.0)
+
+
+@triton.jit
+def _least_distance(
+    stack: tl.tuple, bounds: tl.tuple, centre: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """The least distance above 0, and whether two values share it."""
+    least, sharing = tl.zeros_like(centre) + INFINITY, tl.zeros((FORM.pixels,), tl.int32)
+    for first in range(0, stack[2], FORM.slots):
+        distances = tl.abs(_offsets(stack, first, bounds, centre, FORM))
+        least = tl.minimum(least, tl.min(tl.where(distances > 0, distances, INFINITY), 1))
+    most = with_slack(least, centre, FORM)[:, None]
+    for first in range(0, stack[2], FORM.slots):
+        distances = tl.abs(_offsets(stack, first, bounds, centre, FORM))
+        sharing += tl.sum(((distances > 0) & (distances <= most)).to(tl.int32), 1)
+    return least, sharing > 1
+
+
+@triton.jit
+def _deviation(
+    stack: tl.tuple, bounds: tl.tuple, centre: tl.tensor, count: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    if FORM.deviation == "std":
+        total, squares = tl.zeros_like(centre), tl.zeros_like(centre)
+        for first in range(0, stack[2], FORM.slots):
+            offsets = _offsets(stack, first, bounds, centre, FORM)
+            total, squares = total + tl.sum(offsets, 1), squares + tl.sum(offsets * offsets, 1)
+        deviation = standard_deviation(total, squares, count)
+    else:
+        mad = bisected_median(stack, bounds, centre, FORM)
+        if FORM.deviation == "step":  # noqa: SIM102  # this one is decided at compile time
+            if tl.max((mad == 0).to(tl.int32)) > 0:
+                least, is_shared = _least_distance(stack, bounds, centre, FORM)
+                mad = step_for_zero(mad, least, is_shared, FORM)
+        deviation = mad_to_std(mad)
+    return deviation
+
+
+@triton.jit
 def bisected_clipped_mean(
     stack: tl.tuple, sigma: tl.tensor, iterations: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
@@ -153,7 +207,7 @@ def bisected_clipped_mean(
     kept, _ = _total(stack, never_clipped, FORM)
     while iterations > 0:
         centre = bisected_median(stack, never_clipped, None, FORM)
-        deviation = bisected_median(stack, never_clipped, centre, FORM)
+        deviation = _deviation(stack, never_clipped, centre, kept, FORM)
         lower, upper = clip_bounds(centre, deviation, sigma)
         never_clipped = _tighter(never_clipped, lower, upper)
         left = _total(stack, never_clipped, FORM)[0]

@@ -42,7 +42,38 @@ def halfway(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def standard_deviation(total: tl.tensor, squares: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """From sums of the differences from the median, which is too near the mean to cancel."""
+    spread = squares - total * total / count.to(tl.float64)
+    spread = tl.where(spread >= 0, spread, INFINITY)  # if the squares overflowed
+    return tl.sqrt(spread / count.to(tl.float64))
+
+
+@triton.jit
+def with_slack(least: tl.tensor, centre: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """The largest distance from `centre` that equals `least` but for the frames' rounding."""
+    return least + (tl.abs(centre) + least) * FORM.rounding
+
+
+@triton.jit
+def step_for_zero(
+    mad: tl.tensor, least: tl.tensor, is_shared: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    """A MAD of 0 becomes the least distance above 0, if two values share that.
+
+    Otherwise it becomes 1 for integers, and stays 0 for floats.
+    """
+    step = tl.where(is_shared & (least < INFINITY), least, 0.0 if FORM.rounding > 0 else 1.0)
+    return tl.where(mad == 0, step, mad)
+
+
+@triton.jit
+def mad_to_std(mad: tl.tensor) -> tl.tensor:
+    return mad * tl.full((), MAD_TO_STD, tl.float64)
+
+
+@triton.jit
 def clip_bounds(centre: tl.tensor, deviation: tl.tensor, sigma: tl.tensor) -> tl.tuple:
     # `abs` keeps the product from being fused with the sums, which would round them differently.
-    reach = tl.abs(deviation * tl.full((), MAD_TO_STD, tl.float64) * sigma)
+    reach = tl.abs(deviation * sigma)
     return centre - reach, centre + reach

@@ -3,7 +3,16 @@
 import triton
 import triton.language as tl
 
-from .robust_series import INFINITY, clip_bounds, halfway, read
+from .robust_series import (
+    INFINITY,
+    clip_bounds,
+    halfway,
+    mad_to_std,
+    read,
+    standard_deviation,
+    step_for_zero,
+    with_slack,
+)
 from .sorting import columns, pick, sort
 
 
@@ -80,6 +89,47 @@ def _rank(
 
 
 @triton.jit
+def _distance_at(
+    ordered: tl.tuple, index: tl.tensor, exists: tl.tensor, centre: tl.tensor
+) -> tl.tensor:
+    return tl.where(exists, tl.abs(pick(ordered, index).to(tl.float64) - centre), INFINITY)
+
+
+@triton.jit
+def _two_nearest(
+    ordered: tl.tuple, start: tl.tensor, stop: tl.tensor, centre: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """The two least distances above 0. They lie beside the run of values that equal `centre`."""
+    left = _rank(ordered, stop, centre, False, FORM) - 1
+    right = _rank(ordered, stop, centre, True, FORM)
+    below = _distance_at(ordered, left, left >= start, centre)
+    above = _distance_at(ordered, right, right < stop, centre)
+    beyond = tl.where(below < above, left - 1, right + 1)
+    further = _distance_at(ordered, beyond, (beyond >= start) & (beyond < stop), centre)
+    return tl.minimum(below, above), tl.minimum(tl.maximum(below, above), further)
+
+
+@triton.jit
+def _deviation(
+    ordered: tl.tuple, start: tl.tensor, stop: tl.tensor, centre: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    if FORM.deviation == "std":
+        total, squares = tl.zeros_like(centre), tl.zeros_like(centre)
+        for i in tl.static_range(len(ordered)):
+            offset = tl.where((start <= i) & (stop > i), ordered[i].to(tl.float64) - centre, 0.0)
+            total, squares = total + offset, squares + offset * offset
+        deviation = standard_deviation(total, squares, stop - start)
+    else:
+        mad = _median_deviation(ordered, start, stop - start, centre, FORM)
+        if FORM.deviation == "step":  # noqa: SIM102  # this one is decided at compile time
+            if tl.max((mad == 0).to(tl.int32)) > 0:
+                least, second = _two_nearest(ordered, start, stop, centre, FORM)
+                mad = step_for_zero(mad, least, second <= with_slack(least, centre, FORM), FORM)
+        deviation = mad_to_std(mad)
+    return deviation
+
+
+@triton.jit
 def sorted_clipped_mean(
     stack: tl.tuple, sigma: tl.tensor, iterations: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
@@ -93,9 +143,7 @@ def sorted_clipped_mean(
     while iterations > 0:
         kept = stop - start
         centre = _middle(ordered, start, kept)
-        lower, upper = clip_bounds(
-            centre, _median_deviation(ordered, start, kept, centre, FORM), sigma
-        )
+        lower, upper = clip_bounds(centre, _deviation(ordered, start, stop, centre, FORM), sigma)
         first = _rank(ordered, count, lower, False, FORM)
         last = tl.where(kept > 0, _rank(ordered, count, upper, True, FORM), first)
         start = tl.maximum(start, first)

@@ -45,6 +45,7 @@ class Form:
     partial: bool
     pivots: bool
     wide: bool
+    checked: bool
     rows_are_groups: bool
 
 
@@ -64,10 +65,10 @@ class Job(NamedTuple):
     dtype: torch.dtype
     memories: dict[int, tuple[Memory, ...]]  # of FRAMES, OUT, and MASK if there is one
     device: Device
-    in_order: bool = False  # whether time must stay whole
     partial: bool = False  # whether it writes each part's sums, for a second launch to merge
     pivots: bool = False
     wide: bool = False  # whether its sums need 64 bits
+    checked: bool = False  # whether an integer total that overflows fails an assertion
     window: int = 0
     rows_are_groups: bool = False  # see `stack_windows`
 
@@ -192,6 +193,7 @@ def choose_form(job: Job, shape: Shape) -> Form:
         job.partial,
         job.pivots,
         job.wide,
+        job.checked,
         job.rows_are_groups,
     )
 

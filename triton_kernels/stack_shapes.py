@@ -137,6 +137,6 @@ def choose_part_length(job: Job, shape: Shape, length: int) -> int:
     parts = min(_parts_wanted(job, shape), length // max(SHORTEST_PART, lead_in))
     if job.name in ("moments", "stats"):  # a part takes as long to merge as two frames to add
         parts = min(parts, math.isqrt(length // 2))
-    if job.in_order or parts <= 1:
+    if parts <= 1:
         return length
     return ceil_div(ceil_div(length, parts), step) * step

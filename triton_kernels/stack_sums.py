@@ -1,12 +1,25 @@
 """Adds frames to a total, or blends them into an average.
 
-The job "sum" adds integers, "add" floats in order, and "blend" is the running mean.
+The job "sum" adds integers, "add" floats, and "blend" is the running mean.
 """
 
 import triton
 import triton.language as tl
 
+from . import layout
 from .stack_access import Block, aligned, read, read_used, turn, unless_masked
+
+OVERFLOW_MESSAGE = tl.constexpr(layout.OVERFLOW_MESSAGE)
+
+
+@triton.jit
+def _has_wrapped(before: tl.tensor, added: tl.tensor, after: tl.tensor) -> tl.tensor:
+    """Whether `after`, which is `before + added` in the dtype of `before`, has overflowed."""
+    if added.dtype.primitive_bitwidth > before.dtype.primitive_bitwidth:
+        wrapped = before.to(added.dtype) + added != after.to(added.dtype)
+    else:
+        wrapped = (after < before) != (added < 0)
+    return wrapped
 
 
 @triton.jit
@@ -19,33 +32,37 @@ def _add_frames(
     FORM: tl.constexpr,
     COUNT: tl.constexpr,
 ) -> tl.tuple:
-    """`sums` are the total, and for a blend the number of frames in it."""
+    """`sums` are the total and a count: of the frames in a blend, or of a sum's overflows."""
     total, count = sums
     values, uses = read_used(stack, block, time, FORM, COUNT)
-    real: tl.constexpr = count.dtype
+    # These few floats are added in the target's dtype, since most GPUs are slow at float64.
+    group = tl.zeros(total.shape, alpha.dtype)
     for i in tl.static_range(COUNT):
         value = values[i] != 0 if FORM.highest == 1 else values[i]
         if FORM.job == "sum":
-            total += value.to(total.dtype)
+            after = total + value.to(total.dtype)
+            if FORM.checked and value.dtype.is_int64():
+                count += _has_wrapped(total, value, after).to(count.dtype)
+            total = after
+        elif FORM.job == "add":
+            group += value.to(group.dtype)
         else:
-            before, term = total.to(real), value.to(real)
-            if FORM.job == "blend":
-                after = tl.fma(alpha, term - before, before)
-                count += uses[i].to(real)
-            else:
-                after = before + term.to(total.dtype).to(real)
-            total = tl.where(uses[i], after.to(total.dtype), total)
+            total = tl.where(uses[i], tl.fma(alpha, value.to(total.dtype) - total, total), total)
+            count += uses[i].to(count.dtype)
+    if FORM.job == "add":
+        total += group.to(total.dtype)
     return total, count
 
 
 @triton.jit
-def _add_exact(total: tl.tensor, exact: tl.tensor, fits_float32: tl.tensor) -> tl.tensor:
-    if not total.dtype.is_floating() or total.dtype.is_fp64():
-        total += exact.to(total.dtype)
-    elif fits_float32:  # the same result without float64, which most GPUs are slow at
-        total = (total.to(tl.float32) + exact.to(tl.float32)).to(total.dtype)
+def _add_sum(total: tl.tensor, added: tl.tensor, fits_float32: tl.tensor) -> tl.tensor:
+    """A float32 total is rounded only once."""
+    if not total.dtype.is_fp32() or added.dtype.is_fp32():
+        total += added.to(total.dtype)
+    elif fits_float32:  # the same result without float64
+        total += added.to(tl.float32)
     else:
-        total = (total.to(tl.float64) + exact.to(tl.float64)).to(tl.float32).to(total.dtype)
+        total = (total.to(tl.float64) + added.to(tl.float64)).to(tl.float32)
     return total
 
 
@@ -64,16 +81,19 @@ def add_up(
     dtype: tl.constexpr = totals.dtype.element_ty
     places = aligned(totals, FORM.out_vector) + offsets
     zero = tl.zeros((FORM.rows, FORM.cols), tl.float64 if dtype.is_fp64() else tl.float32)
-    # An exact sum of many frames reads the total last, to spare the registers.
-    READS_LAST: tl.constexpr = FORM.job == "sum" and FORM.unroll > 1
+    # A sum of many frames reads the total last, to spare the registers.
+    READS_LAST: tl.constexpr = FORM.job != "blend" and FORM.unroll > 1
     before = zero.to(dtype)
     if not FORM.partial and not READS_LAST:
         before = turn(tl.load(places, live), FORM.out_along)
-    start = before
     if FORM.job == "sum":
         start = zero.to(tl.int64 if FORM.wide else tl.int32)
+    elif FORM.job == "add":  # only stacks of a few frames are not unrolled
+        start = zero.to(tl.float64 if FORM.unroll > 1 else dtype)
+    else:
+        start = before
     alpha = alpha_bits.to(tl.int64).to(tl.float64, bitcast=True).to(zero.dtype)
-    no_count = zero if FORM.varies else tl.zeros((1, 1), zero.dtype)
+    no_count = zero if FORM.varies or FORM.checked else tl.zeros((1, 1), zero.dtype)
     sums = start, no_count
     rest = last - (last - first) % FORM.unroll
     for time in range(first, rest, FORM.unroll):
@@ -84,11 +104,13 @@ def add_up(
     total, count = unless_masked(stack, block, sums, (start, no_count), FORM)
     if not FORM.partial and READS_LAST:
         before = turn(tl.load(places, live), FORM.out_along)
-    if FORM.job == "sum":
-        total = _add_exact(before, total, fits_float32)
-    tl.store(places, turn(total, FORM.out_along), live)
+    after = total if FORM.job == "blend" else _add_sum(before, total, fits_float32)
+    tl.store(places, turn(after, FORM.out_along), live)
     if counts is not None:
         tl.store(aligned(counts, FORM.out_vector) + offsets, turn(count, FORM.out_along), live)
+    if FORM.checked:
+        wrapped = turn(_has_wrapped(before, total, after) | (count != 0), FORM.out_along)
+        tl.device_assert(~(wrapped & live), OVERFLOW_MESSAGE)
 
 
 @triton.jit

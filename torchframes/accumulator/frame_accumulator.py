@@ -106,24 +106,33 @@ class FrameAccumulator:
             self._frames_device = frames_device or self._frames_device
 
     @never_compiled
-    def add(self, frame: Any, mask: Any = None, shifts: Any = None) -> "FrameAccumulator":
+    def add(
+        self, frame: Any, mask: Any = None, shifts: Any = None, *, narrow: bool = False
+    ) -> "FrameAccumulator":
         """Add one `(..., H, W)` frame: a tensor, or anything that `as_frames` takes.
 
         `mask` is bools that broadcast to it, where true means "use". `shifts` is `(down, right)`.
         The frame may be overwritten as soon as this returns, on the same stream if it is on a GPU.
+        `narrow` says that a frame with `shifts` really is at most 4 pixels wide, not channels-last.
         """
-        self._add(sources.one_frame(frame, mask, shifts, self._link))
+        self._add(sources.one_frame(frame, mask, shifts, narrow, self._link))
         return self
 
     @never_compiled
     def extend(
-        self, source: Any, mask: Any = None, shifts: Any = None, *, progress: bool = False
+        self,
+        source: Any,
+        mask: Any = None,
+        shifts: Any = None,
+        *,
+        progress: bool = False,
+        narrow: bool = False,
     ) -> "FrameAccumulator":
         """Add a `(T, ..., H, W)` tensor, array or memmap, or any iterable of frames.
 
-        `mask` broadcasts to the stack, and `shifts` is `(T, 2)`, as for `accumulate_`. If an
-        iterable raises or holds a bad frame, none of its frames count. After Ctrl-C, those so far
-        do. Host frames are streamed, in bounded memory. `progress` shows a bar.
+        `mask`, `shifts` and `narrow` are as for `accumulate_`. If an iterable raises or holds a bad
+        frame, none of its frames count. After Ctrl-C, those so far do.
+        Host frames are streamed, in bounded memory. `progress` shows a bar.
         """
         opened = open_source(source)
         if opened.kind is not None:
@@ -133,7 +142,9 @@ class FrameAccumulator:
         staged = self if is_whole else FrameAccumulator(self._track, self._device)
         try:
             with (
-                contextlib.closing(sources.pieces(opened, mask, shifts, self._link)) as pieces,
+                contextlib.closing(
+                    sources.pieces(opened, mask, shifts, narrow, self._link)
+                ) as pieces,
                 progress_bar(opened.length, progress) as bar,
             ):
                 for piece in pieces:

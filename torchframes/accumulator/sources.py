@@ -30,23 +30,25 @@ class Piece(NamedTuple):
         return self.mask is None and self.shifts is None
 
 
-def _check(frames: Tensor, mask: Tensor | None, shifts: Tensor | None, single: bool) -> None:
+def _check(
+    frames: Tensor, mask: Tensor | None, shifts: Tensor | None, single: bool, narrow: bool
+) -> None:
     """Mask and shifts may be on any device, since they are moved with the frames."""
     stacks.check_stack(frames, None)
     if mask is not None:
         checks.check_mask(mask.to("meta"), frames[0].to("meta") if single else frames.to("meta"))
     if shifts is not None:
-        stacks.check_shifts(shifts.to("meta"), frames.to("meta"), single)
+        stacks.check_shifts(shifts.to("meta"), frames.to("meta"), single, narrow)
 
 
 def _piece(link: Link, frames: Tensor, mask: Any, shifts: Any, origin: torch.device) -> Piece:
     return Piece(frames.resolve_neg(), None if mask is None else bring(link, mask), shifts, origin)
 
 
-def one_frame(frame: object, mask: Any, shifts: Any, link: Link) -> Piece:
+def one_frame(frame: object, mask: Any, shifts: Any, narrow: bool, link: Link) -> Piece:
     frames, mask, shifts = as_frames(frame)[None], to_mask(mask), stacks.as_shifts(shifts)
     checks.refuse_gradient(frames.requires_grad, "an accumulator has")
-    _check(frames, mask, shifts, single=True)
+    _check(frames, mask, shifts, single=True, narrow=narrow)
     return _piece(link, bring(link, frames), mask, shifts, frames.device)
 
 
@@ -59,7 +61,9 @@ def _check_lengths(timed: dict[str, Tensor], count: int, at_end: bool) -> None:
             )
 
 
-def pieces(source: Source, mask: Any, shifts: Any, link: Link) -> Generator[Piece, None, None]:
+def pieces(
+    source: Source, mask: Any, shifts: Any, narrow: bool, link: Link
+) -> Generator[Piece, None, None]:
     """An array is checked before the first piece. An iterable's fault may show after others."""
     kind, mask, shifts = source.kind, to_mask(mask), stacks.as_shifts(shifts)
     if kind is None:
@@ -68,7 +72,7 @@ def pieces(source: Source, mask: Any, shifts: Any, link: Link) -> Generator[Piec
     is_whole = isinstance(source, ArraySource)
     if is_whole:
         outline = torch.empty((source.length or 0, *kind.shape), dtype=kind.dtype, device="meta")
-        _check(outline, mask, shifts, single=False)
+        _check(outline, mask, shifts, single=False, narrow=narrow)
     timed = {} if shifts is None or shifts.dim() == 0 else {"shifts": shifts}
     if mask is not None and mask.dim() > len(kind.shape) and len(mask) != 1:
         timed["mask"] = mask
@@ -85,7 +89,7 @@ def pieces(source: Source, mask: Any, shifts: Any, link: Link) -> Generator[Piec
             _check_lengths(timed, start + len(frames), at_end=False)
             own = {name: tensor[start : start + len(frames)] for name, tensor in timed.items()}
             own_mask, own_shifts = own.get("mask", mask), own.get("shifts", shifts)
-            _check(frames, own_mask, own_shifts, single=False)
+            _check(frames, own_mask, own_shifts, single=False, narrow=narrow)
             yield _piece(link, frames, own_mask, own_shifts, kind.device)
     if not is_whole:
         _check_lengths(timed, source.position, at_end=True)

@@ -114,7 +114,9 @@ class Tally:
         """Add a checked stack on this device, for which there is room."""
         state = [self.fields.get(name) for name in KERNEL_FIELDS]
         if list(self.fields) == ["total"]:
-            add_frames(self.fields["total"], frames)
+            add_frames(
+                self.fields["total"], frames, overflow="wrap"
+            )  # it has room, so skip the check
         elif frames.numel():
             run = _find_plan(state, frames, mask, shifts is not None)
             run(state, frames, mask, stacks.shifts_for_kernels(shifts, frames))

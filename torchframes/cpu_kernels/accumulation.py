@@ -22,15 +22,25 @@ from .windows import average_windows, scratch_bytes, window_of
 _SETTLE_LANES = 16  # no more than any `Addition.lanes`
 
 
+def _sums_dtype(frames: Tensor) -> torch.dtype:
+    if not sums_exactly(frames.dtype):
+        return torch.float64
+    return torch.int32 if len(frames) <= LONGEST_NARROW_SUM else torch.int64
+
+
 def plan_add(
-    total: Tensor, frames: Tensor, mask: Tensor | None, shifted: bool, blend: bool
-) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], None]:
-    """`run(total, frames, mask, shifts, alpha)` adds each frame, or blends it in by `alpha`."""
-    op = Op(add_to_total, addition_of(frames.dtype, total.dtype, blend), "updated")
-    if total.is_floating_point() and sums_exactly(frames.dtype) and len(frames) > 1 and not blend:
-        sums = torch.int32 if len(frames) <= LONGEST_NARROW_SUM else torch.int64
-        settling = replace(addition_of(sums, total.dtype, False), lanes=_SETTLE_LANES)
-        how = addition_of(frames.dtype, sums, False)
+    total: Tensor, frames: Tensor, mask: Tensor | None, shifted: bool, blend: bool, checked: bool
+) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], bool]:
+    """`run(total, frames, mask, shifts, alpha)` adds each frame, or blends it in by `alpha`.
+
+    If `checked`, it returns whether an integer total wrapped around on the way.
+    """
+    op = Op(add_to_total, addition_of(frames.dtype, total.dtype, blend, checked), "updated")
+    sums = _sums_dtype(frames)
+    if total.is_floating_point() and sums != total.dtype and len(frames) > 1 and not blend:
+        # The stack is summed apart from the total, which is then rounded only once.
+        settling = replace(addition_of(sums, total.dtype), lanes=_SETTLE_LANES)
+        how = addition_of(frames.dtype, sums)
         op = Op(add_to_total, how, "updated", sums.itemsize, Op(settle_sums, settling, "updated"))
     walk = plan_walk(op, [total], frames, mask, shifted)
     return lambda total, frames, mask, shifts, alpha: walk((total,), frames, mask, shifts, alpha)
@@ -38,7 +48,7 @@ def plan_add(
 
 def plan_moments(
     state: Targets, frames: Tensor, mask: Tensor | None, shifted: bool
-) -> Callable[[Targets, Tensor, Tensor | None, Tensor | None], None]:
+) -> Callable[[Targets, Tensor, Tensor | None, Tensor | None], object]:
     """`run(state, frames, mask, shifts)` adds the frames to those moments that are not None.
 
     `state` is `(count, pivot, total, squares, low, high)`, all with the same strides.
@@ -54,7 +64,7 @@ def plan_moments(
 
 def plan_stats(
     outs: Sequence[Tensor], frames: Tensor, mask: Tensor | None, correction: int
-) -> Callable[[Sequence[Tensor], Tensor, Tensor | None], None]:
+) -> Callable[[Sequence[Tensor], Tensor, Tensor | None], object]:
     """`run(outs, frames, mask)` fills `(mean, std, min, max, count)`."""
     how = tracking_of(frames.dtype, torch.int64, True, True)
     op = Op(reduce_to_stats, how, "written", SUMS_BYTES + 2 * frames.element_size())
@@ -62,7 +72,7 @@ def plan_stats(
     return lambda outs, frames, mask: walk(outs, frames, mask, None, correction)
 
 
-def plan_window_mean(out: Tensor, frames: Tensor, size: int) -> Callable[[Tensor, Tensor], None]:
+def plan_window_mean(out: Tensor, frames: Tensor, size: int) -> Callable[[Tensor, Tensor], object]:
     """`run(out, frames)` fills a contiguous `out` with the mean of every `size` frames."""
     if is_short(frames, size):
         op = Op(average_stack, short_window_of(frames.dtype), "written")

@@ -77,42 +77,6 @@ def _float16_to_float32(e: Emitter, bits: Any, lanes: int) -> Any:
     return builder.bitcast(builder.or_(unsigned, builder.and_(extended, each(-(2**31)))), floats)
 
 
-def _without_low_bits(e: Emitter, words: Any, dropped: int) -> Any:
-    """Shift right, rounding to the nearest and ties to even."""
-    builder = e.builder
-    shift, one, below_half = (
-        words.type([value] * words.type.count) for value in (dropped, 1, 2 ** (dropped - 1) - 1)
-    )
-    odd = builder.and_(builder.lshr(words, shift), one)
-    return builder.lshr(builder.add(words, builder.add(below_half, odd)), shift)
-
-
-def _float32_to_16_bits(e: Emitter, pixel: Pixel, value: Any, lanes: int) -> Any:
-    builder = e.builder
-    words, shorts = (e.llvm(VectorType(dtype, lanes)) for dtype in (types.int32, types.int16))
-    if pixel.name == "float16" and _converts_float16(e):
-        return builder.bitcast(builder.fptrunc(value, ir.VectorType(ir.HalfType(), lanes)), shorts)
-
-    def each(number: int) -> Any:
-        return words([number] * lanes)
-
-    bits = builder.bitcast(value, words)
-    if pixel.name == "bfloat16":
-        rounded = _without_low_bits(e, bits, 16)
-    else:
-        size = builder.and_(bits, each(2**31 - 1))
-        normal = _without_low_bits(e, builder.sub(size, each((127 - 15) << 23)), 13)
-        normal = e.arithmetic("min", types.int32, normal, each(pixel.highest))
-        # Next to 0.5, float32 has the spacing of float16's subnormals, so the addition rounds.
-        tiny = builder.fadd(builder.bitcast(size, value.type), value.type([0.5] * lanes))
-        tiny = builder.sub(builder.bitcast(tiny, words), each(126 << 23))
-        subnormal = builder.icmp_signed("<", size, each((127 - 14) << 23))
-        sign = builder.lshr(builder.xor(bits, size), each(16))
-        rounded = builder.or_(builder.select(subnormal, tiny, normal), sign)
-    is_nan = builder.fcmp_unordered("!=", value, value)
-    return builder.trunc(builder.select(is_nan, each(pixel.nan), rounded), shorts)
-
-
 def _normalised(e: Emitter, pixel: Pixel, bits: VectorType) -> Any:
     """The second argument. True becomes 1, because Pillow's bool arrays hold 255."""
     if pixel.name != "bool":
@@ -142,7 +106,7 @@ def decode(constants: Any, bits: VectorType, dtype: Any) -> tuple[Any, Emit]:
 
 @primitive
 def encode(constants: Any, values: VectorType) -> tuple[Any, Emit]:
-    """The `Pixel.bits` of a vector of values. 16-bit floats are rounded through float32."""
+    """The `Pixel.bits` of a vector of values. They are never 16-bit floats."""
     pixel, lanes = constants.value, values.lanes
     result = VectorType(pixel.bits, lanes)
 
@@ -151,8 +115,6 @@ def encode(constants: Any, values: VectorType) -> tuple[Any, Emit]:
             return e.convert(e.values[1], values.dtype, pixel.bits)
         nearest = types.float64 if pixel.itemsize == 8 else types.float32
         value = e.convert(e.values[1], values.dtype, nearest)
-        if pixel.itemsize == 2:
-            return _float32_to_16_bits(e, pixel, value, lanes)
         return e.builder.bitcast(value, e.llvm(result))
 
     return result, emit

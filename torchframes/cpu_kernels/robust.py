@@ -8,9 +8,13 @@ The algorithm depends on the number of frames and the dtype alone, so a pixel's 
 in any part of a stack.
 """
 
+from dataclasses import replace
+
 from torch import Tensor
 
+from ..triton_kernels.layout import relative_rounding
 from . import robust_long, robust_short
+from .robust_clipping import DEVIATIONS, Clipping
 from .robust_keys import keying_of
 from .robust_walk import Op, Run, Settings, plan_patches
 
@@ -28,10 +32,12 @@ def plan_median(frames: Tensor, mask: Tensor | None) -> Run:
     else:
         op = Op(robust_long.find_medians, how, True, 0, cost)
     network = robust_short.sorting_network(1 if op.by_pixel else count)
-    return plan_patches(op, Settings(network, 0.0, 0), frames, mask)
+    return plan_patches(op, Settings(network, Clipping(0.0, 0, 0, 0.0)), frames, mask)
 
 
-def plan_clipped_mean(frames: Tensor, mask: Tensor | None, sigma: float, iterations: int) -> Run:
+def plan_clipped_mean(
+    frames: Tensor, mask: Tensor | None, sigma: float, iterations: int, deviation: str | None
+) -> Run:
     """`run(out, frames, mask)` fills a contiguous `out`."""
     count, how = len(frames), keying_of(frames.dtype, clips=True)
     cost = 32
@@ -41,6 +47,8 @@ def plan_clipped_mean(frames: Tensor, mask: Tensor | None, sigma: float, iterati
         )
     else:
         scratch = robust_long.sorting_bytes(count, frames.element_size())
-        op = Op(robust_long.find_clipped_means, how, True, scratch, cost)
+        op = Op(robust_long.find_clipped_means, replace(how, group=1), True, scratch, cost)
     network = robust_short.sorting_network(1 if op.by_pixel else count)
-    return plan_patches(op, Settings(network, float(sigma), int(iterations)), frames, mask)
+    rounding = relative_rounding(frames.dtype)
+    clipping = Clipping(float(sigma), int(iterations), DEVIATIONS[deviation], rounding)
+    return plan_patches(op, Settings(network, clipping), frames, mask)

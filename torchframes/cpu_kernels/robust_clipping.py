@@ -5,14 +5,38 @@ A lane that has settled finds the same bounds again, and so does not depend on i
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba.core import types
 
 from ..triton_kernels.layout import MAD_TO_STD
 from .compiler import inline
+from .pointers import load
 from .robust_keys import Keying, gather, midpoint, value_of
-from .vectors import Emit, VectorType, convert, lane_max, maximum, minimum, primitive, where
+from .vectors import (
+    Emit,
+    VectorType,
+    convert,
+    full,
+    lane_bits,
+    lane_max,
+    lane_min,
+    maximum,
+    minimum,
+    primitive,
+    square_root,
+    where,
+)
+
+_MAD_OR_STEP, _MAD, _STD = range(3)
+DEVIATIONS = {None: _MAD_OR_STEP, "mad": _MAD, "std": _STD}
+
+
+class Clipping(NamedTuple):
+    sigma: float
+    iterations: int
+    deviation: int  # one of `DEVIATIONS`
+    rounding: float  # see `relative_rounding`
 
 
 @primitive
@@ -60,17 +84,64 @@ def _median_and_mad(how: Keying, keys: int, pitch: int, first: Any, end: Any) ->
 
 
 @inline
+def _offsets(
+    how: Keying, keys: int, pitch: int, row: int, first: Any, end: Any, median: Any
+) -> Any:
+    """One row's differences from the median, or 0 in lanes that do not keep that row."""
+    values = value_of(how, load(keys, row * pitch, how.pixel.bits, how.group))
+    return where((first < row + 1) & (end > row), values - median, 0.0)
+
+
+@inline
+def _standard_deviation(
+    how: Keying, keys: int, pitch: int, first: Any, end: Any, median: Any
+) -> Any:
+    """From sums of the differences from the median, which is too near the mean to cancel."""
+    total = squares = full(0, types.float64, how.group)
+    for row in range(lane_min(first), lane_max(end)):
+        offsets = _offsets(how, keys, pitch, row, first, end, median)
+        total, squares = total + offsets, squares + offsets * offsets
+    count = convert(end - first, types.float64)
+    spread = squares - total * total / count
+    spread = where(_within(spread, 0.0, math.inf), spread, math.inf)  # if the squares overflowed
+    return square_root(spread / count)
+
+
+@inline
+def _step(
+    how: Keying, keys: int, pitch: int, first: Any, end: Any, median: Any, rounding: float
+) -> Any:
+    """What stands in for a MAD of 0: the least distance above 0, if two values share that.
+
+    Otherwise it is 1 for integers and 0 for floats.
+    """
+    least = second = full(math.inf, types.float64, how.group)
+    for row in range(lane_min(first), lane_max(end)):
+        offsets = _offsets(how, keys, pitch, row, first, end, median)
+        distances = where(offsets != 0.0, maximum(offsets, offsets * -1.0), math.inf)
+        least, second = minimum(least, distances), minimum(second, maximum(least, distances))
+    slack = (maximum(median, median * -1.0) + least) * rounding
+    is_shared = _within(second, 0.0, least + slack) & (least < math.inf)
+    return where(is_shared, least, 0.0 if how.pixel.floating else 1.0)
+
+
+@inline
 def clip_bounds(
-    how: Keying, keys: int, pitch: int, counts: Any, sigma: float, iterations: int
+    how: Keying, keys: int, pitch: int, counts: Any, clipping: Clipping
 ) -> tuple[Any, Any]:
     """The last bounds for the first `counts` keys of each column, or NaN where none is left.
 
     The rows just before and after those must be readable.
     """
+    sigma, iterations, deviation, rounding = clipping
     first, end = counts ^ counts, counts
     while True:
         median, mad = _median_and_mad(how, keys, pitch, first, end)
+        if deviation == _MAD_OR_STEP and lane_bits(mad == 0.0):
+            mad = where(mad == 0.0, _step(how, keys, pitch, first, end, median, rounding), mad)
         radius = mad * MAD_TO_STD * sigma
+        if deviation == _STD:
+            radius = _standard_deviation(how, keys, pitch, first, end, median) * sigma
         lower, upper = median - radius, median + radius
         iterations -= 1
 

@@ -131,12 +131,11 @@ def _sort(how: Keying, row: int, frames: int, scratch: int) -> int:
 
 @Callback
 def find_clipped_means(how: Keying, patch: Patch, settings: Settings) -> None:
-    _, sigma, iterations = settings
     numbers = convert(lane_numbers(_SUM_LANES, 1), types.int64)
     for pixel in range(patch.pixels):
         row, used = _make_keys(how, patch, pixel)
         row = _sort(how, row, patch.frames, patch.scratch)
-        bounds = clip_bounds(how, row, 1, full(used, types.int64, 1), sigma, iterations)
+        bounds = clip_bounds(how, row, 1, full(used, types.int64, 1), settings.clipping)
         lower, upper = lane_sum(bounds[0]), lane_sum(bounds[1])
         total, count = full(0, types.float64, _SUM_LANES), full(0, types.int64, _SUM_LANES)
         for at in range(0, used, _SUM_LANES):

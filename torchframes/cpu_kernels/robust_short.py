@@ -85,13 +85,13 @@ def find_medians(how: Keying, patch: Patch, settings: Settings) -> None:
 
 @Callback
 def find_clipped_means(how: Keying, patch: Patch, settings: Settings) -> None:
-    lanes, (network, sigma, iterations) = how.lanes, settings
+    lanes, (network, clipping) = how.lanes, settings
     for column in range(0, patch.pixels, lanes):
         _sort_block(how, patch, column, network)
         for lane in range(0, min(lanes, patch.pixels - column), how.group):
             keys = patch.scratch + _BLOCK + lane * how.pixel.itemsize
             counts = convert(load(patch.scratch, lane, types.int16, how.group), types.int32)
-            lower, upper = clip_bounds(how, keys, lanes, counts, sigma, iterations)
+            lower, upper = clip_bounds(how, keys, lanes, counts, clipping)
             total, count = full(0, types.float64, how.group), full(0, types.int64, how.group)
             ends = convert(counts, types.int64)
             for row in range(patch.frames):

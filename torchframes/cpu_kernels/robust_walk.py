@@ -16,6 +16,7 @@ from ..triton_kernels.layout import ceil_div
 from .compiler import Callback, Kernel, NoConstants
 from .copies import Block, copier
 from .pointers import address_of, call
+from .robust_clipping import Clipping
 from .robust_keys import Keying
 from .threads import run_shared
 from .tile_plan import CACHE_LINE
@@ -49,8 +50,7 @@ class Settings(NamedTuple):
     """Handed to the op as they are."""
 
     network: NDArray[np.uint16]
-    sigma: float
-    iterations: int
+    clipping: Clipping
 
 
 class Op(NamedTuple):

@@ -21,7 +21,7 @@ from .tile_plan import CACHE_LINE
 from .visits import ANY_VISIT, MAX_TARGETS, Visit
 
 Targets = Sequence[torch.Tensor | None]
-Run = Callable[[Targets, torch.Tensor, torch.Tensor | None, torch.Tensor | None, float], None]
+Run = Callable[[Targets, torch.Tensor, torch.Tensor | None, torch.Tensor | None, float], bool]
 
 _COLS, _ROWS = range(2)  # the first of `Walk.axes`
 _SIZE, _FRAMES, _MASK, _TARGET, _SHIFT, _SCALE, _STEP, _PARTS, _PERIOD = range(9)  # their fields
@@ -201,6 +201,8 @@ def _walk_patches(
     scratch = (address_of(buffer) + CACHE_LINE - 1) & -CACHE_LINE
     axes, frames, mask = walk.axes, walk.frames, walk.mask
     own = scratch + walk.own
+    alarm = address_of(buffer) + len(buffer) - 1  # aligning scratch never takes the last byte
+    write(alarm, 0, types.uint8, 0)
     target_pitch = walk.line if walk.stages_targets else axes[_ROWS, _TARGET]
 
     for patch in range(first_patch, end_patch):
@@ -272,12 +274,15 @@ def _walk_patches(
                     flags=scratch + mask.table,
                     flag_pitch=walk.line if border or mask.staged else mask.rows,
                     scratch=own,
+                    alarm=alarm,
                 )
                 call(addresses.border_op if border else addresses.op, visit, argument)
 
         if addresses.settle:
             rows, cols = (1, height * width) if walk.flat else (height, width)
-            whole = Visit(rows, cols, 0, 0, 0, 0, homes, target_pitch, 0, walk.line, 0, 0, 0, own)
+            whole = Visit(
+                rows, cols, 0, 0, 0, 0, homes, target_pitch, 0, walk.line, 0, 0, 0, own, alarm
+            )
             call(addresses.settle, whole, argument)
         if walk.stages_targets:
             _move_targets(walk, targets, scratch, target_start, height, width, False)
@@ -296,7 +301,8 @@ def plan_walk(
 ) -> Run:
     """A function of `(targets, frames, mask, shifts, argument)` that lie as these do.
 
-    The targets all have the same strides. `argument` is handed to the op.
+    The targets all have the same strides. `argument` is handed to the op. The function returns
+    whether the op set `Visit.alarm`.
     """
     itemsizes = [0 if target is None else target.element_size() for target in targets]
     strides = next(target for target in targets if target is not None).stride()
@@ -316,14 +322,18 @@ def plan_walk(
         mask: torch.Tensor | None,
         shifts: torch.Tensor | None,
         argument: float,
-    ) -> None:
+    ) -> bool:
+        alarms = []
+
         def walk_share(start: int, stop: int) -> None:
             inputs = frames.data_ptr(), _address(mask, false + 1), _address(shifts)
             outputs = (*map(_address, targets), *absent)
             scratch = np.empty(scratch_bytes, np.uint8)
             addresses = Addresses(*inputs, false, *ops, settle)
             walk_patches(walk, addresses, outputs, float(argument), scratch, start, stop)
+            alarms.append(scratch[-1])
 
         run_shared(walk_share, patches, elements)
+        return any(alarms)
 
     return run

@@ -2,15 +2,16 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from numba.core import types
 
 from .compiler import Callback, inline
 from .dtypes import Pixel, decode, encode, pixel_of
-from .pointers import load, prefetch, store_after
+from .pointers import load, prefetch, store_after, write
 from .tile_plan import CACHE_LINE
-from .vectors import Number, convert, full, multiply_add, where
+from .vectors import Number, convert, full, lane_bits, multiply_add, where
 from .visits import Reading, Visit, fetch, place, target_ahead
 
 _TOTAL_PREFETCH_BYTES = 2048
@@ -21,18 +22,40 @@ class Addition(Reading):
     total: Pixel
     working: Number  # that frames are added in
     blend: bool
+    checked: bool  # whether an integer total that wraps sets the alarm
+    checks_each_frame: bool  # since a group's sum could itself wrap
 
 
 @functools.cache
-def addition_of(frames: torch.dtype, total: torch.dtype, blend: bool) -> Addition:
+def addition_of(
+    frames: torch.dtype, total: torch.dtype, blend: bool = False, checked: bool = False
+) -> Addition:
     working: Number = types.float64 if total == torch.float64 else types.float32
     if not total.is_floating_point:
-        # Sums wrap, so signed and unsigned totals share their code.
-        total = getattr(torch, f"int{8 * total.itemsize}")
         width = 8 * min(2 * frames.itemsize, total.itemsize)
         working = types.Integer.from_bitwidth(width, signed=frames.is_signed)
     lanes = min(64, 2048 // working.bitwidth)
-    return Addition(pixel_of(frames), lanes, pixel_of(total), working, blend)
+    each_frame = checked and frames.itemsize == total.itemsize
+    return Addition(pixel_of(frames), lanes, pixel_of(total), working, blend, checked, each_frame)
+
+
+@inline
+def _add_integers(how: Addition, before: Any, added: Any, wraps: Any) -> tuple[Any, Any]:
+    """The sum, and `wraps` with the top bit set in the lanes where the sum wrapped."""
+    after = before + added
+    if how.total.lowest < 0:
+        return after, wraps | ((before ^ after) & (added ^ after))
+    return after, wraps | (before & added) | ((before | added) & (after ^ -1))
+
+
+@inline
+def _raise_alarm(how: Addition, visit: Visit, wraps: Any, skipped: int) -> None:
+    """Lanes that the vector before has covered, or that lie past a narrow row, do not count."""
+    lanes = lane_bits(wraps >> 8 * how.total.itemsize - 1 != 0)
+    if lanes:
+        for lane in range(skipped, min(visit.width, how.lanes)):
+            if lanes >> lane & 1:
+                write(visit.alarm, 0, types.uint8, 1)
 
 
 @inline
@@ -47,7 +70,7 @@ def _add_frames(how: Addition, visit: Visit, frames: int, alpha: float) -> None:
             for line in range(0, how.lanes * total.itemsize, CACHE_LINE):
                 prefetch(totals + line, coming, total.bits)
             bits = load(totals, at, total.bits, how.lanes)
-            group_sum = full(0, working, how.lanes)
+            group_sum, wraps = full(0, working, how.lanes), full(0, total.bits, how.lanes)
             for frame in range(frames):
                 pixels, use = fetch(how, visit, frame, row, column, ahead)
                 value = decode(pixel, pixels, working)
@@ -55,15 +78,18 @@ def _add_frames(how: Addition, visit: Visit, frames: int, alpha: float) -> None:
                     before = decode(total, bits, working)
                     if how.blend:
                         after = multiply_add(value - before, alpha, before)
-                    elif pixel.exact:
-                        after = before + value
                     else:
-                        after = before + decode(total, encode(total, value), working)
+                        after = before + value
                     bits = where(use, encode(total, after), bits)
+                elif how.checks_each_frame:
+                    added = convert(where(use, value, 0), total.bits)
+                    bits, wraps = _add_integers(how, bits, added, wraps)
                 else:
                     group_sum += where(use, value, 0)
             if not total.floating:
-                bits += convert(group_sum, total.bits)
+                bits, wraps = _add_integers(how, bits, convert(group_sum, total.bits), wraps)
+            if how.checked:
+                _raise_alarm(how, visit, wraps, slot - column)
             store_after(totals, at, bits, slot - column)
 
 
@@ -78,7 +104,7 @@ def add_to_total(how: Addition, visit: Visit, alpha: float) -> None:
 
 @Callback
 def settle_sums(how: Addition, visit: Visit, _: float) -> None:
-    """Add the exact sums in scratch, which are of `how.pixel`, to a float total."""
+    """Add the sums in scratch, which are of `how.pixel`, to a float total."""
     totals, total = visit.targets[0], how.total
     for row in range(visit.height):
         for slot in range(0, visit.width, how.lanes):

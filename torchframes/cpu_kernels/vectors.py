@@ -185,6 +185,17 @@ lane_max = primitive(_across_lanes("max"))
 
 
 @primitive
+def lane_bits(flags: VectorType) -> tuple[Any, Emit]:
+    """Up to 64 bools as the bits of an int64, with lane 0 lowest."""
+
+    def emit(e: Emitter) -> Any:
+        packed = e.builder.bitcast(e.values[0], ir.IntType(flags.lanes))
+        return e.builder.zext(packed, e.llvm(types.int64))
+
+    return types.int64, emit
+
+
+@primitive
 def full(value: Any, dtype: Any, lanes: Any) -> tuple[Any, Emit]:
     result = VectorType(dtype.instance_type, lanes.literal_value)
     return result, lambda e: e.argument(0, result)

@@ -32,6 +32,7 @@ class Visit(NamedTuple):
     flags: int  # a table of the address of each frame's mask
     flag_pitch: int
     scratch: int  # the op's own, which lasts through all visits to a patch
+    alarm: int  # the address of a byte that the op may set, which the walk then reports
 
 
 ANY_VISIT = Visit._make([0] * len(Visit._fields))._replace(targets=(0,) * MAX_TARGETS)

@@ -140,6 +140,8 @@ def _window(frames: Tensor, size: int) -> Tensor:
 def _plain_window(frames: Tensor, size: int) -> Tensor:
     """Sums of 1, 2, 4 ... frames, each from the last, joined by the bits of `size`."""
     count, sums = _check_window(frames, size)[0], stats.widen_to_float(frames)
+    if not isinstance(count, int):  # a program with dynamic sizes can meet too short a stack
+        sums = checks.fail_unless(torch.full((), count, device=sums.device) > 0, sums)
     size, span, start, terms = int(size), 1, 0, []
     while span <= size:
         if size & span:

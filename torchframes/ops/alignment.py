@@ -6,6 +6,7 @@ pixels, which know of no edge and of no unused pixel. It caps them, whitens thei
 halfway, and fades the highest frequencies.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,12 +22,15 @@ STEEPEST = 4  # times a frame's average slope, so that a hot pixel counts as one
 BLUR = 1.2  # pixels, of the correlation
 # Scores within these parts of the peak are equal, since rounding changes them by less.
 FLOAT32_TIE, FLOAT64_TIE = 2**-17, 2**-40
-COLOURS, MOST_CHANNELS = 4, 16  # frames as narrow, with more channels, must be channels-last
 CPU_PIXELS, GPU_PIXELS = 2**18, 2**22  # at a time, each of which takes some 80 bytes
 
 
 def _check(
-    frames: Tensor, reference: Tensor, mask: Tensor | None, reference_mask: Tensor | None
+    frames: Tensor,
+    reference: Tensor,
+    mask: Tensor | None,
+    reference_mask: Tensor | None,
+    narrow: bool,
 ) -> bool:
     """Gives whether `frames` is a single frame."""
     for name, tensor in ("frames", frames), ("reference", reference):
@@ -42,11 +46,7 @@ def _check(
             "pass a reference such as frames[0]"
         )
     checks.check_frames(reference.shape, reference.dtype)
-    if len(shape) > 2 and known(shape[-1] <= COLOURS) and known(shape[-3] > MOST_CHANNELS):
-        raise ValueError(
-            f"reference has the shape {shown(shape)}, which would be {int(shape[-3])} channels of "
-            f'{int(shape[-1])} columns; for channels-last data use as_frames(data, layout="HWC")'
-        )
+    checks.check_channels_first(reference.shape, narrow)
     checks.check_device("reference", reference, frames)
     if mask is not None:
         checks.check_mask(mask, frames)
@@ -145,8 +145,8 @@ def _matcher(reference: Tensor) -> Callable[[Tensor], Tensor]:
 class Reference:
     """Keeps a reference's spectra, for frames that come in many stacks."""
 
-    def __init__(self, frame: Tensor, mask: Tensor | None) -> None:
-        _check(frame, frame, None, mask)
+    def __init__(self, frame: Tensor, mask: Tensor | None, narrow: bool = False) -> None:
+        _check(frame, frame, None, mask, narrow)
         self._match = _matcher(_planes(frame[None], mask))
         self._step = max(1, (CPU_PIXELS if frame.is_cpu else GPU_PIXELS) // frame.numel())
 
@@ -164,11 +164,12 @@ def _estimate(
     reference: Tensor,
     mask: Tensor | None = None,
     reference_mask: Tensor | None = None,
+    narrow: bool = False,
 ) -> Tensor:
-    is_single = _check(frames, reference, mask, reference_mask)
+    is_single = _check(frames, reference, mask, reference_mask, narrow)
     stack = frames[None] if is_single else frames
     if stack.numel():
-        shifts = Reference(reference, reference_mask).shifts(stack, mask)
+        shifts = Reference(reference, reference_mask, narrow).shifts(stack, mask)
     else:
         shifts = stack.new_zeros((len(stack), 2), dtype=torch.int64)
     return shifts[0].clone() if is_single else shifts
@@ -179,11 +180,12 @@ def _plain(
     reference: Tensor,
     mask: Tensor | None = None,
     reference_mask: Tensor | None = None,
+    narrow: bool = False,
 ) -> Tensor:
     """All frames at once, since a graph cannot loop over a number that it does not know."""
-    is_single = _check(frames, reference, mask, reference_mask)
+    is_single = _check(frames, reference, mask, reference_mask, narrow)
     if known(frames.numel() == 0):
-        return torch.zeros_like(_fake(frames, reference))
+        return torch.zeros_like(_fake(frames, reference, narrow=narrow))
     match = _matcher(_planes(reference[None], reference_mask))
     return match(_planes(frames[None], mask))[0] if is_single else match(_planes(frames, mask))
 
@@ -193,19 +195,22 @@ def _fake(
     reference: Tensor,
     mask: Tensor | None = None,
     reference_mask: Tensor | None = None,
+    narrow: bool = False,
 ) -> Tensor:
-    is_single = _check(frames, reference, mask, reference_mask)
+    is_single = _check(frames, reference, mask, reference_mask, narrow)
     return frames.new_empty((2,) if is_single else (frames.shape[0], 2), dtype=torch.int64)
 
 
-def _batched(info: Any, dims: Sequence[int | None], *tensors: Tensor | None) -> tuple[Tensor, int]:
-    size, op = info.batch_size, torch.ops.torchframes._estimate_shifts
+def _batched(info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
+    size, tensors, narrow = info.batch_size, arguments[:4], any(arguments[4:])
+    op = functools.partial(torch.ops.torchframes._estimate_shifts, narrow=narrow)
+    fake = functools.partial(_fake, narrow=narrow)
     batches = [t if t is None else batch_first(t, dims[i], size) for i, t in enumerate(tensors)]
     if size == 0:
         frames, reference = (t.new_empty(t.shape[1:]) for t in batches[:2] if t is not None)
-        return batch_first(_fake(frames, reference), None, 0), 0
+        return batch_first(fake(frames, reference), None, 0), 0
     samples = [[t if t is None else t[i] for t in batches] for i in range(size)]
-    if all(dim is None for dim in dims[1:]) and _fake(*samples[0]).dim() == 1:  # type: ignore[arg-type]
+    if all(dim is None for dim in dims[1:]) and fake(*samples[0]).dim() == 1:
         return op(batches[0], *tensors[1:]), 0
     return torch.stack([op(*sample) for sample in samples]), 0
 
@@ -213,7 +218,7 @@ def _batched(info: Any, dims: Sequence[int | None], *tensors: Tensor | None) -> 
 # An op, so that a graph holds one call, whose loop bounds the memory for any number of frames.
 registry.define(
     "_estimate_shifts(Tensor frames, Tensor reference, Tensor? mask=None,"
-    " Tensor? reference_mask=None) -> Tensor",
+    " Tensor? reference_mask=None, bool narrow=False) -> Tensor",
     compiled=_estimate,
     plain=_plain,
     fake=_fake,
@@ -227,6 +232,7 @@ def estimate_shifts(
     reference: Tensor,
     mask: Tensor | None = None,
     reference_mask: Tensor | None = None,
+    narrow: bool = False,
 ) -> Tensor:
     """The `shifts` with which `accumulate_` lands each frame on `reference`, by phase correlation.
 
@@ -239,12 +245,14 @@ def estimate_shifts(
         reference: `(..., H, W)`, of any frame dtype.
         mask: Bools that broadcast to the frames; true means "use".
         reference_mask: The same for the reference.
+        narrow: True if the frames really are at most 4 pixels wide, and not channels-last.
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames, reference=reference, mask=mask)
+        checks.check_flag("narrow", narrow)
         if reference_mask is not None:
             checks.check_tensors(reference_mask=reference_mask)
     shifts: Tensor = torch.ops.torchframes._estimate_shifts(
-        frames.detach(), reference.detach(), mask, reference_mask
+        frames.detach(), reference.detach(), mask, reference_mask, narrow
     )
     return shifts

@@ -14,12 +14,14 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from .._addresses import extent, shares_memory
+from .._interop import check_writable
 
 FRAME_DTYPES = (
     torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32,
     torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64,
 )  # fmt: skip
 OPTIONAL = ("mask", "out")
+MAX_CHANNELS = 4  # a last dimension this short is more likely colours than columns
 
 
 def known(condition: bool | torch.SymBool) -> bool:
@@ -29,6 +31,14 @@ def known(condition: bool | torch.SymBool) -> bool:
 def shown(sizes: Iterable[int]) -> tuple[int, ...]:
     """Sizes for an error message: symbolic ones as the numbers that they stand for."""
     return tuple(int(size) for size in sizes)
+
+
+def fail_unless(holds: Tensor, values: Tensor) -> Tensor:
+    """`values`, by way of an index that is out of range unless `holds` is true.
+
+    This is how an exported program checks its input when it runs, since ONNX has no assertions.
+    """
+    return values.unsqueeze(0).index_select(0, (~holds).long().reshape(1)).squeeze(0)
 
 
 def check_tensors(**arguments: object) -> None:
@@ -87,6 +97,31 @@ def check_frames(shape: Sequence[int], dtype: torch.dtype) -> None:
         )
 
 
+def check_channels_first(shape: Sequence[int], narrow: bool) -> None:
+    """Refuse what looks like `(..., H, W, C)`, whose colours would be taken for columns.
+
+    The sizes before the last two are not considered, so a short batch fares as a long one does.
+    """
+    if narrow or len(shape) < 3:
+        return
+    if known(shape[-1] <= MAX_CHANNELS) and known(shape[-2] > MAX_CHANNELS):
+        raise ValueError(
+            f"the shape {shown(shape)} looks channels-last, but frames must be (..., H, W); pass "
+            'as_frames(data, layout="HWC"), or narrow=True if the width really is '
+            f"{int(shape[-1])}"
+        )
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, (bool, Proxy)):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:
+    if not isinstance(value, Proxy) and value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
 def check_device(name: str, tensor: Tensor, frames: Tensor) -> None:
     if tensor.device != frames.device:
         raise ValueError(
@@ -137,8 +172,8 @@ def refuse_gradient(is_needed: bool, who: str, instead: str = "") -> None:
 def overlap_check(name: str, target: Tensor, **inputs: Tensor | None) -> Callable[..., None]:
     """Refuse a target that a kernel would write twice.
 
-    The result takes tensors that lie as these do, in order, and refuses a target that a kernel
-    would write while it reads the same bytes.
+    The result takes tensors that lie as these do, in order, and refuses a target that is
+    read-only, or that a kernel would write while it reads the same bytes.
     """
     if target.numel() and _overlaps_itself(target):
         raise ValueError(
@@ -153,6 +188,7 @@ def overlap_check(name: str, target: Tensor, **inputs: Tensor | None) -> Callabl
     ]
 
     def check(target: Tensor, *tensors: Tensor) -> None:
+        check_writable(name, target)
         start = target.data_ptr()
         for i, other, length in sources:
             if -length < tensors[i].data_ptr() - start < reach and shares_memory(

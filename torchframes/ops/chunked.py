@@ -22,6 +22,7 @@ from ..streaming.mapping import map_source
 from ..streaming.sizing import Sizing
 from ..streaming.sources import is_array
 from . import accumulation, checks, registry, stacks, tiles
+from .overflow import OVERFLOW_CHOICES
 from .tiles import Sizes
 from .tiling import Pair, as_pair
 
@@ -70,17 +71,25 @@ def _like(frames: Tensor, other: Tensor) -> Tensor:
 
 def _chunk_means(grid: Sizes, tile: Sizes, chunk: Tensor) -> Tensor:
     stacks.check_stack_shape(chunk.shape, chunk.dtype)
-    return tiles.compute_means(chunk, grid, tile)
+    return tiles.compute_means(chunk, grid, tile, narrow=True)  # the source has been checked
 
 
 def _source_means(
-    source: Any, grid: Sizes, tile: Sizes, chunk_frames: int | None, device: Any, out: Any = None
+    source: Any,
+    grid: Sizes,
+    tile: Sizes,
+    chunk_frames: int | None,
+    device: Any,
+    narrow: bool,
+    out: Any = None,
 ) -> Tensor:
     link, opened = open_link(device), _open(source)
     sizing = Sizing(chunk_frames, 0, None)
     if opened.kind is None and isinstance(source, FrameFile):
         nothing = torch.empty(0, *source.shape, dtype=source.dtype, device="cpu")
-        return tiles.fake_means(nothing, grid, tile)
+        return tiles.fake_means(nothing, grid, tile, narrow=True)
+    if opened.kind is not None:  # an array may be one colour image, but a file or list has frames
+        checks.check_channels_first(source.shape if is_array(source) else opened.kind.shape, narrow)
     tune_for_kernels(sizing, opened, link, by_frame=True)
     fn = functools.partial(_chunk_means, grid, tile)
     means: Tensor = map_source(fn, opened, link, sizing, out)
@@ -93,9 +102,10 @@ def _fake_means(
     tile: Sizes = None,
     chunk_frames: int | None = None,
     device: torch.device | None = None,
+    narrow: bool = False,
 ) -> Tensor:
     _check_chunk_frames(chunk_frames)
-    means = tiles.fake_means(frames, grid, tile)
+    means = tiles.fake_means(frames, grid, tile, narrow=narrow)
     return torch.empty_like(means, device="cpu") if frames.is_cuda else means
 
 
@@ -105,11 +115,12 @@ def _means(
     tile: Sizes = None,
     chunk_frames: int | None = None,
     device: torch.device | None = None,
+    narrow: bool = False,
 ) -> Tensor:
-    out = prefer_huge_pages(_fake_means(frames, grid, tile, chunk_frames))
+    out = prefer_huge_pages(_fake_means(frames, grid, tile, chunk_frames, device, narrow))
     stack, rows = (frames[None], out[None]) if frames.dim() == 2 else (frames, out)
     if len(stack):
-        _source_means(stack.detach(), grid, tile, chunk_frames, device, rows)
+        _source_means(stack.detach(), grid, tile, chunk_frames, device, narrow=True, out=rows)
     return out
 
 
@@ -119,17 +130,20 @@ def _plain_means(
     tile: Sizes = None,
     chunk_frames: int | None = None,
     device: torch.device | None = None,
+    narrow: bool = False,
 ) -> Tensor:
     _check_chunk_frames(chunk_frames)
-    return tiles.plain_means(frames, grid, tile).cpu()
+    return tiles.plain_means(frames, grid, tile, narrow=narrow).cpu()
 
 
 def _batched_means(
     info: Any, dims: Sequence[int], frames: Tensor, *others: Any
 ) -> tuple[Tensor, int]:
     dim = 1 if frames.dim() > 3 else 0  # time stays first
-    checks.check_frames(frames.movedim(dims[0], 0).shape[1:], frames.dtype)
-    return ops.chunked_tile_means(frames.movedim(dims[0], dim), *others), dim
+    sample_shape = frames.movedim(dims[0], 0).shape[1:]
+    checks.check_frames(sample_shape, frames.dtype)
+    checks.check_channels_first(sample_shape, narrow=any(others[4:]))
+    return ops.chunked_tile_means(frames.movedim(dims[0], dim), *others[:4], narrow=True), dim
 
 
 def _means_backward(
@@ -140,7 +154,7 @@ def _means_backward(
 
 registry.define(
     "chunked_tile_means(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None,"
-    " int? chunk_frames=None, Device? device=None) -> Tensor",
+    " int? chunk_frames=None, Device? device=None, bool narrow=False) -> Tensor",
     compiled=_means,
     plain=_plain_means,
     fake=_fake_means,
@@ -154,7 +168,12 @@ registry.define(
 # chunked_accumulate_
 
 
-def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None) -> None:
+def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None, overflow: str) -> None:
+    """Adds to a copy, so that `total` stays as it was if the source fails or a sum overflows.
+
+    A float32 total is copied as float64, or it would be rounded again for every chunk.
+    """
+    sums = total.to(torch.float64 if total.dtype is torch.float32 else total.dtype, copy=True)
     link, opened = open_link(total.device), _open(source)
     sizing = Sizing(chunk_frames, 0, None)
     tune_for_kernels(sizing, opened, link)
@@ -165,24 +184,34 @@ def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None) -> None:
                     f"total has the shape {tuple(total.shape)}, but each frame of the source has "
                     f"{tuple(chunk.shape[1:])}; they must match"
                 )
-            ops.accumulate_(total, chunk)
+            ops.accumulate_(sums, chunk, None, None, overflow)
             del chunk  # so that the next takes its memory
+    total.copy_(sums)
 
 
-def _check_accumulate(total: Tensor, frames: Tensor, chunk_frames: int | None = None) -> Tensor:
+def _check_accumulate(
+    total: Tensor, frames: Tensor, chunk_frames: int | None = None, overflow: str = "raise"
+) -> Tensor:
     _check_chunk_frames(chunk_frames)
-    return accumulation.check_accumulate(total, _like(frames, total))
+    return accumulation.check_accumulate(total, _like(frames, total), overflow=overflow)
 
 
-def _accumulate(total: Tensor, frames: Tensor, chunk_frames: int | None = None) -> None:
-    stack = frames.view(_check_accumulate(total, frames, chunk_frames).shape)
+def _accumulate(
+    total: Tensor, frames: Tensor, chunk_frames: int | None = None, overflow: str = "raise"
+) -> None:
+    stack = frames.view(_check_accumulate(total, frames, chunk_frames, overflow).shape)
     checks.overlap_check("total", total, frames=frames)(total, frames)
-    _add_chunks(total, stack.detach(), chunk_frames)
+    if frames.device == total.device:  # there is nothing to stream
+        ops.accumulate_(total, stack.detach(), None, None, overflow)
+    else:
+        _add_chunks(total, stack.detach(), chunk_frames, overflow)
 
 
-def _plain_accumulate(total: Tensor, frames: Tensor, chunk_frames: int | None = None) -> Tensor:
+def _plain_accumulate(
+    total: Tensor, frames: Tensor, chunk_frames: int | None = None, overflow: str = "raise"
+) -> Tensor:
     _check_chunk_frames(chunk_frames)
-    return accumulation.plain_accumulate(total, frames.to(total.device))
+    return accumulation.plain_accumulate(total, frames.to(total.device), overflow=overflow)
 
 
 def _batched_accumulate(
@@ -193,7 +222,8 @@ def _batched_accumulate(
 
 
 registry.define_in_place(
-    "chunked_accumulate_(Tensor(a!) total, Tensor frames, int? chunk_frames=None)",
+    "chunked_accumulate_(Tensor(a!) total, Tensor frames, int? chunk_frames=None,"
+    ' str overflow="raise")',
     compiled=_accumulate,
     plain=_plain_accumulate,
     check=_check_accumulate,
@@ -202,12 +232,12 @@ registry.define_in_place(
 )
 
 
-def _accumulate_source(total: Tensor, source: Any, chunk_frames: int | None) -> Tensor:
-    """On a copy, since a source may fail halfway."""
-    checks.overlap_check("total", total)
-    copy = total.clone()
-    _add_chunks(copy, source, chunk_frames)
-    return total.copy_(copy)
+def _accumulate_source(
+    total: Tensor, source: Any, chunk_frames: int | None, overflow: str
+) -> Tensor:
+    checks.overlap_check("total", total)(total)
+    _add_chunks(total, source, chunk_frames, overflow)
+    return total
 
 
 def chunked_tile_means(
@@ -216,36 +246,43 @@ def chunked_tile_means(
     tile: Pair = None,
     chunk_frames: int | None = None,
     device: torch.device | None = None,
+    narrow: bool = False,
 ) -> Tensor:
     """`tile_means` of a host stack of any size. The result is on the host, and safe to read.
 
     Args:
         frames: `(T, ..., H, W)`. Outside TorchScript, any source that `chunks` takes.
-        grid, tile: As for `tile_means`.
+        grid, tile, narrow: As for `tile_means`.
         chunk_frames: The frames that go to the device at a time. By default up to 256 MiB of them.
         device: Where they go. The default is CUDA where there is one, and otherwise the CPU.
     """
     grids, tiles = as_pair("grid", grid), as_pair("tile", tile)
     if not torch.jit.is_scripting():
+        checks.check_flag("narrow", narrow)
         if not _is_stack(frames):
-            return _source_means(frames, grids, tiles, chunk_frames, device)
+            return _source_means(frames, grids, tiles, chunk_frames, device, narrow)
         frames = _as_stack(frames)
     means: Tensor = torch.ops.torchframes.chunked_tile_means(
-        frames, grids, tiles, chunk_frames, device
+        frames, grids, tiles, chunk_frames, device, narrow
     )
     return means
 
 
-def chunked_accumulate_(total: Tensor, frames: Source, chunk_frames: int | None = None) -> Tensor:
+def chunked_accumulate_(
+    total: Tensor, frames: Source, chunk_frames: int | None = None, overflow: str = "raise"
+) -> Tensor:
     """`accumulate_` of a host stack of any size, streamed to `total`'s device. Returns `total`.
 
     Outside TorchScript, `frames` may be any source that `chunks` takes. They may be overwritten as
-    soon as this returns.
+    soon as this returns. `overflow` is as for `accumulate_`.
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(total=total)
+        checks.check_choice("overflow", overflow, OVERFLOW_CHOICES)
         if not _is_stack(frames):
-            return _accumulate_source(total, frames, chunk_frames)
+            return _accumulate_source(total, frames, chunk_frames, overflow)
         frames = _as_stack(frames)
-    result: Tensor = torch.ops.torchframes.chunked_accumulate_(total, frames, chunk_frames)
+    result: Tensor = torch.ops.torchframes.chunked_accumulate_(
+        total, frames, chunk_frames, overflow
+    )
     return result

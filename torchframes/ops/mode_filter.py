@@ -31,7 +31,7 @@ def check_settings(radius: int, bitshift: int, min_count: int) -> None:
         raise ValueError(f"min_count must be 1 or more, got {min_count}; 1 lets any winner stand")
 
 
-def _check(frames: Tensor, radius: int, bitshift: int, min_count: int) -> None:
+def _check(frames: Tensor, radius: int, bitshift: int, min_count: int, narrow: bool) -> None:
     checks.check_strided("frames", frames)
     if frames.is_floating_point():
         raise TypeError(
@@ -39,6 +39,7 @@ def _check(frames: Tensor, radius: int, bitshift: int, min_count: int) -> None:
             "pass labels such as frames.round().int(), or filter before converting to float"
         )
     checks.check_frames(frames.shape, frames.dtype)
+    checks.check_channels_first(frames.shape, narrow)
     check_settings(radius, bitshift, min_count)
     bits = label_bits(frames.dtype)
     if bitshift >= bits:
@@ -49,9 +50,9 @@ def _check(frames: Tensor, radius: int, bitshift: int, min_count: int) -> None:
 
 
 def _prepare(
-    frames: Tensor, radius: int, bitshift: int, min_count: int, ignore: int | None
+    frames: Tensor, radius: int, bitshift: int, min_count: int, ignore: int | None, narrow: bool
 ) -> Callable[[Tensor], Tensor]:
-    _check(frames, radius, bitshift, min_count)
+    _check(frames, radius, bitshift, min_count, narrow)
     lowest, highest = value_range(frames.dtype)
     if ignore is not None and not lowest <= ignore <= highest:
         ignore = None
@@ -69,8 +70,9 @@ def _filter(
     bitshift: int = 0,
     min_count: int = 1,
     ignore: int | None = None,
+    narrow: bool = False,
 ) -> Tensor:
-    settings = radius, bitshift, min_count, ignore
+    settings = radius, bitshift, min_count, ignore, narrow
     key = "mode_filter", frames.shape, frames.stride(), frames.dtype, frames.device, settings
     compute = prepared.calls.get(key) or prepared.remember(key, _prepare(frames, *settings))
     modes: Tensor = compute(frames)
@@ -91,8 +93,9 @@ def _plain(
     bitshift: int = 0,
     min_count: int = 1,
     ignore: int | None = None,
+    narrow: bool = False,
 ) -> Tensor:
-    _check(frames, radius, bitshift, min_count)
+    _check(frames, radius, bitshift, min_count, narrow)
     values = stats.widen(frames)
     may_vote = torch.ones_like(values, dtype=torch.bool) if ignore is None else values != ignore
     labels, order = _windows(values & -(1 << bitshift), radius).sort(-1)
@@ -110,20 +113,23 @@ def _fake(
     bitshift: int = 0,
     min_count: int = 1,
     ignore: int | None = None,
+    narrow: bool = False,
 ) -> Tensor:
-    _check(frames, radius, bitshift, min_count)
+    _check(frames, radius, bitshift, min_count, narrow)
     return frames.new_empty(frames.shape)
 
 
 def _batched(info: Any, dims: Sequence[int], frames: Tensor, *others: Any) -> tuple[Tensor, int]:
     frames = frames.movedim(dims[0], 0)
     checks.check_frames(frames.shape[1:], frames.dtype)
-    return torch.ops.torchframes.mode_filter(frames, *others), 0
+    # One sample's shape is checked, since a batch of narrow frames would look channels-last.
+    checks.check_channels_first(frames.shape[1:], narrow=any(others[4:]))
+    return torch.ops.torchframes.mode_filter(frames, *others[:4], narrow=True), 0
 
 
 registry.define(
-    "mode_filter(Tensor frames, int radius=1, int bitshift=0, int min_count=1, int? ignore=None)"
-    " -> Tensor",
+    "mode_filter(Tensor frames, int radius=1, int bitshift=0, int min_count=1, int? ignore=None,"
+    " bool narrow=False) -> Tensor",
     compiled=_filter,
     plain=_plain,
     fake=_fake,
@@ -148,6 +154,7 @@ def mode_filter(
     bitshift: int = 0,
     min_count: int = 1,
     ignore: int | None = None,
+    narrow: bool = False,
 ) -> Tensor:
     """The commonest value in the square window around each pixel. The smallest wins a tie.
 
@@ -157,11 +164,15 @@ def mode_filter(
         bitshift: Votes are on `value >> bitshift`, and the winner is shifted back.
         min_count: A pixel stays as it is if the winner has fewer votes. 3 gives Pillow's result.
         ignore: Pixels of this value do not vote, and stay as they are.
+        narrow: True if the frames really are at most 4 pixels wide, and not channels-last.
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames)
         radius, bitshift, min_count, ignore = as_settings(radius, bitshift, min_count, ignore)
-        if can_skip_dispatch(frames, radius, bitshift, min_count, ignore):
-            return _filter(frames, radius, bitshift, min_count, ignore)
-    modes: Tensor = torch.ops.torchframes.mode_filter(frames, radius, bitshift, min_count, ignore)
+        checks.check_flag("narrow", narrow)
+        if can_skip_dispatch(frames, radius, bitshift, min_count, ignore, narrow):
+            return _filter(frames, radius, bitshift, min_count, ignore, narrow)
+    modes: Tensor = torch.ops.torchframes.mode_filter(
+        frames, radius, bitshift, min_count, ignore, narrow
+    )
     return modes

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .._torch_private import can_skip_dispatch
-from ..triton_kernels.layout import MAD_TO_STD, placement
+from ..triton_kernels.layout import MAD_TO_STD, placement, relative_rounding
 from . import checks, prepared, registry, stacks, stats
 
 MOST_ITERATIONS = 2**31 - 1  # of a kernel; each but the last clips a frame, so no stack takes more
+DEVIATIONS = (None, "mad", "std")
 
 
 def _empty(frames: Tensor) -> Tensor:
@@ -106,7 +107,8 @@ registry.define(
 # clipped_mean
 
 
-def check_clipping(sigma: float, iterations: int) -> None:
+def check_clipping(sigma: float, iterations: int, deviation: str | None) -> None:
+    checks.check_choice("deviation", deviation, DEVIATIONS)
     if not 0 < sigma < math.inf:
         raise ValueError(
             f"sigma must be finite and above 0, got {sigma}; it is how many deviations from the "
@@ -120,46 +122,83 @@ def check_clipping(sigma: float, iterations: int) -> None:
 
 
 def _clipped(
-    frames: Tensor, sigma: float = 3.0, iterations: int = 5, mask: Tensor | None = None
+    frames: Tensor,
+    sigma: float = 3.0,
+    iterations: int = 5,
+    mask: Tensor | None = None,
+    deviation: str | None = None,
 ) -> Tensor:
-    key = "clipped_mean", placement(frames), stacks.optional_placement(mask), sigma, iterations
+    settings = sigma, min(iterations, MOST_ITERATIONS), deviation
+    key = "clipped_mean", placement(frames), stacks.optional_placement(mask), settings
     compute = prepared.calls.get(key)
     if compute is None:
-        _fake_clipped(frames, sigma, iterations, mask)
-        settings = sigma, min(iterations, MOST_ITERATIONS)
+        _fake_clipped(frames, sigma, iterations, mask, deviation)
         compute = prepared.remember(key, _prepare("plan_clipped_mean", frames, mask, *settings))
     means: Tensor = compute(frames, mask)
     return means
 
 
-def _unclipped(frames: Tensor, sigma: float, iterations: int, mask: Tensor | None) -> Tensor:
+def _plain_step(distances: Tensor, kept: Tensor, centre: Tensor, dtype: torch.dtype) -> Tensor:
+    """What stands in for a MAD of 0: the least distance above 0, if two values are that far."""
+    apart = torch.where(kept & (distances > 0), distances, torch.inf)
+    least = apart.amin(0)
+    slack = (centre.abs() + least) * relative_rounding(dtype)
+    is_shared = ((apart <= least + slack).sum(0) > 1) & (least < torch.inf)
+    return torch.where(is_shared, least, 0 if dtype.is_floating_point else 1)
+
+
+def _plain_deviation(
+    values: Tensor, kept: Tensor, centre: Tensor, dtype: torch.dtype, deviation: str | None
+) -> Tensor:
+    offsets = torch.where(kept, values - centre, 0)
+    if deviation == "std":
+        total, count = offsets.sum(0), kept.sum(0)
+        spread = (offsets * offsets).sum(0) - total * total / count
+        return (torch.where(spread >= 0, spread, torch.inf) / count).sqrt()
+    mad = _plain_middle(offsets.abs(), kept)
+    if deviation is None:
+        mad = torch.where(mad == 0, _plain_step(offsets.abs(), kept, centre, dtype), mad)
+    return mad * values.new_full((1,), MAD_TO_STD)
+
+
+def _unclipped(
+    frames: Tensor, sigma: float, iterations: int, mask: Tensor | None, deviation: str | None
+) -> Tensor:
     """Which values the mean is over."""
     values = stats.widen_to_float(frames.detach())
     kept = finite = stacks.plain_use(frames, mask) & values.isfinite()
     count = frames.shape[0]
     for _ in range(min(iterations, count) if isinstance(count, int) else iterations):
         centre = _plain_middle(values, kept)
-        # As tensors, since an exporter may round a Python number to float32.
-        deviation = _plain_middle((values - centre).abs(), kept) * values.new_full((1,), MAD_TO_STD)
-        reach = deviation * values.new_full((1,), sigma)
+        spread = _plain_deviation(values, kept, centre, frames.dtype, deviation)
+        # Constants are tensors, since an exporter may round a Python number to float32.
+        reach = spread * values.new_full((1,), sigma)
         inside = (values >= centre - reach) & (values <= centre + reach)
         kept = kept & inside
     return finite & inside
 
 
 def _plain_clipped(
-    frames: Tensor, sigma: float = 3.0, iterations: int = 5, mask: Tensor | None = None
+    frames: Tensor,
+    sigma: float = 3.0,
+    iterations: int = 5,
+    mask: Tensor | None = None,
+    deviation: str | None = None,
 ) -> Tensor:
-    _fake_clipped(frames, sigma, iterations, mask)
-    use = _unclipped(frames, sigma, iterations, mask)
+    _fake_clipped(frames, sigma, iterations, mask, deviation)
+    use = _unclipped(frames, sigma, iterations, mask, deviation)
     return stats.plain_mean(stats.widen(frames), use, (0,), frames.dtype).contiguous()
 
 
 def _fake_clipped(
-    frames: Tensor, sigma: float = 3.0, iterations: int = 5, mask: Tensor | None = None
+    frames: Tensor,
+    sigma: float = 3.0,
+    iterations: int = 5,
+    mask: Tensor | None = None,
+    deviation: str | None = None,
 ) -> Tensor:
     stacks.check_some_frames(frames, mask)
-    check_clipping(sigma, iterations)
+    check_clipping(sigma, iterations, deviation)
     return _empty(frames)
 
 
@@ -170,9 +209,10 @@ def _batched_clipped(
     sigma: float = 3.0,
     iterations: int = 5,
     mask: Tensor | None = None,
+    deviation: str | None = None,
 ) -> tuple[Tensor, int]:
     frames, mask = stacks.batch_after_time(info.batch_size, frames, dims[0], mask, dims[3])
-    return torch.ops.torchframes.clipped_mean(frames, sigma, iterations, mask), 0
+    return torch.ops.torchframes.clipped_mean(frames, sigma, iterations, mask, deviation), 0
 
 
 def _clipped_backward(
@@ -182,13 +222,15 @@ def _clipped_backward(
     sigma: float = 3.0,
     iterations: int = 5,
     mask: Tensor | None = None,
+    deviation: str | None = None,
 ) -> Tensor:
-    use = _unclipped(frames, sigma, iterations, mask)
+    use = _unclipped(frames, sigma, iterations, mask, deviation)
     return torch.where(use, grads[0] / use.sum(0).clamp(min=1), 0).to(frames.dtype)
 
 
 registry.define(
-    "clipped_mean(Tensor frames, float sigma=3.0, int iterations=5, Tensor? mask=None) -> Tensor",
+    "clipped_mean(Tensor frames, float sigma=3.0, int iterations=5, Tensor? mask=None,"
+    " str? deviation=None) -> Tensor",
     compiled=_clipped,
     plain=_plain_clipped,
     fake=_fake_clipped,
@@ -216,11 +258,15 @@ def frame_median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
 
 
 def clipped_mean(
-    frames: Tensor, sigma: float = 3.0, iterations: int = 5, mask: Tensor | None = None
+    frames: Tensor,
+    sigma: float = 3.0,
+    iterations: int = 5,
+    mask: Tensor | None = None,
+    deviation: str | None = None,
 ) -> Tensor:
     """The mean of each pixel over time without its outliers, which include NaN and infinities.
 
-    They are found as by astropy's `sigma_clip` with `cenfunc="median"` and `stdfunc="mad_std"`.
+    Values that lie too far from the median are dropped, as by astropy's `sigma_clip`.
     For a file, or more frames than fit, use `chunked_clipped_mean`.
 
     Args:
@@ -228,12 +274,16 @@ def clipped_mean(
         sigma: How many deviations from the median a value may lie.
         iterations: The most times that the median and the deviation are found and used to clip.
         mask: Bools that broadcast to the frames; true means "use".
+        deviation: "mad" is astropy's `stdfunc="mad_std"`. "std" is its default, the standard
+            deviation, which suits skewed noise. None is "mad", except where most values are
+            equal: the data's step then replaces a MAD of 0, so that quantised noise is kept.
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames, mask=mask)
         sigma = checks.as_real("sigma", sigma)
         iterations = checks.as_integer("iterations", iterations)
-        if can_skip_dispatch(frames, sigma, iterations, mask):
-            return _clipped(frames, sigma, iterations, mask)
-    means: Tensor = torch.ops.torchframes.clipped_mean(frames, sigma, iterations, mask)
+        checks.check_choice("deviation", deviation, DEVIATIONS)
+        if can_skip_dispatch(frames, sigma, iterations, mask, deviation):
+            return _clipped(frames, sigma, iterations, mask, deviation)
+    means: Tensor = torch.ops.torchframes.clipped_mean(frames, sigma, iterations, mask, deviation)
     return means

@@ -70,8 +70,9 @@ def as_shifts(shifts: Any) -> Any:
         raise TypeError(message) from error
 
 
-def check_shifts(shifts: Tensor, frames: Tensor, single: bool) -> None:
+def check_shifts(shifts: Tensor, frames: Tensor, single: bool, narrow: bool) -> None:
     """`frames` is a stack, which the caller gave as a `single` frame or as it is."""
+    checks.check_channels_first(frames.shape[1:], narrow)
     checks.check_strided("shifts", shifts)
     if shifts.dtype not in SHIFT_DTYPES:
         raise TypeError(

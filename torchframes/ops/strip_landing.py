@@ -19,12 +19,14 @@ Box = tuple[slice, ...]  # with a start and a stop for each dimension of a frame
 class Landing:
     """Which pixels of the frames are used, and where they go."""
 
-    def __init__(self, kind: Kind, mask: Any, shifts: Any, ignore: Any) -> None:
+    def __init__(
+        self, kind: Kind, mask: Any, shifts: Any, ignore: Any, narrow: bool = False
+    ) -> None:
         self.kind, self.fill = kind, fill_values.as_fill(ignore, kind.dtype)
         self._given_mask, mask = mask, to_mask(mask)
         self.mask = None if mask is None else self._expanded(mask)
         self.is_mask_timed = self.mask is not None and len(self.mask) != 1
-        self.shifts = None if shifts is None else self._as_shifts(stacks.as_shifts(shifts))
+        self.shifts = None if shifts is None else self._as_shifts(stacks.as_shifts(shifts), narrow)
         # Whether a strip needs a mask of its own, with an entry for each frame.
         self.is_uneven = self.is_mask_timed or shifts is not None or self.fill is not None
 
@@ -36,9 +38,9 @@ class Landing:
         checks.check_mask(mask.to("meta"), outline)
         return mask.expand(outline.shape)
 
-    def _as_shifts(self, shifts: Tensor) -> Any:
+    def _as_shifts(self, shifts: Tensor, narrow: bool) -> Any:
         outline = self._outline(len(shifts) if shifts.dim() else 1)
-        stacks.check_shifts(shifts.to("meta"), outline, single=False)
+        stacks.check_shifts(shifts.to("meta"), outline, single=False, narrow=narrow)
         return shifts.cpu().numpy()
 
     def lengths(self) -> dict[str, int]:

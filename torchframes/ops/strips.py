@@ -169,16 +169,16 @@ class Strips:
         return result
 
 
-def clipping(sigma: float, iterations: int) -> Reduce:
+def clipping(sigma: float, iterations: int, deviation: str | None = None) -> Reduce:
     sigma, iterations = checks.as_real("sigma", sigma), checks.as_integer("iterations", iterations)
-    robust.check_clipping(sigma, iterations)
-    return lambda frames, mask: robust.clipped_mean(frames, sigma, iterations, mask)
+    robust.check_clipping(sigma, iterations, deviation)
+    return lambda frames, mask: robust.clipped_mean(frames, sigma, iterations, mask, deviation)
 
 
 def _in_strips(
     reduce: Reduce,
     source: Any,
-    landing: tuple[Any, Any, Any],
+    landing: tuple[Any, Any, Any, bool],
     memory_limit: int | None,
     device: DeviceLike,
 ) -> Tensor:
@@ -200,6 +200,7 @@ def chunked_frame_median(
     ignore: float | None = None,
     memory_limit: int | None = None,
     device: DeviceLike = None,
+    narrow: bool = False,
 ) -> Tensor:
     """`frame_median` of a source of any size, with the same bits. The result is on the host.
 
@@ -214,8 +215,11 @@ def chunked_frame_median(
         memory_limit: Bytes of the device. The default is half of what a GPU has free, or a quarter
             of the memory that the process may use.
         device: The default is CUDA where there is one, and otherwise the CPU.
+        narrow: True if frames with `shifts` really are at most 4 pixels wide, not channels-last.
     """
-    return _in_strips(robust.frame_median, source, (mask, shifts, ignore), memory_limit, device)
+    return _in_strips(
+        robust.frame_median, source, (mask, shifts, ignore, narrow), memory_limit, device
+    )
 
 
 @never_compiled
@@ -224,15 +228,17 @@ def chunked_clipped_mean(
     sigma: float = 3.0,
     iterations: int = 5,
     *,
+    deviation: str | None = None,
     mask: Any = None,
     shifts: Any = None,
     ignore: float | None = None,
     memory_limit: int | None = None,
     device: DeviceLike = None,
+    narrow: bool = False,
 ) -> Tensor:
     """`clipped_mean` of a source of any size, with the same bits. The result is on the host.
 
-    It reads the source, and takes its keywords, as `chunked_frame_median` does.
+    It reads the source, and takes its other keywords, as `chunked_frame_median` does.
     """
-    reduce = clipping(sigma, iterations)
-    return _in_strips(reduce, source, (mask, shifts, ignore), memory_limit, device)
+    reduce = clipping(sigma, iterations, deviation)
+    return _in_strips(reduce, source, (mask, shifts, ignore, narrow), memory_limit, device)

@@ -22,9 +22,10 @@ TILE_DIMS = (-3, -1)  # of `tiling.gather`
 
 
 def _check(
-    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None
+    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, narrow: bool
 ) -> tuple[Tilings, tuple[int, ...]]:
     checks.check_strided("frames", frames)
+    checks.check_channels_first(frames.shape, narrow)
     resolved = tiling.resolve(frames.shape, frames.dtype, grid, tile)
     if mask is not None:
         checks.check_mask(mask, frames)
@@ -68,15 +69,21 @@ def _plan(
     return plan or functools.partial(_reduce, tilings=tilings, correction=correction)
 
 
-def _key(frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None) -> Hashable:
+def _key(frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, narrow: bool) -> Hashable:
     pairs = grid is not None and tuple(grid), tile is not None and tuple(tile)
-    return "tiles", placement(frames), optional_placement(mask), pairs
+    return "tiles", placement(frames), optional_placement(mask), pairs, narrow
 
 
 def _prepare(
-    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, results: int, correction: int
+    frames: Tensor,
+    grid: Sizes,
+    tile: Sizes,
+    mask: Tensor | None,
+    narrow: bool,
+    results: int,
+    correction: int,
 ) -> tuple[list[Callable[[], Tensor]], Callable[..., None]]:
-    tilings, shape = _check(frames, grid, tile, mask)
+    tilings, shape = _check(frames, grid, tile, mask, narrow)
     checks.check_correction(correction)
     dtypes = stats.stats_dtypes(frames.dtype)[:results]
     allocators = [prepared.allocator(shape, dtype, frames.device) for dtype in dtypes]
@@ -85,12 +92,18 @@ def _prepare(
 
 
 def _compute(
-    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, results: int, correction: int
+    frames: Tensor,
+    grid: Sizes,
+    tile: Sizes,
+    mask: Tensor | None,
+    narrow: bool,
+    results: int,
+    correction: int,
 ) -> list[Tensor]:
     """The first `results` of `Stats`: one, or all."""
-    key = _key(frames, grid, tile, mask), results, correction
+    key = _key(frames, grid, tile, mask, narrow), results, correction
     allocators, run = prepared.calls.get(key) or prepared.remember(
-        key, _prepare(frames, grid, tile, mask, results, correction)
+        key, _prepare(frames, grid, tile, mask, narrow, results, correction)
     )
     outs = [allocators[0]()] if results == 1 else [allocate() for allocate in allocators]
     run(frames, mask, outs)
@@ -105,14 +118,16 @@ def _gather(frames: Tensor, mask: Tensor | None, tilings: Tilings) -> tuple[Tens
 
 
 def _count_true(flags: Tensor, grid: Sizes, tile: Sizes) -> Tensor:
-    count: Tensor = torch.ops.torchframes.tile_stats(flags, grid, tile, flags)[4]
+    count: Tensor = torch.ops.torchframes.tile_stats(flags, grid, tile, flags, 0, True)[4]
     return count
 
 
 def _batch_arguments(
-    size: int, dims: Sequence[int | None], frames: Tensor, mask: Tensor | None
+    size: int, dims: Sequence[int | None], frames: Tensor, mask: Tensor | None, narrow: bool
 ) -> tuple[Tensor, Tensor | None]:
+    """Checks one sample's shape, since a batch of narrow frames would look channels-last."""
     frames = batch_first(frames, dims[0], size)
+    checks.check_channels_first(frames.shape[1:], narrow)
     checks.check_frames(frames.shape[1:], frames.dtype)
     return frames, None if mask is None else batch_mask(mask, dims[3], frames)
 
@@ -121,22 +136,34 @@ def _batch_arguments(
 
 
 def compute_means(
-    frames: Tensor, grid: Sizes = None, tile: Sizes = None, mask: Tensor | None = None
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    mask: Tensor | None = None,
+    narrow: bool = False,
 ) -> Tensor:
-    return _compute(frames, grid, tile, mask, 1, 0)[0]
+    return _compute(frames, grid, tile, mask, narrow, 1, 0)[0]
 
 
 def plain_means(
-    frames: Tensor, grid: Sizes = None, tile: Sizes = None, mask: Tensor | None = None
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    mask: Tensor | None = None,
+    narrow: bool = False,
 ) -> Tensor:
-    tilings, _ = _check(frames, grid, tile, mask)
+    tilings, _ = _check(frames, grid, tile, mask, narrow)
     return stats.plain_mean(*_gather(frames, mask, tilings), TILE_DIMS, frames.dtype).contiguous()
 
 
 def fake_means(
-    frames: Tensor, grid: Sizes = None, tile: Sizes = None, mask: Tensor | None = None
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    mask: Tensor | None = None,
+    narrow: bool = False,
 ) -> Tensor:
-    _, shape = _check(frames, grid, tile, mask)
+    _, shape = _check(frames, grid, tile, mask, narrow)
     return frames.new_empty(shape, dtype=stats.mean_dtype(frames.dtype))
 
 
@@ -147,9 +174,10 @@ def _batched_means(
     grid: Sizes = None,
     tile: Sizes = None,
     mask: Tensor | None = None,
+    narrow: bool = False,
 ) -> tuple[Tensor, int]:
-    frames, mask = _batch_arguments(info.batch_size, dims, frames, mask)
-    return torch.ops.torchframes.tile_means(frames, grid, tile, mask), 0
+    frames, mask = _batch_arguments(info.batch_size, dims, frames, mask, narrow)
+    return torch.ops.torchframes.tile_means(frames, grid, tile, mask, True), 0
 
 
 def means_backward(
@@ -159,6 +187,7 @@ def means_backward(
     grid: Sizes = None,
     tile: Sizes = None,
     mask: Tensor | None = None,
+    narrow: bool = False,
 ) -> Tensor:
     tilings, _ = tiling.resolve(frames.shape, frames.dtype, grid, tile)
     if mask is None:
@@ -171,8 +200,8 @@ def means_backward(
 
 
 registry.define(
-    "tile_means(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, Tensor? mask=None)"
-    " -> Tensor",
+    "tile_means(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, Tensor? mask=None,"
+    " bool narrow=False) -> Tensor",
     compiled=compute_means,
     plain=plain_means,
     fake=fake_means,
@@ -182,22 +211,24 @@ registry.define(
 )
 
 
-# tile_means with `out`. Saved models call this op, so its name and schema are fixed.
+# tile_means with `out`. Saved models call this op, so it may only gain arguments with defaults.
 
 
 def _prepare_into(
-    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor
+    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor, narrow: bool
 ) -> tuple[prepared.Run, prepared.Run]:
-    tilings, shape = _check(frames, grid, tile, mask)
+    tilings, shape = _check(frames, grid, tile, mask, narrow)
     _check_out(out, frames, shape)
     check_overlap = checks.overlap_check("out", out, frames=frames, mask=mask)
     return check_overlap, _plan(frames, mask, (out,), tilings, 0)
 
 
-def _means_into(frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor) -> None:
-    key = _key(frames, grid, tile, mask), placement(out)
+def _means_into(
+    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor, narrow: bool = False
+) -> None:
+    key = _key(frames, grid, tile, mask, narrow), placement(out)
     check_overlap, run = prepared.calls.get(key) or prepared.remember(
-        key, _prepare_into(frames, grid, tile, mask, out)
+        key, _prepare_into(frames, grid, tile, mask, out, narrow)
     )
     check_overlap(out, frames, mask)
     increment_versions((out,))
@@ -205,16 +236,16 @@ def _means_into(frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, o
 
 
 def _fake_means_into(
-    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor
+    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor, narrow: bool = False
 ) -> None:
-    _check_out(out, frames, _check(frames, grid, tile, mask)[1])
+    _check_out(out, frames, _check(frames, grid, tile, mask, narrow)[1])
 
 
 def _plain_means_into(
-    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor
+    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor, narrow: bool = False
 ) -> None:
-    _fake_means_into(frames, grid, tile, mask, out)
-    out.copy_(plain_means(frames, grid, tile, mask))
+    _fake_means_into(frames, grid, tile, mask, out, narrow)
+    out.copy_(plain_means(frames, grid, tile, mask, narrow))
 
 
 def _batched_means_into(
@@ -225,17 +256,18 @@ def _batched_means_into(
     tile: Sizes,
     mask: Tensor | None,
     out: Tensor,
+    narrow: bool = False,
 ) -> tuple[None, None]:
     if dims[4] is None:
         raise ValueError("out must be mapped over too, or every sample would write to it")
-    frames, mask = _batch_arguments(info.batch_size, dims, frames, mask)
-    torch.ops.torchframes._tile_means_into(frames, grid, tile, mask, out.movedim(dims[4], 0))
+    frames, mask = _batch_arguments(info.batch_size, dims, frames, mask, narrow)
+    torch.ops.torchframes._tile_means_into(frames, grid, tile, mask, out.movedim(dims[4], 0), True)
     return None, None
 
 
 registry.define(
     "_tile_means_into(Tensor frames, SymInt[2]? grid, SymInt[2]? tile, Tensor? mask,"
-    " Tensor(a!) out) -> ()",
+    " Tensor(a!) out, bool narrow=False) -> ()",
     compiled=_means_into,
     plain=_plain_means_into,
     fake=_fake_means_into,
@@ -253,8 +285,9 @@ def _stats(
     tile: Sizes = None,
     mask: Tensor | None = None,
     correction: int = 0,
+    narrow: bool = False,
 ) -> tuple[Tensor, ...]:
-    return tuple(_compute(frames, grid, tile, mask, len(Stats._fields), correction))
+    return tuple(_compute(frames, grid, tile, mask, narrow, len(Stats._fields), correction))
 
 
 def _plain_stats(
@@ -263,8 +296,9 @@ def _plain_stats(
     tile: Sizes = None,
     mask: Tensor | None = None,
     correction: int = 0,
+    narrow: bool = False,
 ) -> tuple[Tensor, ...]:
-    tilings, _ = _check(frames, grid, tile, mask)
+    tilings, _ = _check(frames, grid, tile, mask, narrow)
     checks.check_correction(correction)
     values, use = _gather(frames, mask, tilings)
     results = stats.plain_stats(values, use.expand_as(values), TILE_DIMS, frames.dtype, correction)
@@ -277,8 +311,9 @@ def _fake_stats(
     tile: Sizes = None,
     mask: Tensor | None = None,
     correction: int = 0,
+    narrow: bool = False,
 ) -> tuple[Tensor, ...]:
-    _, shape = _check(frames, grid, tile, mask)
+    _, shape = _check(frames, grid, tile, mask, narrow)
     checks.check_correction(correction)
     return stats.empty_stats(frames, shape)
 
@@ -291,9 +326,10 @@ def _batched_stats(
     tile: Sizes = None,
     mask: Tensor | None = None,
     correction: int = 0,
+    narrow: bool = False,
 ) -> tuple[tuple[Tensor, ...], int]:
-    frames, mask = _batch_arguments(info.batch_size, dims, frames, mask)
-    return torch.ops.torchframes.tile_stats(frames, grid, tile, mask, correction), 0
+    frames, mask = _batch_arguments(info.batch_size, dims, frames, mask, narrow)
+    return torch.ops.torchframes.tile_stats(frames, grid, tile, mask, correction, True), 0
 
 
 def _stats_backward(
@@ -304,6 +340,7 @@ def _stats_backward(
     tile: Sizes = None,
     mask: Tensor | None = None,
     correction: int = 0,
+    narrow: bool = False,
 ) -> Tensor:
     tilings, _ = tiling.resolve(frames.shape, frames.dtype, grid, tile)
     spread = functools.partial(tiling.spread, shape=frames.shape, tilings=tilings)
@@ -313,7 +350,8 @@ def _stats_backward(
 
 registry.define(
     "tile_stats(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, Tensor? mask=None,"
-    " int correction=0) -> (Tensor mean, Tensor std, Tensor min, Tensor max, Tensor count)",
+    " int correction=0, bool narrow=False)"
+    " -> (Tensor mean, Tensor std, Tensor min, Tensor max, Tensor count)",
     compiled=_stats,
     plain=_plain_stats,
     fake=_fake_stats,
@@ -328,6 +366,7 @@ def tile_means(
     tile: Pair = None,
     mask: Tensor | None = None,
     out: Tensor | None = None,
+    narrow: bool = False,
 ) -> Tensor:
     """The mean of each tile of `(..., H, W)` frames, as `(..., rows, cols)`.
 
@@ -339,6 +378,7 @@ def tile_means(
         mask: Bools that broadcast to the frames; true means "use". A tile with no pixel left
             gives NaN.
         out: Where to write the result. It needs the result's shape, dtype and device.
+        narrow: True if the frames really are at most 4 pixels wide, and not channels-last.
 
     Returns:
         Float32 means, or float64 for float64 frames. 8- and 16-bit integers are summed exactly.
@@ -346,20 +386,21 @@ def tile_means(
     grids, tiles = as_pair("grid", grid), as_pair("tile", tile)
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames, mask=mask, out=out)
-        if can_skip_dispatch(frames, grids, tiles, mask, out):
+        checks.check_flag("narrow", narrow)
+        if can_skip_dispatch(frames, grids, tiles, mask, out, narrow):
             if out is None:
-                return compute_means(frames, grids, tiles, mask)
-            _means_into(frames, grids, tiles, mask, out)
+                return compute_means(frames, grids, tiles, mask, narrow)
+            _means_into(frames, grids, tiles, mask, out, narrow)
             return out
         if out is not None and is_exporting():
             # Export cannot decompose an op that writes to an argument.
-            exported = torch.ops.torchframes.tile_means(frames, grids, tiles, mask)
+            exported = torch.ops.torchframes.tile_means(frames, grids, tiles, mask, narrow)
             _check_out(out, frames, exported.shape)
             return out.copy_(exported)
     if out is None:
-        means: Tensor = torch.ops.torchframes.tile_means(frames, grids, tiles, mask)
+        means: Tensor = torch.ops.torchframes.tile_means(frames, grids, tiles, mask, narrow)
         return means
-    torch.ops.torchframes._tile_means_into(frames, grids, tiles, mask, out)
+    torch.ops.torchframes._tile_means_into(frames, grids, tiles, mask, out, narrow)
     return out
 
 
@@ -369,6 +410,7 @@ def tile_stats(
     tile: Pair = None,
     mask: Tensor | None = None,
     correction: int = 0,
+    narrow: bool = False,
 ) -> Stats:
     """The `mean`, `std`, `min`, `max` and `count` of each tile, in one read of the frames.
 
@@ -379,7 +421,8 @@ def tile_stats(
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames, mask=mask)
         correction = checks.as_integer("correction", correction)
-        if can_skip_dispatch(frames, grids, tiles, mask, correction):
-            return Stats(*_stats(frames, grids, tiles, mask, correction))
-    results = torch.ops.torchframes.tile_stats(frames, grids, tiles, mask, correction)
+        checks.check_flag("narrow", narrow)
+        if can_skip_dispatch(frames, grids, tiles, mask, correction, narrow):
+            return Stats(*_stats(frames, grids, tiles, mask, correction, narrow))
+    results = torch.ops.torchframes.tile_stats(frames, grids, tiles, mask, correction, narrow)
     return Stats(results[0], results[1], results[2], results[3], results[4])

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from ..triton_kernels.layout import Tiling, ceil_div
-from .checks import as_integer, check_frames, is_integer, known, shown
+from .checks import as_integer, check_frames, fail_unless, is_integer, known, shown
 
 Pair = int | tuple[int, int] | list[int] | None
 Tilings = tuple[Tiling, Tiling]
 
 DEFAULT_GRID = (32, 32)
 MAX_TILES = 2**30  # in one frame
-MAX_CHANNELS = 4  # a last dimension this short is more likely colours than columns
 
 # Unlike max and min, these do not branch on a symbolic size.
 _larger: Callable[..., int] = torch.sym_max  # type: ignore[assignment]
@@ -65,17 +64,6 @@ def check_pairs(grid: Sequence[int] | None, tile: Sequence[int] | None) -> None:
             raise ValueError(_not_a_pair(name, shown(pair)))
 
 
-def _too_fine(shape: Sequence[int], grid: Sequence[int]) -> str:
-    height, width = shown(shape[-2:])
-    fix = "pass a coarser grid"
-    if len(shape) > 2 and width <= MAX_CHANNELS:
-        fix = f'if the shape {shown(shape)} is channels-last, pass as_frames(data, layout="HWC")'
-    return (
-        f"grid {shown(grid)} is finer than frames of {height} rows and {width} columns: "
-        f"each tile needs a pixel; {fix}"
-    )
-
-
 def resolve(
     shape: Sequence[int], dtype: torch.dtype, grid: Sequence[int] | None, tile: Sequence[int] | None
 ) -> tuple[Tilings, tuple[int, ...]]:
@@ -92,7 +80,10 @@ def resolve(
     else:
         rows, cols = DEFAULT_GRID if grid is None else (_larger(size, 1) for size in grid)
         if known(rows > height) or known(cols > width):
-            raise ValueError(_too_fine(shape, (rows, cols)))
+            raise ValueError(
+                f"grid {shown((rows, cols))} is finer than frames of {int(height)} rows and "
+                f"{int(width)} columns: each tile needs a pixel; pass a coarser grid"
+            )
     if known(rows * cols > MAX_TILES):
         raise ValueError(
             f"a frame may have at most {MAX_TILES} tiles, got {rows} by {cols}; use larger tiles"
@@ -120,7 +111,9 @@ def gather(pixels: Tensor, tilings: Tilings) -> tuple[Tensor, Tensor]:
         # At least 2, or export would tell tiles of one pixel from all others.
         index = edges[:-1, None] + torch.arange(_larger(tiling.largest, 2), device=pixels.device)
         inside.append(index < edges[1:, None])
-        index = index.clamp(max=size - 1)
+        # A program with dynamic sizes can meet frames that leave a tile empty, or pixels over.
+        fits = ((~inside[-1][:, 0]).sum() == 0) & (inside[-1].sum() == size)
+        index = fail_unless(fits, index.clamp(max=size - 1))
         pixels = pixels[..., index, :] if dim == -2 else pixels[..., index]
     return pixels, inside[0][:, :, None, None] & inside[1]
 
