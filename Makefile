@@ -16,7 +16,7 @@ else
 # Through the environment, so that the name may hold any character. DEMO_ARGS takes flags of `tiles`.
 demo: export DEMO_FILE := $(value FILE)
 demo: install-plot,io
-	$(RUN) -m torchframes tiles $(DEMO_ARGS) -o tile_means.png -- "$$DEMO_FILE"
+	$(RUN) -m torchframes tiles $(DEMO_ARGS) -o tile_means.png --overwrite -- "$$DEMO_FILE"
 	@echo Saved tile_means.png
 endif
 

@@ -130,11 +130,11 @@ def test_stack_of_selected_axes(device):
 def test_images_keep_every_bit(extension, dtype, shape):
     is_tiff = extension == ".tif"
     library = pytest.importorskip("tifffile" if is_tiff else "astropy.io.fits")
-    from torchframes.io.writing import replacing
+    from torchframes.io.writing import creating
     from torchframes.io.writing_images import IMAGE_FORMATS
 
     image = saved(shape, dtype)
-    with replacing("out") as output:
+    with creating("out") as output:
         IMAGE_FORMATS[extension.lower()].write(output, image)
     np.testing.assert_array_equal((library.imread if is_tiff else library.getdata)("out"), image)
 
@@ -155,7 +155,7 @@ def test_flat_frames_can_be_drawn_and_summed_up(value):
     np.save("in.npy", np.full((1, 2, 90), value, np.float32))
     for command in ["stack"], ["tiles", "--grid", "1x2"]:
         run(*command, "in.npy")
-        run(*command, "in.npy", "-o", "o.png")
+        run(*command, "in.npy", "-o", "o.png", "--overwrite")
 
 
 def test_the_plot(device):

@@ -59,14 +59,14 @@ def fails(capsys):
         ("info missing.mp4", "missing.mp4: No such file"),
         ("info 'two\nlines'", r"two\nlines: No such file"),
         ("info pixel_format=1.npy", " pixel_format=1.npy: No such file"),
-        ("tiles empty.mp4 -o old.npy", "empty.mp4: the file is empty"),
-        ("stack in.npy cut.npy -o old.npy", "cut.npy: truncated"),
+        ("tiles empty.mp4 -o old.npy --overwrite", "empty.mp4: the file is empty"),
+        ("stack in.npy cut.npy -o old.npy --overwrite", "cut.npy: truncated"),
         ("stack pickle.npy", "pickle.npy: "),
         ("stack complex.npy", "complex.npy: "),
         ("stack in.npy small.npy", "small.npy: its frames are 8x50 uint16, but those of in.npy"),
         ("tiles small.npy", "pass --grid 8x32 or less"),
-        ("tiles in.npy --start 20 -o old.npy", "in.npy: it has no frames from --start"),
-        ("stack in.npy --stop 0 -o old.npy", "in.npy: it has no frames from --start"),
+        ("tiles in.npy --start 20 -o old.npy --overwrite", "in.npy: it has no frames from --start"),
+        ("stack in.npy --stop 0 -o old.npy --overwrite", "in.npy: it has no frames from --start"),
         ("tiles in.npy --memory-limit 7k", "in.npy: --memory-limit is 7,168 bytes"),
         ("tiles in.npy --max-frame-bytes 1k", "raise --max-frame-bytes"),
         ("tiles in.npy --device tpu", "--device must be"),
@@ -95,7 +95,10 @@ def fails(capsys):
             "in.raw: --memory-limit is 1,024 bytes, but one pixel of 40,000 frames",
         ),
         ("mode in.npy --radius 1 -o soft.npy", "soft.npy: it is an input"),
-        ("mode in.npy --radius 1 --stop 0 -o old.npy", "in.npy: it has no frames from --start"),
+        (
+            "mode in.npy --radius 1 --stop 0 -o old.npy --overwrite",
+            "in.npy: it has no frames from --start",
+        ),
         ("mode in.npy --radius 1 -o o.png", "o.png: a PNG holds one frame; pick one with --start"),
         ("mode in.npy --radius 1 --bitshift 16", "in.npy: --bitshift must be from 0 to 15"),
         (
@@ -158,10 +161,51 @@ def test_a_missing_extra(fails, monkeypatch, command, module, extra):
     fails(command, f"pip install 'torchframes[{extra}]'")
 
 
-@pytest.mark.parametrize("command", ["tiles", "stack", "stack --stat median", "mode --radius 1"])
-def test_a_pipe_that_ends_within_a_frame(fails, monkeypatch, command, device):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FRAMES.tobytes()[:-1])))
-    fails(f"{command} - {RAW} --device {device} -o old.npy", "standard input: it ended")
+COMMANDS = ["tiles", "stack", "stack --stat median", "mode --radius 1"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_pipe_that_ends_within_its_first_frame(fails, monkeypatch, command, device):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FRAMES.tobytes()[:99])))
+    fails(
+        f"{command} - {RAW} --device {device} -o old.npy --overwrite",
+        "standard input: it ended 99 bytes",
+    )
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_an_existing_output_is_replaced_only_on_request(fails, monkeypatch, command):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(pipe := io.BytesIO(FRAMES.tobytes())))
+    fails(f"{command} - {RAW} -o small.npy", "small.npy: it exists; choose another name, or pass")
+    assert pipe.tell() == 0
+    fails(f"{command} in.npy -o in.npy --overwrite", "it is an input")
+    for flags in "-o new.npy", "-o small.npy --overwrite":
+        assert main(f"{command} in.npy {flags}".split()) == 0
+    assert Path("small.npy").read_bytes() == Path("new.npy").read_bytes()
+
+
+def test_a_forgotten_output_name_does_not_cost_the_first_file(fails):
+    fails("stack -o hard.npy small.npy small.npy", "hard.npy: it exists")
+
+
+@pytest.mark.parametrize("source", ["in.raw", "-"])
+def test_an_output_that_appears_during_the_work_is_kept(monkeypatch, capsys, source):
+    measure, before = tiles.STATS["mean"], set(contents())
+
+    def racing(*arguments, **options):
+        Path("o.npy").write_bytes(b"another program's")
+        return measure(*arguments, **options)
+
+    monkeypatch.setitem(tiles.STATS, "mean", racing)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FRAMES.tobytes())))
+    assert main(f"tiles {source} {RAW} --grid 1 -o o.npy".split()) == 1
+    line, new = capsys.readouterr().err, set(contents()) - before - {Path("o.npy")}
+    assert "o.npy: it appeared while the command ran" in line
+    assert Path("o.npy").read_bytes() == b"another program's"
+    assert len(new) == (source == "-")  # a pipe cannot be read again, so its result is saved
+    for spare in new:
+        assert spare.name in line
+        np.testing.assert_array_equal(np.load(spare)[:, 0, 0], FRAMES.mean((1, 2)))
 
 
 @pytest.mark.parametrize(
@@ -170,11 +214,12 @@ def test_a_pipe_that_ends_within_a_frame(fails, monkeypatch, command, device):
 )
 def test_no_room_to_write(fails, command):
     resource = pytest.importorskip("resource")
-    assert main([*command.split(), "in.npy"]) == 0  # may write a kernel cache
+    assert main([*command.split(), "in.npy", "--overwrite"]) == 0  # may write a kernel cache
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
     try:
-        fails(f"{command} in.npy", f"{command.split()[-1]}: cannot be written (File too large)")
+        line = f"{command.split()[-1]}: cannot be written (File too large)"
+        fails(f"{command} in.npy --overwrite", line)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
@@ -190,11 +235,11 @@ def test_a_closed_output_pipe(fails, monkeypatch):
 def signal_in_the_second_chunk(monkeypatch, number):
     calls, measure = [], tiles.STATS["mean"]
 
-    def signalling(*arguments):
+    def signalling(*arguments, **options):
         calls.append(len(arguments[0]))
         if len(calls) == 2:
             signal.raise_signal(number)
-        return measure(*arguments)
+        return measure(*arguments, **options)
 
     monkeypatch.setitem(tiles.STATS, "mean", signalling)
     return calls
@@ -203,7 +248,11 @@ def signal_in_the_second_chunk(monkeypatch, number):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_no_output_of_a_file(fails, monkeypatch, number):
     signal_in_the_second_chunk(monkeypatch, number)
-    fails("tiles in.npy --memory-limit 16k -o old.npy", "torchframes: ", status=128 + number)
+    fails(
+        "tiles in.npy --memory-limit 16k -o old.npy --overwrite",
+        "torchframes: ",
+        status=128 + number,
+    )
 
 
 def test_ctrl_c_amid_the_work_on_a_pipe_loses_no_frame(monkeypatch, device):
@@ -235,7 +284,7 @@ def test_permissions_are_those_of_a_plain_write():
     os.chmod("old.npy", 0o640)
     os.symlink("old.npy", "link.npy")
     for name in "new.npy", "link.npy":
-        assert main(["stack", "in.npy", "-o", name]) == 0
+        assert main(["stack", "in.npy", "-o", name, "--overwrite"]) == 0
     assert os.stat("new.npy").st_mode == os.stat("in.npy").st_mode
     assert stat.S_IMODE(os.stat("old.npy").st_mode) == 0o640
     assert np.load("old.npy").shape == (40, 50)

@@ -105,7 +105,7 @@ def test_a_png_takes_wide_labels_only_if_they_fit(capsys):
     np.save("in.npy", np.full((4, 4), 65535))
     run("mode", "in.npy", "--radius=1", "-o", "o.png")
     np.save("in.npy", np.full((4, 4), 65536))
-    assert main(["mode", "in.npy", "--radius=1", "-o", "o.png"]) == 1
+    assert main(["mode", "in.npy", "--radius=1", "-o", "o.png", "--overwrite"]) == 1
     assert "o.png: a PNG of these frames holds values from 0 to 65535" in capsys.readouterr().err
     assert (np.asarray(Image.open("o.png")) == 65535).all()
 
@@ -127,6 +127,7 @@ from torchframes.cli.main import main
 open("in.raw", "wb").truncate(2**28)
 for count in 4, 32, 256:
     flags = f"--width 1024 --height 1024 --stop {count} --memory-limit 8M --device {sys.argv[1]}"
+    flags += " --overwrite"
     assert peaks.print_peak("cpu", main, f"mode in.raw --radius 1 {flags} -o o.tif".split()) == 0
 """
     _, short, long = map(int, run_python(code, device).split())

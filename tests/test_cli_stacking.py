@@ -59,7 +59,7 @@ def test_every_stat_across_files(device, stat, dtype, flags, capsys):
     np.save("b.npy", frames[3:])
     for limit in "10k", "1G":
         given = f"--stat {stat} {flags} --device {device} --memory-limit {limit}"
-        run("stack", "a.npy", "b.npy", *given.split(), "-o", "o.npy")
+        run("stack", "a.npy", "b.npy", *given.split(), "-o", "o.npy", "--overwrite")
         np.testing.assert_allclose(np.load("o.npy"), expected(frames, stat, "align" in flags), 1e-6)
     assert capsys.readouterr() == ("", "")
 
@@ -70,6 +70,7 @@ def test_files_that_are_decoded_and_files_that_are_mapped(device, limit):
     tifffile.imwrite("a.tif", frames[:5], compression="zlib", photometric="minisblack")
     np.save("b.npy", frames[5:])
     flags = f"--stat clipped-mean --sigma 1.5 --iterations 2 --ignore {FILL} --device {device}"
+    flags += " --overwrite"
     for align in [], ["--align"]:
         run(
             "stack",
@@ -106,7 +107,7 @@ def test_a_pipe_is_aligned_and_must_fit(device, monkeypatch, capsys):
     def stack(flags):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(frames.tobytes())))
         raw = f"--width 36 --height 32 --dtype int16 --device {device}"
-        return main(f"stack - {raw} --align --ignore {FILL} {flags} -o o.npy".split())
+        return main(f"stack - {raw} --align --ignore {FILL} {flags} -o o.npy --overwrite".split())
 
     for stat in "mean", "median":
         assert stack(f"--stat {stat}") == 0
@@ -121,7 +122,7 @@ def test_a_pipe_is_aligned_and_must_fit(device, monkeypatch, capsys):
 def test_values_that_are_not_finite_can_be_ignored(value):
     np.save("in.npy", np.array([1, float(value), 4]).reshape(3, 1, 1))
     for stat in "mean", "median":
-        run("stack", "in.npy", "--stat", stat, "--ignore", value, "-o", "o.npy")
+        run("stack", "in.npy", "--stat", stat, "--ignore", value, "-o", "o.npy", "--overwrite")
         assert np.load("o.npy").item() == 2.5
 
 
@@ -141,7 +142,7 @@ def test_pixels_with_nothing_left_in_a_summary_and_a_preview(stat, capsys):
     assert read_png("o.png")[~is_empty].std() > 30
     np.save("in.npy", np.full_like(frames, FILL))
     run(*flags)
-    run(*flags, "-o", "o.png")
+    run(*flags, "-o", "o.png", "--overwrite")
     assert not read_png("o.png").any()
 
 

@@ -40,6 +40,7 @@ def _among_files(tmp_path_factory):
 def run(*words, piped=b""):
     """The status and the text, after the checks that hold for any command."""
     Path("out.npy").write_bytes(EARLIER)
+    words = (words[0], "--overwrite", *words[1:]) if "-o" in words else words
     before, out, err = set(os.listdir()), io.StringIO(), io.StringIO()
     with (
         contextlib.redirect_stdout(out),
@@ -56,6 +57,10 @@ def run(*words, piped=b""):
     line = err.getvalue()
     assert (status, out.getvalue(), len(line.splitlines())) in [(1, "", 1), (2, "", 1)]
     assert not UNHELPFUL.search(line), line
+    if line.endswith(" was kept\n"):  # a pipe that ended inside a frame
+        assert "-" in words
+        assert np.load("out.npy").size
+        return status, line
     assert (set(os.listdir()), Path("out.npy").read_bytes()) == (before, EARLIER)
     return status, line
 

@@ -10,7 +10,7 @@ from .. import __version__
 from ..io.frame_file import FrameFile
 from ..streaming.link import open_link
 from . import inputs, text
-from .messages import naming
+from .messages import naming, print_report
 
 SUMMARY = "describe a file, or with no file the versions, device and back ends"
 USAGE = "[FILE]"
@@ -87,9 +87,11 @@ def _contents(frames: FrameFile) -> dict[str, object]:
     }
 
 
-def run(flags: Namespace) -> str:
+def run(flags: Namespace) -> None:
     if flags.file is None:
-        return text.table(_installation())
-    frames = inputs.open_input(flags.file, flags)
-    with naming(frames.name):
-        return text.table(_contents(frames))
+        rows = _installation()
+    else:
+        frames = inputs.open_input(flags.file, flags)
+        with naming(frames.name):
+            rows = _contents(frames)
+    print_report(text.table(rows))

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ..io.errors import FileError
 from ..io.frame_file import FrameFile
 from ..io.reader import Array
-from ..io.writing import Output, replacing
+from ..io.writing import Output, creating
 from ..streaming.chunks import frames_of, stream, tune_for_kernels
 from ..streaming.link import open_link
 from ..streaming.sizing import Sizing
@@ -33,6 +33,7 @@ STANDARD_INPUT = 0
 def add_flags(parser: ArgumentParser, output_help: str) -> None:
     add = parser.add_argument
     add("-o", "--output", metavar="OUT", help=f"{output_help} (default: print a summary)")
+    add("--overwrite", action="store_true", help="replace OUT if it exists, unless it is an input")
     add("--device", type=str.lower, help="cpu, cuda or cuda:N (default: cuda where there is one)")
     add(
         "--memory-limit",
@@ -54,9 +55,11 @@ def output_extension(name: str | None, known: Collection[str]) -> str | None:
 class Job:
     """`output` is None without -o, and on every rank but the first."""
 
-    def __init__(self, ranks: Ranks, output: Output | None, memory_limit: int | None) -> None:
+    def __init__(
+        self, ranks: Ranks, output: Output | None, memory_limit: int | None, live_end: LiveEnd
+    ) -> None:
         self.ranks, self.output, self.memory_limit = ranks, output, memory_limit
-        self.live_end = LiveEnd()
+        self.live_end = live_end
 
     def progress(self, parts: Sequence[FrameFile]) -> Any:
         """A bar of this rank's frames, on a terminal."""
@@ -72,10 +75,9 @@ class Job:
         self, frames: FrameFile, by_frame: bool, on_time: Callable[[float], None] | None = None
     ) -> Generator[Tensor, None, None]:
         """As `torchframes.chunks`, but only to be read, and only until the next."""
-        source: Any = frames._lend(on_time)
         is_live, chunk_frames = not frames._reader.is_repeatable, None
+        source = self.live_end.frames(frames) if is_live else frames._lend(on_time)
         if is_live:
-            source = self.live_end.frames(source)
             room = min(LIVE_CHUNK_BYTES, (self.memory_limit or sys.maxsize) // 2)
             chunk_frames = max(1, min(LIVE_CHUNK_FRAMES, room // frames._frame_bytes))
         sizing, link = Sizing(chunk_frames, 0, self.memory_limit), open_link(self.ranks.device)
@@ -126,6 +128,7 @@ def _check_input(frames: FrameFile, ranks: Ranks, memory_limit: int | None) -> N
 def running(flags: Namespace, files: Sequence[FrameFile], in_strips: bool = False) -> Iterator[Job]:
     """Checks all that it can before any work. The output appears when the block ends well.
 
+    If a pipe ended badly, the cause is raised after that, so print any summary inside the block.
     Work that is all `in_strips` needs no room for whole frames.
     """
     ranks = Ranks.find(flags.device)
@@ -133,11 +136,13 @@ def running(flags: Namespace, files: Sequence[FrameFile], in_strips: bool = Fals
         _check_input(frames, ranks, None if in_strips else flags.memory_limit)
     # Standard input may be a file that the shell opened.
     inputs: list[Path | int] = [STANDARD_INPUT, *(p for f in files for p in f._reader.paths)]
+    is_live, live_end = not all(frames._reader.is_repeatable for frames in files), LiveEnd()
     with naming(files[0].name), contextlib.ExitStack() as stack:
-        is_writer = flags.output is not None and ranks.rank == 0
-        output = stack.enter_context(replacing(flags.output, inputs)) if is_writer else None
+        if is_live:
+            stack.enter_context(live_end.listening())
+        output = None
+        if flags.output is not None and ranks.rank == 0:
+            output = stack.enter_context(creating(flags.output, inputs, flags.overwrite, is_live))
         stack.enter_context(ranks.joined())
-        job = Job(ranks, output, flags.memory_limit)
-        if not all(frames._reader.is_repeatable for frames in files):
-            stack.enter_context(job.live_end.listening())
-        yield job
+        yield Job(ranks, output, flags.memory_limit, live_end)
+    live_end.check()

@@ -11,10 +11,10 @@ from typing import NoReturn
 
 from .. import __version__
 from . import info, mode, stack, tiles
-from .messages import FAILURES, naming, one_line, printable
+from .messages import FAILURES, one_line, printable, write_line
 from .signals import Terminated, raising_on_termination
 
-# A command is a module with SUMMARY, USAGE, EXAMPLES, `add_flags`, and `run`, which gives any text.
+# A command is a module with SUMMARY, USAGE, EXAMPLES, `add_flags`, and `run`.
 COMMANDS = {"info": info, "tiles": tiles, "stack": stack, "mode": mode}
 EXAMPLES = """\
   torchframes info clip.mp4
@@ -72,21 +72,10 @@ def _for_argparse(arguments: Sequence[str]) -> list[str]:
     return [*words, *arguments[end:]]
 
 
-def _print(report: str) -> None:
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    with naming("standard output"):
-        try:
-            print(report.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-        except OSError:  # Python would try again as it exits, and report that too
-            with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), sys.stdout.fileno())
-            raise
-
-
 def _fail(cause: str, status: int) -> int:
     rank = f"rank {os.environ['RANK']}: " if {"RANK", "LOCAL_RANK"} <= os.environ.keys() else ""
-    with contextlib.suppress(OSError, AttributeError):  # standard error may be closed
-        sys.stderr.write(f"torchframes: {rank}{cause}\n")
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        write_line(sys.stderr, f"torchframes: {rank}{cause}")
     return status
 
 
@@ -101,12 +90,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return MISUSED
     try:
         with raising_on_termination():
-            if (report := COMMANDS[flags.command].run(flags)) is not None:
-                _print(report)
+            COMMANDS[flags.command].run(flags)
     except KeyboardInterrupt:
         return _fail("interrupted", SIGNALLED + signal.SIGINT)
     except Terminated as error:
-        return _fail("terminated", SIGNALLED + error.args[0])
+        return _fail(str(error), SIGNALLED + error.number)
     except FAILURES as error:
         return _fail(one_line(error), FAILED)
     return 0

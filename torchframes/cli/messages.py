@@ -1,8 +1,11 @@
-"""Failures as one line, in the terms of the command line."""
+"""Printing, and failures as one line in the terms of the command line."""
 
 import contextlib
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator
+from typing import TextIO
 
 from ..io.errors import FileError
 
@@ -59,6 +62,23 @@ def naming(name: str) -> Iterator[None]:
         if isinstance(error, (FileError, ImportError)) or getattr(error, "filename", None):
             raise
         raise FileError(name, _cause(error)) from error
+
+
+def write_line(stream: TextIO | None, line: str) -> None:
+    if stream is None:  # it was closed before Python started
+        return
+    encoding = stream.encoding or "utf-8"
+    try:
+        print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except OSError:  # Python would try again as it exits, and change the exit status
+        with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        raise
+
+
+def print_report(report: str) -> None:
+    with naming("standard output"):
+        write_line(sys.stdout, report)
 
 
 def printable(text: str) -> str:

@@ -16,6 +16,7 @@ from ..ops.mode_filter import MAX_RADIUS, label_bits, mode_filter
 from . import inputs, text, values
 from .job import Job, output_extension, running
 from .job import add_flags as add_job_flags
+from .messages import print_report
 from .ranks import Parcel
 
 SUMMARY = "replace each pixel by the commonest value around it"
@@ -114,7 +115,7 @@ def _summary(frames: FrameFile, flags: Namespace, changed: int, count: int) -> s
     return f"{text.table(rows)}\n\nPass -o OUT to save the filtered frames."
 
 
-def run(flags: Namespace) -> str | None:
+def run(flags: Namespace) -> None:
     extension = output_extension(flags.output, FRAME_FORMATS)
     frames = inputs.open_for_ops(flags.file, flags)
     _check(frames, flags)
@@ -132,10 +133,10 @@ def run(flags: Namespace) -> str | None:
                     writer.add(result)
                     count += len(result)
         if job.ranks.rank > 0:
-            return None
+            return
         if count == 0:
             raise inputs.no_frames(frames, flags)
         if writer is None:
-            return _summary(frames, flags, changed, count)
-        writer.finish()
-    return None
+            print_report(_summary(frames, flags, changed, count))
+        else:
+            writer.finish()

@@ -3,15 +3,27 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from types import FrameType
+from typing import cast
 
 from ..io.errors import FileError
+from ..io.frame_file import FrameFile
+from ..io.pipe import PipeReader
 from ..io.reader import Array
+from .text import counted
 
 
 class Terminated(BaseException):
     """Unwinds as Ctrl-C does, so that the temporary file is removed."""
+
+    def __init__(self, number: int, message: str = "terminated") -> None:
+        super().__init__(message)
+        self.number = number
+
+
+class _ReadInterrupted(BaseException):
+    """Breaks out of a read that might otherwise wait for ever."""
 
 
 @contextlib.contextmanager
@@ -38,32 +50,64 @@ def raising_on_termination() -> Iterator[None]:
 
 
 class LiveEnd:
-    """Makes Ctrl-C the end of a live source. It breaks only into a read, so no frame is lost."""
+    """Turns a signal or a read error into the end of a pipe, so that its results are not lost.
+
+    Ctrl-C is the normal way to end a pipe. Any other cause is raised by `check`, afterwards.
+    """
 
     def __init__(self) -> None:
-        self._is_asked = self._is_reading = False
+        self._pipe: PipeReader | None = None
+        self._is_signalled = self._is_reading = self._is_draining = False
+        self._failure: FileError | Terminated | None = None
+        self._count = 0
 
-    def _interrupt(self, number: int, _: FrameType | None) -> None:
-        is_repeated, self._is_asked = self._is_asked, True
-        if self._is_reading or is_repeated:
-            raise KeyboardInterrupt
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        if self._is_signalled:
+            if number == signal.SIGINT:
+                raise KeyboardInterrupt
+            return  # `timeout` and a closing terminal send their signal twice
+        self._is_signalled = True
+        if number != signal.SIGINT:
+            self._failure = self._failure or Terminated(number)
+        self._is_draining = self._pipe is not None and self._pipe.finish()
+        if self._is_reading and not self._is_draining:
+            raise _ReadInterrupted
 
-    def listening(self) -> contextlib.AbstractContextManager[None]:
-        return _handling("SIGINT", self._interrupt)
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name in "SIGINT", "SIGTERM", "SIGHUP":
+                stack.enter_context(_handling(name, self._on_signal))
+            yield
 
-    def frames(self, source: Iterable[Array]) -> Generator[Array, None, None]:
+    def _next(self, frames: Iterator[Array]) -> Array | None:
+        try:
+            self._is_reading = True
+            return next(frames, None) if self._is_draining or not self._is_signalled else None
+        finally:
+            self._is_reading = False
+
+    def frames(self, pipe: FrameFile) -> Generator[Array, None, None]:
         """To be read in the main thread, which is where signals arrive."""
-        frames = iter(source)
-        while True:
-            try:
-                self._is_reading = True
-                frame = None if self._is_asked else next(frames, None)
-            except (KeyboardInterrupt, FileError):
-                if not self._is_asked:  # Ctrl-C also stops the producer, maybe within a frame
-                    raise
-                return
-            finally:
-                self._is_reading = False
-            if frame is None:
-                return
-            yield frame
+        self._pipe, frames = cast(PipeReader, pipe._reader), iter(pipe._lend())
+        try:
+            while (frame := self._next(frames)) is not None:
+                self._count += 1
+                yield frame
+        except _ReadInterrupted:
+            pass
+        except FileError as error:
+            if not self._is_signalled:  # a signal may stop the writer in the middle of a frame
+                self._failure = self._failure or error
+        self._is_draining = False
+        if self._failure is not None and self._count == 0:
+            raise self._failure
+
+    def check(self) -> None:
+        """Call it once the results are saved or printed."""
+        kept = f"the result of {counted(self._count, 'whole frame')} was kept"
+        if isinstance(self._failure, Terminated):
+            raise Terminated(self._failure.number, f"terminated; {kept}")
+        if self._failure is not None:
+            name, cause = self._failure.args
+            raise FileError(name, f"{cause}; {kept}")

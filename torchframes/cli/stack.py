@@ -11,6 +11,7 @@ from ..io.writing_images import IMAGE_FORMATS
 from . import inputs, stacking, text, values
 from .job import add_flags as add_job_flags
 from .job import output_extension, running
+from .messages import print_report
 from .stacking import Stacked
 
 SUMMARY = "combine all frames into one image"
@@ -94,7 +95,7 @@ def _summary(files: Sequence[FrameFile], flags: Namespace, result: Stacked) -> s
     return text.table(rows | text.extremes(image, is_empty))
 
 
-def run(flags: Namespace) -> str | None:
+def run(flags: Namespace) -> None:
     _check_flags(flags)
     extension = output_extension(flags.output, IMAGE_FORMATS)
     if extension is not None:
@@ -105,13 +106,13 @@ def run(flags: Namespace) -> str | None:
     with running(flags, files, work is stacking.in_strips and not flags.align) as job:
         result = work(job, files, flags)
         if job.ranks.rank > 0:
-            return None
+            return
         if result is None:
             raise inputs.no_frames(files[0], flags)
         if job.output is None or extension is None:
-            return _summary(files, flags, result)
+            print_report(_summary(files, flags, result))
+            return
         image = result.image
         if extension == PREVIEW and result.is_empty is not None:
             image = np.where(result.is_empty, np.nan, image)
         IMAGE_FORMATS[extension].write(job.output, image)
-    return None

@@ -146,7 +146,7 @@ def in_strips(job: Job, files: Sequence[FrameFile], flags: Namespace) -> Stacked
     is_live = not all(frames._reader.is_repeatable for frames in files)
     if flags.align and not is_live:
         shifts = _shared_shifts(job, files, placing)
-    stack = Stack([f if f._reader.is_repeatable else job.live_end.frames(f._lend()) for f in files])
+    stack = Stack([f if f._reader.is_repeatable else job.live_end.frames(f) for f in files])
     if stack.kind is None:
         return None
     clipping = flags.sigma or SIGMA, flags.iterations or ITERATIONS

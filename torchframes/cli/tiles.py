@@ -20,6 +20,7 @@ from . import inputs, text, tile_reports, values
 from .digest import Digest
 from .job import Job, output_extension, running
 from .job import add_flags as add_job_flags
+from .messages import print_report
 from .ranks import Parcel
 
 SUMMARY = "measure each tile of a grid in every frame"
@@ -123,7 +124,7 @@ def _blocks(frames: FrameFile, parcels: Iterable[Parcel]) -> Iterator[Block]:
         yield Block(numbers, times, tiles)
 
 
-def run(flags: Namespace) -> str | None:
+def run(flags: Namespace) -> None:
     extension = output_extension(flags.output, [*WRITERS, PLOT])
     if extension == PLOT:
         check_plotting(flags.output)
@@ -138,14 +139,13 @@ def run(flags: Namespace) -> str | None:
                 count += len(block.numbers)
         stills = list(job.ranks.in_order(still.kept, 3)) if still else []
         if job.ranks.rank > 0:
-            return None
+            return
         if count == 0:
             raise inputs.no_frames(frames, flags)
         if output is None:
-            return tile_reports.summary(frames, flags.stat, digest)
-        if writer is not None:
+            print_report(tile_reports.summary(frames, flags.stat, digest))
+        elif writer is not None:
             writer.finish()
         else:
             plot = tile_reports.plot(frames, flags.stat, digest, edges, stills[-1])
             write_tile_plot(output, plot)
-    return None

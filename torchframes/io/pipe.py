@@ -14,9 +14,9 @@ import numpy as np
 from .raw import RawReader
 from .reader import Array, Frame
 
-PIPE_BYTES = (
-    2**20
-)  # the most that Linux lets a user ask for; its default wakes us 16 times as often
+# The largest buffer that Linux lets a user ask for. Its default wakes us 16 times as often.
+PIPE_BYTES = 2**20
+POLL_SECONDS = 0.1
 
 
 def _widen(stream: Any) -> None:
@@ -24,16 +24,6 @@ def _widen(stream: Any) -> None:
         import fcntl
 
         fcntl.fcntl(stream.fileno(), fcntl.F_SETPIPE_SZ, PIPE_BYTES)
-
-
-def _fill(stream: Any, target: Array) -> int:
-    """The bytes read, which are too few only at the end."""
-    filled, room = 0, target.data
-    while filled < len(room) and (count := stream.readinto(room[filled:])) != 0:
-        if count is None:  # it does not block
-            select.select([stream], [], [])
-        filled += count or 0
-    return filled
 
 
 def name_of(source: Any) -> str:
@@ -45,6 +35,8 @@ def name_of(source: Any) -> str:
 
 class PipeReader(RawReader):
     is_repeatable = False
+    _stream: Any = None  # while it is being read
+    _bytes_left: int | None = None  # how much more may be read, once `finish` has been called
 
     def _locate(self, path: Any) -> Path:
         self._source, self._is_spent = path, False
@@ -65,20 +57,51 @@ class PipeReader(RawReader):
             return contextlib.nullcontext(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer))
         return contextlib.nullcontext(self._source)
 
+    def finish(self) -> bool:
+        """Make `read` end after the frames that have already arrived. For a signal handler.
+
+        Gives False if the stream has no descriptor or is not open, so that a read may still wait.
+        """
+        try:
+            descriptor = self._stream.fileno()
+            self._on_close.callback(os.set_blocking, descriptor, os.get_blocking(descriptor))
+            os.set_blocking(descriptor, False)
+        except (AttributeError, OSError):
+            return False
+        self._bytes_left = PIPE_BYTES  # a fast writer would otherwise keep the pipe full for ever
+        return True
+
+    def _fill(self, target: Array) -> int:
+        """The bytes read, which are too few only at the end."""
+        filled, room = 0, target.data
+        while filled < len(room):
+            try:
+                count = self._stream.readinto(room[filled:])
+            except OSError as error:
+                raise self.error(f"cannot be read ({error.strerror or error})") from error
+            if count is None and self._bytes_left is None:  # a non-blocking stream is empty for now
+                select.select([self._stream], [], [], POLL_SECONDS)
+            elif not count:
+                break
+            filled += count or 0
+        return filled
+
     def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
         if self._is_spent:
             raise self.error("a pipe can be read only once")
         self._is_spent = True
         data = np.empty(self._extent.frame_bytes, np.uint8)
         frame = Frame(self._cut(data[None])[0])
-        with self._open() as stream:
+        with self._open() as stream, contextlib.ExitStack() as self._on_close:
+            self._stream = stream
+            self._on_close.callback(setattr, self, "_stream", None)
             _widen(stream)
             skipped = np.empty(min(self._offset, PIPE_BYTES), np.uint8)
             for done in range(0, self._offset, PIPE_BYTES):
-                if not _fill(stream, skipped[: self._offset - done]):
+                if not self._fill(skipped[: self._offset - done]):
                     break
             for number in itertools.islice(itertools.count(), stop):
-                filled = _fill(stream, data)
+                filled = self._fill(data)
                 if filled == 0 and number:
                     return
                 if filled < len(data):
@@ -90,6 +113,10 @@ class PipeReader(RawReader):
                     )
                 if number >= start and (number - start) % step == 0:
                     yield frame
+                if self._bytes_left is not None:
+                    if self._bytes_left < 0:
+                        return
+                    self._bytes_left -= filled
 
 
 READER = PipeReader

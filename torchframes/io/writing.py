@@ -1,4 +1,4 @@
-"""An output file that appears whole or not at all, and never in the place of an input."""
+"""An output file that appears whole or not at all, and replaces another only on request."""
 
 import contextlib
 import io
@@ -24,7 +24,7 @@ def _check_replaceable(name: str, existing: os.stat_result, inputs: Iterable[Pat
 
 
 class Output:
-    """Written under a temporary name, which `replacing` changes at the end.
+    """Written under a temporary name, which `creating` changes at the end.
 
     It is enough of a file for tifffile, and has no descriptor: given one, NumPy reports a full disk
     without its cause.
@@ -61,9 +61,28 @@ def _writing(name: str) -> Iterator[None]:
         raise FileError(name, f"cannot be written ({error.strerror or error})") from error
 
 
+def _rename_without_replacing(source: Path, target: Path) -> None:
+    """Creating the target first reserves its name, also where there are no hard links."""
+    target.touch(exist_ok=False)
+    try:
+        source.replace(target)
+    except OSError:
+        target.unlink()
+        raise
+
+
 @contextlib.contextmanager
-def replacing(name: str, inputs: Iterable[Path | int] = ()) -> Iterator[Output]:
-    """After any failure, what was at `name` is as it was. `inputs` are paths or descriptors."""
+def creating(
+    name: str, inputs: Iterable[Path | int] = (), overwrite: bool = False, is_live: bool = False
+) -> Iterator[Output]:
+    """After any failure, what was at `name` is as it was.
+
+    Args:
+        inputs: Paths or descriptors of the files that must never be replaced.
+        overwrite: Whether any other file at `name` may be replaced.
+        is_live: The result cannot be computed again. If another program takes `name` in the
+            meantime, the result is saved under a different name.
+    """
     target = Path(os.path.realpath(name))  # a link is written through, as `open` would
     with _writing(name):
         if not target.parent.is_dir():
@@ -71,8 +90,11 @@ def replacing(name: str, inputs: Iterable[Path | int] = ()) -> Iterator[Output]:
         existing = target.stat() if target.exists() else None
     if existing is not None:
         _check_replaceable(name, existing, inputs)
+        if not overwrite:
+            raise FileError(name, "it exists; choose another name, or pass --overwrite")
 
-    temporary, file = target.with_name(f".torchframes-{secrets.token_hex(8)}.part"), None
+    token = secrets.token_hex(8)
+    temporary, file = target.with_name(f".torchframes-{token}.part"), None
     try:
         with _writing(name):
             file = temporary.open("xb")
@@ -82,7 +104,14 @@ def replacing(name: str, inputs: Iterable[Path | int] = ()) -> Iterator[Output]:
         yield Output(name, file)
         with _writing(name):
             file.close()
-            temporary.replace(target)
+            try:
+                (Path.replace if overwrite else _rename_without_replacing)(temporary, target)
+            except FileExistsError:
+                advice = "choose another name, or pass --overwrite"
+                if is_live:
+                    spare = temporary.rename(target.with_name(f"result-{token}{Path(name).suffix}"))
+                    advice = f"the result is in {spare}"
+                raise FileError(name, f"it appeared while the command ran; {advice}") from None
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
