@@ -261,11 +261,11 @@ def test_transforms_script_pickle_and_move(device, copy):
 
 def test_transforms_in_compose_with_a_label():
     video = random_frames((6, 3, 8, 8))
-    pipeline = v2.Compose([v2.CenterCrop(4), WindowMean(6), FrameStats()])
+    pipeline = v2.Compose([v2.CenterCrop(4), WindowMean(6, scale=False), FrameStats()])
     stats, label = pipeline(tv_tensors.Video(video), 7)
     assert label == 7
     oracle.assert_means(stats.max, stack_oracle.window_mean(video[..., 2:6, 2:6], 6)[0], video)
-    assert "WindowMean(size=6)" in repr(pipeline)
+    assert "WindowMean(size=6, scale=False)" in repr(pipeline)
 
 
 def test_transforms_check_their_arguments():

@@ -14,6 +14,7 @@ import pytest
 import scripting
 import stack_oracle
 import torch
+from torchvision import tv_tensors
 
 from torchframes import FrameAccumulator, Stats
 
@@ -85,3 +86,8 @@ def test_loaded_transforms_have_every_attribute_of_new_ones():
         new = type(loaded)(2) if name == "WindowMean" else type(loaded)()
         assert {key for key in vars(new) if not key.startswith("_")} <= set(vars(loaded))
         assert repr(loaded).startswith(name)
+
+
+def test_a_loaded_transform_keeps_the_scale_of_an_integer_video():
+    means = unpickle("transforms")["WindowMean"](tv_tensors.Video(FRAMES[:, None]))
+    oracle.assert_means(means[:, 0], stack_oracle.window_mean(FRAMES, 3), FRAMES)

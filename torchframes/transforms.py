@@ -1,12 +1,16 @@
 """The ops as modules, for models and for torchvision's `Compose`."""
 
+import copy
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from ._samples import map_frames, map_labels
+from . import _samples
+from ._interop import is_pil_image
 from .ops import accumulation_stats, checks, mode_filter, tiles, tiling
 from .ops.stats import Stats
 from .ops.tiling import Pair
@@ -14,106 +18,256 @@ from .ops.tiling import Pair
 __all__ = ["FrameStats", "ModeFilter", "TileMeans", "TileStats", "WindowMean"]
 
 
+@torch.fx.wrap  # fx cannot branch on a dtype, so it records the whole call
+def _scaled(values: Tensor, frames: Tensor) -> Tensor:
+    """Divide `values` by the highest value of the dtype of `frames`, if those are integers."""
+    if frames.is_floating_point():
+        return values
+    if frames.dtype == torch.bool:
+        return values.float()
+    # TorchScript has no torch.iinfo.
+    sign_bits = 0 if frames.dtype in (torch.uint8, torch.uint16, torch.uint32) else 1
+    highest: float = 2.0 ** (8 * frames.element_size() - sign_bits) - 1
+    return values.float() / highest
+
+
+def _scaled_stats(stats: Stats, frames: Tensor) -> Stats:
+    """The statistics that the frames would have as floats from 0 to 1."""
+    is_empty = stats.count == 0
+    return Stats(
+        _scaled(stats.mean, frames),
+        _scaled(stats.std, frames),
+        _scaled(stats.min, frames).masked_fill(is_empty, float("inf")),
+        _scaled(stats.max, frames).masked_fill(is_empty, float("-inf")),
+        stats.count,
+    )
+
+
+def _holds_integers(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() and tensor.dtype != torch.bool
+
+
 class _Transform(nn.Module):
     """`forward` takes a tensor and is scriptable. An eager call also takes images and samples."""
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        call = super().__call__
+        if not inputs and "frames" in named:
+            inputs = (named.pop("frames"),)
         if named or (len(inputs) == 1 and type(inputs[0]) in (Tensor, Proxy)):
-            return call(*inputs, **named)
-        return self._map(call, inputs[0] if len(inputs) == 1 else inputs)
+            return super().__call__(*inputs, **named)
+        return self._map(inputs[0] if len(inputs) == 1 else inputs)
 
-    def _map(self, call: Any, sample: Any) -> Any:
-        return map_frames(call, sample)
+    def _map(self, sample: Any) -> Any:
+        raise NotImplementedError
+
+    def _run(self, frames: Tensor, **settings: Any) -> Any:
+        """Call `forward` and its hooks. `settings` replace attributes for this call only."""
+        module = self
+        if settings:
+            module = copy.copy(self)  # other threads may be calling this module
+            vars(module).update(settings)
+        return nn.Module.__call__(module, frames)
 
 
-class _TileTransform(_Transform):
+class _Average(_Transform):
+    """A transform whose means are floats, whatever the dtype of the frames."""
+
+    scale: bool | None
+
+    def __init__(self, scale: bool | None) -> None:
+        super().__init__()
+        if not isinstance(scale, bool | None):
+            raise TypeError(f"scale must be True or False, got {scale!r}")
+        self.scale = scale
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 0.1 had no `scale`, and always kept the frames' scale.
+        super().__setstate__({"scale": False} | state)
+
+    def _map(self, sample: Any) -> Any:
+        return _samples.map_frames(self._transform, sample, self._follow)
+
+    def _transform(self, value: Any) -> Any:
+        self._check(value)
+        return self._run(_samples.as_tensor(value))
+
+    def _follow(self, value: Any, frames: list[Any]) -> Any:
+        return value
+
+    def _check(self, value: Any) -> None:
+        name, kind = type(self).__name__, type(value).__name__
+        is_mask = _samples.is_tv_tensor(value, "Mask")
+        if _samples.is_annotation(value) and (not is_mask or _holds_integers(value)):
+            raise TypeError(
+                f"{name} got a {kind} without its image; pass both in one call, or pass "
+                "data.as_subclass(torch.Tensor) to average its values"
+            )
+        is_marked = _samples.is_tv_tensor(value, "Image", "Video")
+        if self.scale is None and is_marked and _holds_integers(value):
+            raise ValueError(
+                f"{name} turns this {value.dtype} {kind} into floats, which torchvision expects "
+                f"to lie from 0 to 1; make it with scale=True for that range, or with scale=False "
+                "to keep the frames' scale"
+            )
+
+    def _scale_repr(self) -> str:
+        return "" if self.scale is None else f", scale={self.scale}"
+
+
+class _TileTransform(_Average):
     grid: list[int] | None
     tile: list[int] | None
+    scale: bool | None  # repeated, since TorchScript reads the annotations of one class only
     if TYPE_CHECKING:  # TorchScript would not move a buffer that is declared optional
         mask: Tensor | None
 
-    def __init__(self, grid: Pair = None, tile: Pair = None, mask: Tensor | None = None) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        grid: Pair = None,
+        tile: Pair = None,
+        mask: Tensor | None = None,
+        *,
+        scale: bool | None = None,
+    ) -> None:
+        super().__init__(scale)
         self.grid = tiling.as_pair("grid", grid)
         self.tile = tiling.as_pair("tile", tile)
         tiling.check_pairs(self.grid, self.tile)
         checks.check_tensors(mask=mask)
         self.register_buffer("mask", mask)
 
+    def _follow(self, value: Any, frames: list[Any]) -> Any:
+        return _samples.follow_resize(value, frames, self._edges)
+
+    def _edges(self, size: Sequence[int]) -> list[list[int]]:
+        tilings, _ = tiling.resolve(size, torch.uint8, self.grid, self.tile)
+        return [
+            [min(length, i * axis.extent // axis.tiles) for i in range(axis.tiles + 1)]
+            for axis, length in zip(tilings, size, strict=True)
+        ]
+
     def extra_repr(self) -> str:
-        if self.tile is not None:
-            return f"tile={tuple(self.tile)}"
-        return f"grid={tuple(self.grid or tiling.DEFAULT_GRID)}"
+        name = "grid" if self.tile is None else "tile"
+        pair = tuple(self.tile or self.grid or tiling.DEFAULT_GRID)
+        return f"{name}={pair}{self._scale_repr()}"
 
 
 class TileMeans(_TileTransform):
-    """`torchframes.tile_means`. The mask is a buffer, so it moves with the module."""
+    """`torchframes.tile_means`. A sample's masks, boxes and key points shrink with its image.
+
+    Args:
+        grid, tile: As for the function.
+        mask: As for the function. It is a buffer, so it moves with the module.
+        scale: True divides the means of integer frames by their dtype's highest value, as
+            torchvision's `ToDtype(scale=True)` does. False keeps the frames' scale. So does None,
+            but it refuses an integer `tv_tensors.Image` or `Video`.
+    """
 
     def forward(self, frames: Tensor) -> Tensor:
         means: Tensor = torch.ops.torchframes.tile_means(frames, self.grid, self.tile, self.mask)
-        return means
+        return _scaled(means, frames) if self.scale is True else means
 
 
 class TileStats(_TileTransform):
-    """`torchframes.tile_stats`. The mask is a buffer, so it moves with the module."""
+    """`torchframes.tile_stats`. It takes samples, `mask` and `scale` as `TileMeans` does.
+
+    With `scale=True`, `min` and `max` are scaled too, and so are floats.
+    """
 
     def __init__(
-        self, grid: Pair = None, tile: Pair = None, mask: Tensor | None = None, correction: int = 0
+        self,
+        grid: Pair = None,
+        tile: Pair = None,
+        mask: Tensor | None = None,
+        correction: int = 0,
+        *,
+        scale: bool | None = None,
     ) -> None:
-        super().__init__(grid, tile, mask)
+        super().__init__(grid, tile, mask, scale=scale)
         self.correction: int = checks.as_integer("correction", correction)
         checks.check_correction(self.correction)
 
     def forward(self, frames: Tensor) -> Stats:
-        return tiles.tile_stats(frames, self.grid, self.tile, self.mask, self.correction)
+        stats = tiles.tile_stats(frames, self.grid, self.tile, self.mask, self.correction)
+        return _scaled_stats(stats, frames) if self.scale is True else stats
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, correction={self.correction}"
 
 
-class FrameStats(_Transform):
-    """`torchframes.frame_stats`. The mask is a buffer, so it moves with the module."""
+class _TimeTransform(_Average):
+    def _check(self, value: Any) -> None:
+        """Torchvision's types say where time is, and it is first only in 4 dimensions."""
+        if _samples.is_image(value) and (is_pil_image(value) or value.ndim != 4):
+            got = "a PIL image" if is_pil_image(value) else f"the shape {checks.shown(value.shape)}"
+            raise ValueError(
+                f"{type(self).__name__} needs an Image or Video of the shape (T, C, H, W), but got "
+                f"{got}; pass any other stack as a plain tensor with time first, such as "
+                "clips.transpose(0, 1) for a batch, and wrap labels in tv_tensors.Mask"
+            )
+        super()._check(value)
+
+
+class FrameStats(_TimeTransform):
+    """`torchframes.frame_stats`. It takes `mask` and `scale` as `TileStats` does."""
 
     if TYPE_CHECKING:
         mask: Tensor | None
 
-    def __init__(self, mask: Tensor | None = None, correction: int = 0) -> None:
-        super().__init__()
+    def __init__(
+        self, mask: Tensor | None = None, correction: int = 0, *, scale: bool | None = None
+    ) -> None:
+        super().__init__(scale)
         checks.check_tensors(mask=mask)
         self.register_buffer("mask", mask)
         self.correction: int = checks.as_integer("correction", correction)
         checks.check_correction(self.correction)
 
     def forward(self, frames: Tensor) -> Stats:
-        return accumulation_stats.frame_stats(frames, self.mask, self.correction)
+        stats = accumulation_stats.frame_stats(frames, self.mask, self.correction)
+        return _scaled_stats(stats, frames) if self.scale is True else stats
 
     def extra_repr(self) -> str:
-        return f"correction={self.correction}"
+        return f"correction={self.correction}{self._scale_repr()}"
 
 
-class WindowMean(_Transform):
-    """`torchframes.window_mean`."""
+class WindowMean(_TimeTransform):
+    """`torchframes.window_mean`. It takes `scale` as `TileMeans` does.
 
-    def __init__(self, size: int) -> None:
-        super().__init__()
+    If a sample has masks or key points for each frame, a window keeps those of its middle frame.
+    """
+
+    def __init__(self, size: int, *, scale: bool | None = None) -> None:
+        super().__init__(scale)
         self.size: int = checks.as_integer("size", size)
         accumulation_stats.check_window_size(self.size)
 
     def forward(self, frames: Tensor) -> Tensor:
-        return accumulation_stats.window_mean(frames, self.size)
+        means = accumulation_stats.window_mean(frames, self.size)
+        return _scaled(means, frames) if self.scale is True else means
+
+    def _follow(self, value: Any, frames: list[Any]) -> Any:
+        return _samples.follow_windows(value, frames, self.size)
 
     def extra_repr(self) -> str:
-        return f"size={self.size}"
+        return f"size={self.size}{self._scale_repr()}"
 
 
 class ModeFilter(_Transform):
-    """`torchframes.mode_filter`. In a sample with torchvision `Mask`s, it filters only those."""
+    """`torchframes.mode_filter`. In a sample with torchvision `Mask`s, it filters only those.
+
+    In a PIL image with several bands whole colours vote, and `ignore` means the colour that has
+    this value in every band.
+    """
 
     ignore: int | None
 
     def __init__(
-        self, radius: int = 1, bitshift: int = 0, min_count: int = 1, ignore: int | None = None
+        self,
+        radius: int = 1,
+        bitshift: int = 0,
+        min_count: int = 1,
+        ignore: int | None = None,
     ) -> None:
         super().__init__()
         settings = mode_filter.as_settings(radius, bitshift, min_count, ignore)
@@ -126,9 +280,34 @@ class ModeFilter(_Transform):
         )
         return modes
 
-    def _map(self, call: Any, sample: Any) -> Any:
-        return map_labels(call, sample)
+    def _map(self, sample: Any) -> Any:
+        return _samples.map_labels(self._transform, sample)
+
+    def _transform(self, value: Any) -> Any:
+        if not is_pil_image(value):
+            return self._run(_samples.as_tensor(value))
+        # A palette's indices are the labels.
+        bands = _samples.as_tensor(np.array(value)[None] if value.mode == "P" else value)
+        if len(bands) > 1 and self.bitshift < 8:  # the op refuses a larger shift of 8-bit bands
+            return self._filter_colours(bands)
+        return self._run(bands)
+
+    def _filter_colours(self, bands: Tensor) -> Tensor:
+        """Pack each pixel's 8-bit bands into one label, filter the labels, and unpack them."""
+        # The bits that `bitshift` leaves out of the vote go below all the others.
+        count, low, high = len(bands), self.bitshift, 8 - self.bitshift
+        order = torch.arange(count, device=bands.device).flip(0).view(-1, 1, 1)
+        low_at, high_at = order * low, count * low + order * high
+
+        def pack(values: Tensor) -> Tensor:
+            return ((values >> low << high_at) + (values % 2**low << low_at)).sum(0)
+
+        ignore = None
+        if self.ignore is not None and 0 <= self.ignore < 256:
+            ignore = int(pack(torch.full_like(order, self.ignore)))
+        labels: Tensor = self._run(pack(bands.long()), bitshift=count * low, ignore=ignore)
+        return (((labels >> high_at) % 2**high << low) + (labels >> low_at) % 2**low).byte()
 
     def extra_repr(self) -> str:
-        names = "radius", "bitshift", "min_count", "ignore"
+        names = ["radius", "bitshift", "min_count", "ignore"]
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)

@@ -1,0 +1,90 @@
+"""Moves torchvision's masks, boxes and key points to where a resized image has their pixels.
+
+A resize is described by the `Edges` of its rows and of its columns. Torchvision is imported only
+when one of its tensors is given, so it stays optional.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Pixel i of the result covers the input from edges[i] up to edges[i + 1]. They must increase.
+Edges = Sequence[float]
+
+
+def resize(annotation: Any, rows: Edges, cols: Edges) -> Any:
+    """A `Mask`, `BoundingBoxes` or `KeyPoints` of the same type and dtype, for the new image."""
+    from torchvision import tv_tensors
+
+    values = annotation.as_subclass(Tensor)
+    if isinstance(annotation, tv_tensors.Mask):
+        return tv_tensors.wrap(_centre_pixels(values, rows, cols), like=annotation)
+
+    coordinates = values.to(torch.float32 if values.is_mps else torch.float64)
+    if isinstance(annotation, tv_tensors.KeyPoints):
+        moved = _move_points(coordinates, rows, cols)
+    elif tv_tensors.is_rotated_bounding_format(annotation.format):
+        moved = _move_rotated_boxes(coordinates, annotation, rows, cols)
+    else:
+        corners = _convert(coordinates, annotation.format, "XYXY")
+        moved = _convert(_move_points(corners, rows, cols), "XYXY", annotation.format)
+    if not values.is_floating_point():
+        # Integers are truncated, as in torchvision. A rounding error must not turn 3 into 2.
+        moved = moved.round(decimals=8)
+    return tv_tensors.wrap(moved.to(values.dtype), like=annotation, canvas_size=_size(rows, cols))
+
+
+def _size(rows: Edges, cols: Edges) -> tuple[int, int]:
+    return len(rows) - 1, len(cols) - 1
+
+
+def _centre_pixels(mask: Tensor, rows: Edges, cols: Edges) -> Tensor:
+    """Each new pixel takes the label at its centre, so labels are never blended."""
+    for dim, edges in (-2, rows), (-1, cols):
+        bounds = torch.tensor(edges, dtype=torch.float64, device="cpu")
+        centres = ((bounds[:-1] + bounds[1:]) / 2).long()
+        mask = mask.index_select(dim, centres.to(mask.device))
+    return mask
+
+
+def _move_along_axis(positions: Tensor, edges: Edges) -> Tensor:
+    """Edge i moves to i, and positions between two edges are interpolated linearly."""
+    bounds = positions.new_tensor(edges)
+    inside = positions.clamp(edges[0], edges[-1]).contiguous()
+    pixel = torch.bucketize(inside, bounds[1:-1], right=True)
+    # The last pixel may be a sliver, so positions outside the image use the first pixel's scale.
+    outside = (positions - inside) / (edges[1] - edges[0])
+    return pixel + (inside - bounds[pixel]) / bounds.diff()[pixel] + outside
+
+
+def _move_points(points: Tensor, rows: Edges, cols: Edges) -> Tensor:
+    """The last dimension holds one or more pairs of x and y."""
+    x, y = _move_along_axis(points[..., 0::2], cols), _move_along_axis(points[..., 1::2], rows)
+    return torch.stack([x, y], -1).flatten(-2)
+
+
+def _convert(boxes: Tensor, old_format: Any, new_format: Any) -> Tensor:
+    from torchvision.transforms.v2.functional import convert_bounding_box_format
+
+    converted: Tensor = convert_bounding_box_format(boxes, old_format, new_format)
+    return converted
+
+
+def _move_rotated_boxes(boxes: Tensor, like: Any, rows: Edges, cols: Edges) -> Tensor:
+    """Unequal scales skew a rotated box, so a rectangle is fitted to its moved corners."""
+    from torchvision.transforms.v2.functional import resize_bounding_boxes
+    from torchvision.tv_tensors import BoundingBoxFormat
+
+    corners = _move_points(_convert(boxes, like.format, "XYXYXYXY"), rows, cols)
+    # Torchvision fits and clamps only as part of a resize, so let it halve a doubled canvas.
+    height, width = _size(rows, cols)
+    fitted, _ = resize_bounding_boxes(
+        2 * corners,
+        canvas_size=(2 * height, 2 * width),
+        size=[height, width],
+        format=BoundingBoxFormat.XYXYXYXY,
+        clamping_mode=like.clamping_mode,
+    )
+    return _convert(fitted, "XYXYXYXY", like.format)
