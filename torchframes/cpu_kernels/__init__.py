@@ -3,12 +3,12 @@
 Import this package early: it does not import Numba. Reach its modules through `load`.
 """
 
-import concurrent.futures.thread  # noqa: F401  # its fork hooks must be in place before ours
 import functools
 import importlib
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor  # its fork hooks must be in place before ours
 from types import ModuleType
 from typing import TypeVar
 
@@ -40,9 +40,32 @@ def _explain(error: Exception) -> str:
     )
 
 
+def uninterrupted(work: Callable[[], Result]) -> Result:
+    """Call `work` so that Ctrl-C ends only the wait for it, while the work itself finishes.
+
+    An interrupted import or compilation leaves Numba broken for the rest of the process. Python
+    handles signals only in the main thread, so that thread hands the work to another.
+    """
+    main = threading.main_thread()
+    if threading.current_thread() is not main or not main.is_alive():  # not alive: Python exits
+        return work()
+    executor = ThreadPoolExecutor(1, "torchframes-compiler")
+    try:
+        result = executor.submit(work).result()
+    except BaseException:
+        executor.shutdown(wait=False)
+        raise
+    executor.shutdown()
+    return result
+
+
 def using_numba(work: Callable[[], Result]) -> Result:
     """Guards every import and compilation, which use parts that Numba does not promise to keep."""
-    with _compile_lock:  # not in a generator, where Ctrl-C could leave it held
+    return uninterrupted(lambda: _with_lock(work))
+
+
+def _with_lock(work: Callable[[], Result]) -> Result:
+    with _compile_lock:
         try:
             return work()
         except (NumbaError, MemoryError, RecursionError):

@@ -1,5 +1,6 @@
 """Compiles a kernel once for each variant, and caches it on disk where that is possible."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 import numba
 from numba import extending
 from numba.core import types
+from numba.core.caching import FunctionCache
 from numba.core.types.misc import literal
 from numba.core.typing.templates import AttributeTemplate
 
@@ -105,11 +107,15 @@ def _specialised(
     return renamed, tuple(numba.typeof(argument) for argument in (variant, *args))
 
 
-def _with_disk_cache(build: Callable[[bool], Any]) -> Any:
-    try:
+def _with_disk_cache(function: FunctionType, build: Callable[[bool], Any]) -> Any:
+    """Call `build(cache)`. An error that is not the cache's is raised by the last attempt."""
+    with contextlib.suppress(Exception):
         return build(True)
-    except Exception:  # no folder to write, a full disk, a damaged file; other errors recur
-        return build(False)
+    with contextlib.suppress(Exception):
+        # A cache file may be damaged. With an empty index, Numba compiles and writes it anew.
+        FunctionCache(function).flush()
+        return build(True)
+    return build(False)  # there is no folder to write to, or the disk is full
 
 
 def _compile_once(
@@ -148,7 +154,7 @@ class Kernel(Generic[Variant, Arguments]):
     def _compile(self, variant: Variant, *args: object) -> Callable[..., None]:
         function, signature = _specialised(self._function, variant, *args)
         jit = functools.partial(numba.njit, function, nogil=True, **_OPTIONS)
-        compiled = _with_disk_cache(lambda cache: jit(cache=cache).compile(signature))
+        compiled = _with_disk_cache(function, lambda cache: jit(cache=cache).compile(signature))
         return cast(Callable[..., None], compiled)
 
 
@@ -172,4 +178,4 @@ class Callback(Generic[Variant, Arguments]):
         function, signature = _specialised(self._function, variant, *examples)
         options = {**_OPTIONS, "no_cfunc_wrapper": False}
         jit = functools.partial(numba.cfunc, types.none(*signature), **options)
-        return _with_disk_cache(lambda cache: jit(cache=cache)(function))
+        return _with_disk_cache(function, lambda cache: jit(cache=cache)(function))
