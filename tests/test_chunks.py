@@ -16,7 +16,8 @@ from processes import run_python
 import torchframes
 from torchframes import chunks, map_chunks
 from torchframes.memory import pool
-from torchframes.streaming import sizing, sources
+from torchframes.streaming import link, sizing, sources
+from torchframes.streaming.chunks import stream
 
 FRAMES = random_frames((23, 12, 40), torch.int16)
 
@@ -93,10 +94,14 @@ def test_short_sources(late, kind, count, lengths):
     assert [len(chunk) for chunk in found] == lengths
 
 
-def test_data_on_the_device_is_sliced(device):
+def test_our_own_consumers_slice_data_on_the_device(device):
+    frames, target = FRAMES.to(device), link.open_link(device)
+    found = stream(sources.open_source(frames), target, sizing.Sizing(9, 0, None))
+    assert [chunk.data_ptr() for _, chunk in found] == [frames[i].data_ptr() for i in (0, 9, 18)]
+
+
+def test_frames_that_the_device_is_still_writing(device):
     frames = FRAMES.to(device)
-    addresses = [chunk.data_ptr() for chunk in chunks(frames, chunk_frames=9, device=device)]
-    assert addresses == [frames[i].data_ptr() for i in (0, 9, 18)]
     for target in "cpu", device:
         source = (linger(frame) + 1 for frame in frames)
         assert torch.equal(map_chunks(torch.neg, source, chunk_frames=9, device=target), ~FRAMES)
@@ -142,12 +147,11 @@ def test_on_a_side_stream_with_a_source_that_the_gpu_has_just_written(pinned, mo
 
 def test_a_pinned_source_may_change_after_an_early_break(late):
     source = links.pinned_copy(tagged(40))
-    stream = chunks(source, chunk_frames=4, device=late)
-    first = next(stream)
-    stream.close()
-    viewed = first.data_ptr() == source.data_ptr()
+    arrivals = chunks(source, chunk_frames=4, device=late)
+    first = next(arrivals)
+    arrivals.close()
     source.fill_(-1)
-    assert viewed or torch.equal(first.cpu(), tagged(4))
+    assert torch.equal(first.cpu(), tagged(4))
 
 
 def test_a_changed_chunk_does_not_reach_the_next_overlap(late):
@@ -209,6 +213,55 @@ def test_a_dict_of_results_goes_by_key(late):
 
 def test_fn_may_change_chunks_of_a_read_only_file(late, tmp_path):
     assert torch.equal(map_chunks(torch.neg_, memmap(tmp_path), device=late), -FRAMES)
+
+
+WRITABLE = {
+    "tensor": lambda path, device: FRAMES.clone(),
+    "pinned": lambda path, device: links.pinned_copy(FRAMES),
+    "array": lambda path, device: FRAMES.numpy().copy(),
+    "memmap": lambda path, device: np.load(memmap(path).filename, mmap_mode="r+"),
+    "list": lambda path, device: list(FRAMES.numpy().copy()),
+    "on the device": lambda path, device: FRAMES.to(device, copy=True),
+    "list on the device": lambda path, device: list(FRAMES.to(device, copy=True)),
+}
+
+
+def subtract_in_map_chunks(source, device):
+    return map_chunks(lambda chunk: chunk.sub_(1), source, device=device)
+
+
+def subtract_in_a_loop(source, device):
+    return torch.cat([chunk.sub_(1) for chunk in chunks(source, chunk_frames=1, device=device)])
+
+
+def subtract_in_a_pipeline(source, device):
+    with torchframes.Pipeline(lambda frame: frame.sub_(1), device=device) as pipeline:
+        return torch.stack([pipeline.submit(frame).result() for frame in source])
+
+
+@pytest.mark.parametrize("name", WRITABLE)
+@pytest.mark.parametrize(
+    "subtract", [subtract_in_map_chunks, subtract_in_a_loop, subtract_in_a_pipeline]
+)
+def test_work_in_place_never_changes_the_source(late, subtract, name, tmp_path):
+    source = WRITABLE[name](tmp_path, late)
+    assert torch.equal(subtract(source, late).cpu(), FRAMES - 1)
+    assert [frame.tolist() for frame in source] == FRAMES.tolist()
+
+
+def test_fn_may_change_chunks_of_a_read_only_tensor(late):
+    data = FRAMES.numpy().tobytes()
+    frames = torchframes.as_frames(data, shape=FRAMES.shape[1:], dtype=FRAMES.dtype)
+    assert torch.equal(map_chunks(torch.neg_, frames, device=late), -FRAMES)
+    assert data == FRAMES.numpy().tobytes()
+
+
+def test_a_read_only_tensor_is_refused_as_out(late):
+    data = bytes(FRAMES.nbytes)
+    out = torchframes.as_frames(data, shape=FRAMES.shape[1:], dtype=FRAMES.dtype)
+    with pytest.raises(ValueError, match=r"out is written to.*read-only"):
+        map_chunks(torch.neg, FRAMES, device=late, out=out)
+    assert not any(data)
 
 
 def test_python_may_exit_while_a_source_is_being_read(device):

@@ -16,6 +16,7 @@ import types
 import weakref
 
 import links
+import numpy as np
 import pytest
 import torch
 from links import linger, tagged
@@ -358,6 +359,13 @@ class Wrapper(collections.abc.MutableMapping):
 
     def __len__(self):
         return len(self.inner)
+
+
+def test_fn_may_reuse_a_numpy_result(late):
+    count = np.zeros(1)
+    with Pipeline(lambda frame: np.add(count, 1, out=count), device=late) as pipe:
+        futures = [pipe.submit(torch.zeros(2, 2)) for _ in range(3)]
+    assert [future.result()[0] for future in futures] == [1, 2, 3]
 
 
 def test_a_reused_result_is_copied_out_of_any_container(device):

@@ -5,6 +5,7 @@ import dataclasses
 import time
 
 import links
+import numpy as np
 import pytest
 import torch
 from links import linger, tagged
@@ -53,6 +54,20 @@ def test_prefetch_from_a_loader_that_reuses_its_batch_and_then_fails(late):
         seen.extend(time.sleep(0.005) or batch.max().item() for batch in prefetch(loader(), late))
     assert seen == list(range(9))
     assert next(iter(prefetch(loader(), late))).max() == 0
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_batches_share_no_memory_with_the_loader(late, on_device):
+    frames, labels = torch.zeros(4, device=late if on_device else "cpu"), np.zeros(1)
+
+    def loader():
+        for _ in range(6):
+            np.add(labels, 1, out=labels)
+            yield linger(frames).add_(1), labels
+
+    seen = [(batch.neg_(), label) for batch, label in prefetch(loader(), late)]
+    assert [(batch[0].item(), label[0]) for batch, label in seen] == [(-i, i) for i in range(1, 7)]
+    assert frames.tolist() == [6] * 4
 
 
 @pytest.mark.cuda

@@ -199,8 +199,8 @@ def chunks(
 ) -> Generator[Tensor, None, None]:
     """Yield a source as stacks on a device, which a thread reads and uploads ahead.
 
-    A chunk is ready for the current stream, and stays valid while it is held. An array that is
-    already on the device is sliced, so its chunks are views of it, unless it is read-only.
+    A chunk is ready for the current stream, and stays valid while it is held. It is always a copy,
+    also of a source that is already on the device, so writing to it never changes the source.
 
     Args:
         source: A tensor, array or memmap, cut along dimension 0, or any iterable of frames.
@@ -210,4 +210,4 @@ def chunks(
         memory_limit: Bytes of the device for the chunk in hand and those on their way.
     """
     sizing, link = Sizing(chunk_frames, overlap, memory_limit), open_link(device)
-    return frames_of(stream(open_source(source, may_change=True), link, sizing))
+    return frames_of(stream(open_source(source, copied=True), link, sizing))

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from .._torch_private import tree_map
@@ -32,13 +33,13 @@ def _with_fields(instance: Any, fields: dict[Any, Any]) -> Any:
 
 class _Walk:
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        self._function, self._tensors = function, 0
+        self._function, self._replaced = function, 0
         self._entered: set[int] = set()  # an object may refer back to its owner
 
     def visit(self, leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            self._tensors += 1
-            return self._function(leaf)
+        if isinstance(leaf, Tensor) or type(leaf) is np.ndarray:
+            self._replaced += 1
+            return self._function(leaf) if isinstance(leaf, Tensor) else leaf.copy("K")
         is_dataclass = dataclasses.is_dataclass(leaf) and not isinstance(leaf, type)
         if id(leaf) in self._entered or not (is_dataclass or isinstance(leaf, Mapping)):
             return leaf
@@ -48,13 +49,16 @@ class _Walk:
         else:
             names = [field.name for field in dataclasses.fields(leaf) if hasattr(leaf, field.name)]
             parts, rebuild = {name: getattr(leaf, name) for name in names}, _with_fields
-        before = self._tensors
+        before = self._replaced
         self._entered.add(id(leaf))
         parts = tree_map(self.visit, parts)
         self._entered.remove(id(leaf))
-        return leaf if self._tensors == before else rebuild(leaf, parts)
+        return leaf if self._replaced == before else rebuild(leaf, parts)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], nested: Any) -> Any:
-    """In new containers. Those that are given stay as they are."""
+    """Apply `function` to each tensor, and give the results in new containers.
+
+    NumPy arrays are copied, because the code that made them may reuse them.
+    """
     return tree_map(_Walk(function).visit, nested)

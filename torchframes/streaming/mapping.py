@@ -176,7 +176,8 @@ def map_chunks(
     without gradients. If it runs out of memory on chunks of an automatic size, they are halved.
 
     Args:
-        fn: Takes a chunk, and returns a tensor or a tuple, list or dict of them.
+        fn: Takes a chunk, and returns a tensor or a tuple, list or dict of them. The chunk is a
+            copy, so `fn` may work in place.
         source, chunk_frames, overlap, device: As for `chunks`.
         memory_limit: Bytes of the device for chunks, and for results that are no larger.
         out: Tensors, arrays or memmaps to write to, nested as the results are. If the results
@@ -186,6 +187,4 @@ def map_chunks(
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}; the source comes second")
     sizing, link = Sizing(chunk_frames, overlap, memory_limit), open_link(device)
-    # Frames that two views share would be changed twice by an `fn` that works in place.
-    opened = open_source(source, may_change=True, copied=overlap > 0)
-    return map_source(fn, opened, link, sizing, out, progress)
+    return map_source(fn, open_source(source, copied=True), link, sizing, out, progress)

@@ -17,13 +17,14 @@ from .transfer import upload
 
 
 def _upload_batch(batch: Any, link: Link) -> tuple[Any, list[Tensor], Mark]:
-    lane, moved = link.upload, []
+    lane, loaders_lane, moved = link.upload, link.current(), []
 
     def move(tensor: Tensor) -> Tensor:
         plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
         if link.has(tensor):
-            return tensor
-        if plain and tensor.is_cpu:
+            with loaders_lane.entered():  # after the loader's work, and before it reuses the tensor
+                moved.append(tensor.clone())
+        elif plain and tensor.is_cpu:
             moved.append(torch.empty_like(tensor, device=link.device))
             upload(link, lane, moved[-1], tensor.detach())
         else:
@@ -54,7 +55,8 @@ class _Prefetched:
     def __iter__(self) -> Iterator[Any]:
         link, batches = self._link, iter(self._loader)  # here, where workers and seeds are set up
         if not link.stages:
-            yield from (map_tensors(lambda t: t.to(link.device), batch) for batch in batches)
+            for batch in batches:
+                yield map_tensors(lambda tensor: tensor.to(link.device, copy=True), batch)
             return
         uploads = run_ahead(_uploads(batches, link), link, DEPTH, threading.Event())
         with contextlib.closing(uploads):
@@ -67,6 +69,7 @@ class _Prefetched:
 def prefetch(loader: Iterable[Any], device: DeviceLike = None) -> Iterable[Any]:
     """A loader's batches with their tensors already on a device, nested as they were.
 
+    The tensors are always copies, so the loader may reuse its own and the caller may write to them.
     A thread takes up to two batches ahead from the loader. The result has the loader's length and
     can be iterated as often. The default device is CUDA where there is one, and otherwise the CPU.
     """

@@ -108,11 +108,10 @@ class Source:
 
 
 class ArraySource(Source):
-    def __init__(self, data: Any, may_change: bool, copied: bool) -> None:
-        read_only = isinstance(data, np.ndarray) and not data.flags.writeable
+    def __init__(self, data: Any, copied: bool) -> None:
         self.in_memory, self._pager = not isinstance(data, np.memmap), Pager()
         read_in_huge_pages(data)
-        self._lends = is_viewable(data) and not (copied or (may_change and read_only))
+        self._lends = is_viewable(data) and not copied
         # An array is converted a slice at a time, since that may copy it.
         self._data = data if isinstance(data, np.ndarray) else to_tensor(data)
         if self._data.ndim == 0:
@@ -230,16 +229,13 @@ def refuse_image(source: object) -> None:
         raise TypeError("source is one image, not a stack of frames; pass a list of images")
 
 
-def open_source(source: Any, may_change: bool = False, copied: bool = False) -> Source:
-    """`may_change` is whether chunks go to code that could write to them.
-
-    `copied` is whether they must not be views, even of a source that may be written to.
-    """
+def open_source(source: Any, copied: bool = False) -> Source:
+    """With `copied`, no chunk is a view of the source. Use it for code that may write to them."""
     refuse_image(source)
     if hasattr(source, "_lend"):  # an opened file
         source = source._lend()
     if is_array(source):
-        return ArraySource(source, may_change, copied)
+        return ArraySource(source, copied)
     if not isinstance(source, (str, bytes, bytearray)) and _is_iterable(source):
         return IteratedSource(source)
     raise TypeError(
