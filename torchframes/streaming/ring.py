@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._arguments import at_least
 from .._eager import never_compiled
+from ..memory.system import check_fits, prefer_huge_pages
 from .lanes import Lane
 from .link import DeviceLike, Turns, open_link
 from .sources import Kind, to_frame
@@ -27,21 +28,31 @@ class FrameRing:
         # Each frame is written twice, `size` apart, so that every window is one slice.
         self._slots: list[Tensor] = []
         self._pushed = 0
-        self._readers: list[Lane] = []  # that have taken a window since the last push
+        self._readers: list[Lane] = []  # that have taken a view since the last push
 
     def __len__(self) -> int:
         """The frames in the window."""
         return min(self._pushed, self._size)
 
+    def _allocate(self, frame: Tensor) -> Tensor:
+        count = 2 * self._size
+        what = f"a FrameRing of {self._size:,} frames of {frame.nbytes:,} bytes, each stored twice,"
+        check_fits(what, count * frame.nbytes, self._link.device)
+        order = memory_order(frame[None], 1)
+        with torch.inference_mode(False):
+            return self._link.empty((count, *frame.shape), frame.dtype, order)
+
     @never_compiled
     def push(self, frame: Any) -> None:
-        """Add a frame in place of the oldest. It may be overwritten as soon as this returns."""
+        """Add a frame in place of the oldest. It may be overwritten as soon as this returns.
+
+        Raises:
+            MemoryError: The first frame shows that the ring is larger than the device's memory.
+        """
         tensor = to_frame(frame).detach()
         with self._turns.take(self._slots.copy) as lane:
             if self._kind is None:
-                shape, order = (2 * self._size, *tensor.shape), memory_order(tensor[None], 1)
-                with torch.inference_mode(False):
-                    self._slots.append(self._link.empty(shape, tensor.dtype, order))
+                self._slots[:] = [self._allocate(tensor)]
                 self._kind = Kind.of(tensor)
             self._kind.check(Kind.of(tensor), f"frame {self._pushed}")
             while self._readers:
@@ -55,17 +66,20 @@ class FrameRing:
             lane.mark(spin=True).synchronize()
 
     @never_compiled
-    def window(self, *, copy: bool = False) -> Tensor:
+    def window(self, *, copy: bool = True) -> Tensor:
         """The last `size` frames, or all so far, oldest first.
 
-        It is a view that the next `push` changes, though only after the work that is already
-        queued on it. With `copy` it is the caller's to write to, also while another thread pushes.
+        The result is a copy, which no later `push` changes. `copy=False` gives a view of the ring
+        instead, for a thread that does all the pushing itself. Do not write to that view. The next
+        `push` changes it, after the work that is already queued on it.
         """
         with self._turns.take(self._slots.copy) as lane:
             if not self._pushed:
                 raise ValueError("the ring has no frames yet; call push(frame) first")
             stop = (self._pushed - 1) % self._size + self._size + 1
             window = self._slots[0][stop - len(self) : stop]
+            if copy:
+                return prefer_huge_pages(torch.empty_like(window)).copy_(window)
             if lane not in self._readers:
                 self._readers.append(lane)
-            return window.clone() if copy else window
+            return window
