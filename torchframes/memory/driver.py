@@ -158,7 +158,7 @@ def unregister(address: int, index: int) -> None:
 def fence() -> list[torch.cuda.Event]:
     """Events that follow all the work queued so far, on every stream, without waiting for it.
 
-    Drivers before CUDA 12.5 have no such event. There they follow the current and default streams.
+    Drivers before CUDA 12.5 have no such event, so there it does wait for that work.
     """
     events = []
     for index in filter(_is_in_use, range(torch.cuda.device_count())):
@@ -167,6 +167,8 @@ def fence() -> list[torch.cuda.Event]:
         if hasattr(_library(), "cuCtxRecordEvent"):
             on, handle = context(index), ctypes.c_void_p(events[-1].cuda_event)
             on.call("record an event", _library().cuCtxRecordEvent, on.handle, handle)
+        else:
+            torch.cuda.synchronize(index)
     return events
 
 
