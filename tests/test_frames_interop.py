@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from arrays import GRAY, UNVIEWABLE, VIEWABLE, assert_same, encode, is_view, noise
+from arrays import GRAY, UNVIEWABLE, VIEWABLE, assert_same, encode, is_view, noise, read_only
 
 from torchframes import _interop
 from torchframes.frames import as_frames
@@ -78,6 +78,12 @@ class TestCudaArrayInterfaceOnHostMemory:
         assert_same(frames, source)
         assert is_view(frames, source) == is_view(as_frames(source), source)
 
+    def test_a_read_only_array_stays_read_only(self):
+        source = read_only(noise((4, 5), "u2"))
+        for array, expected in (source, True), (source[::-1], False), (source.copy(), False):
+            frames = as_frames(CudaArray(array, array.__array_interface__))
+            assert _interop.is_read_only(frames) == expected
+
     def test_owner_lives_exactly_as_long_as_the_view(self):
         source = noise((4, 5))
         wrapper = CudaArray(source, source.__array_interface__)
@@ -141,6 +147,10 @@ class TestCuda:
         assert_same(frames, source)
         shared = frames.data_ptr() == wrapper.__cuda_array_interface__["data"][0]
         assert shared == (name in VIEWABLE)
+
+    def test_a_read_only_array_stays_read_only(self):
+        assert _interop.is_read_only(as_frames(uploaded(read_only(noise((4, 5))))))
+        assert not _interop.is_read_only(as_frames(uploaded(noise((4, 5)))))
 
     def test_default_device_causes_no_copy(self):
         wrapper = uploaded(GRAY)

@@ -27,8 +27,8 @@ def as_frames(
     """Return `data` as a tensor of shape `(..., H, W)`, on the device where it already is.
 
     The result shares memory with `data` wherever torch can describe that memory. Flipped,
-    big-endian and misaligned data and PIL images are copied. Tensors cannot be marked read-only,
-    so do not write to a view of read-only data.
+    big-endian and misaligned data and PIL images are copied. Our ops refuse to write to a view of
+    read-only data. Torch's own in-place ops cannot tell, so clone such a view for them.
 
     Args:
         data: A tensor, NumPy array, PIL image, DLPack or CUDA array, or a buffer such as `bytes`.
