@@ -58,8 +58,8 @@ def check_reads(path, expected, is_mapped=None, **options):
     if file.dtype in (torch.uint8, torch.uint16, torch.float32):  # others would compile kernels
         whole = torch.from_numpy(np.array(expected, expected.dtype.newbyteorder("="), order="C"))
         torch.testing.assert_close(
-            torchframes.chunked_tile_means(file, 1, device="cpu"),
-            torchframes.tile_means(whole, 1),
+            torchframes.chunked_tile_means(file, 1, device="cpu", narrow=True),
+            torchframes.tile_means(whole, 1, narrow=True),
             equal_nan=True,
         )
     if is_mapped is not None:

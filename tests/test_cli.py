@@ -135,7 +135,9 @@ def test_images_keep_every_bit(extension, dtype, shape):
 
     image = saved(shape, dtype)
     with creating("out") as output:
-        IMAGE_FORMATS[extension.lower()].write(output, image)
+        IMAGE_FORMATS[extension.lower()].write(
+            output, image, is_color=shape[0] == 3 and len(shape) == 3
+        )
     np.testing.assert_array_equal((library.imread if is_tiff else library.getdata)("out"), image)
 
 

@@ -90,6 +90,7 @@ def fails(capsys):
         ("tiles soft.npy -o hard.npy", "hard.npy: it is an input"),
         ("stack in.npy --stat median --align --stop 0", "in.npy: it has no frames from --start"),
         ("stack in.npy --stat median --sigma 2", "--sigma does not apply to --stat median"),
+        ("stack in.npy --deviation std", "--deviation does not apply to --stat mean"),
         (
             "stack in.raw --width 2 --height 1 --stat median --memory-limit 1k",
             "in.raw: --memory-limit is 1,024 bytes, but one pixel of 40,000 frames",

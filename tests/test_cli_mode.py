@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from collections import Counter
 
 import mode_oracle
 import numpy as np
@@ -15,12 +16,30 @@ import torchframes
 from torchframes.cli.main import main
 
 Image = pytest.importorskip("PIL.Image")
+ImageSequence = pytest.importorskip("PIL.ImageSequence")
 
 
 def labels(shape, dtype="uint8"):
     array = mode_oracle.random_labels(shape, getattr(torch, dtype)).numpy()
     np.save("in.npy", array)
     return array
+
+
+def whole_colors(frames, radius, bitshift=0, min_count=1, ignore=None):
+    """The mode filter of `(..., C, H, W)` frames, a pixel at a time."""
+    pixels = np.moveaxis(frames, -3, -1).astype(np.int64)
+    result, ignored = pixels.copy(), [ignore] * pixels.shape[-1]
+    for *frame, row, col in np.ndindex(pixels.shape[:-1]):
+        around = (slice(max(0, at - radius), at + radius + 1) for at in (row, col))
+        window = pixels[(*frame, *around)].reshape(-1, len(ignored)).tolist()
+        votes = Counter(
+            tuple(value >> bitshift << bitshift for value in color)
+            for color in window
+            if color != ignored
+        )
+        if pixels[(*frame, row, col)].tolist() != ignored and max(votes.values()) >= min_count:
+            result[(*frame, row, col)] = max(sorted(votes), key=votes.get)
+    return np.moveaxis(result, -1, -3).astype(frames.dtype)
 
 
 def read(name):
@@ -55,7 +74,57 @@ def test_the_shape_is_the_inputs(name, shape, layout):
     pytest.importorskip({"o.tif": "tifffile", "o.fits": "astropy"}.get(name, "numpy"))
     frames = labels(shape)
     run("mode", "in.npy", "--layout", layout, "--radius=1", "-o", name)
-    np.testing.assert_array_equal(read(name), mode_oracle.mode_filter(frames, 1), strict=True)
+    oracle = whole_colors if shape[-3:-2] == (3,) else mode_oracle.mode_filter
+    np.testing.assert_array_equal(read(name), oracle(frames, 1), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "uint16", "int16", "int64"])
+@pytest.mark.parametrize("channels", [3, 4])
+def test_whole_colors_vote(device, dtype, channels, capsys):
+    random = np.random.default_rng(0)
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (0, 2**16 - 1) if dtype == "int64" else (low, high)
+    colors = random.integers(low, high, (6, channels), endpoint=True)
+    colors[0], colors[1], colors[2] = high, low, colors[3] ^ 1
+    pixels = colors.astype(dtype)[random.integers(0, 6, (2, 7, 9))]
+    np.save("in.npy", pixels)
+    frames, shift = np.moveaxis(pixels, -1, 1), 2 * (dtype != "bool")
+    command = f"mode in.npy --layout HWC --radius 1 --device {device}"
+    for flags, settings in [
+        ("", ()),
+        (f"--bitshift {shift} --min-count 3 --ignore {high}", (shift, 3, high)),
+    ]:
+        run(*f"{command} {flags} -o o.npy --overwrite".split())
+        expected = whole_colors(frames, 1, *settings)
+        np.testing.assert_array_equal(np.load("o.npy"), expected, strict=True)
+        run(*f"{command} {flags}".split())
+        assert f"changed  {(expected != frames).any(1).sum()} of 126 " in capsys.readouterr().out
+
+
+def test_colors_too_wide_to_vote_are_refused(capsys):
+    np.save("in.npy", np.full((5, 6, 3), 2**21))
+    assert main(["mode", "in.npy", "--layout=HWC", "--radius=1"]) == 1
+    assert "from 0 to 2,097,151; pick one channel with --select" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["mode --radius 1", "stack --stat max"])
+def test_three_slices_stay_three_gray_pages(command):
+    tifffile, frames = pytest.importorskip("tifffile"), labels((2, 3, 6, 7))
+    tifffile.imwrite("in.tif", frames, imagej=True, metadata={"axes": "TZYX"})
+    run(*command.split(), "in.tif", "--axis", "T", "-o", "o.tif")
+    expected = mode_oracle.mode_filter(frames, 1) if "mode" in command else frames.max(0)
+    with Image.open("o.tif") as found:
+        pages = [np.asarray(page) for page in ImageSequence.Iterator(found)]
+    np.testing.assert_array_equal(pages, expected.reshape(-1, 6, 7))
+
+
+@pytest.mark.parametrize("name", ["o.tif", "o.fits"])
+@pytest.mark.parametrize(("shape", "layout"), [((3, 6, 7), "HW"), ((2, 3, 6, 7), "CHW")])
+def test_three_frames_or_colors_read_back_as_they_were(name, shape, layout):
+    pytest.importorskip({"o.tif": "tifffile", "o.fits": "astropy"}[name])
+    frames = labels(shape)
+    run("mode", "in.npy", "--layout", layout, "--radius=0", "-o", name)
+    np.testing.assert_array_equal(torch.stack(list(torchframes.open_frames(name))), frames)
 
 
 def test_settings_and_summary(device, capsys):
@@ -97,7 +166,7 @@ def test_a_png_keeps_its_values_and_palette(mode):
             image.getpalette(),
             image.info,
         )
-        expected = np.moveaxis(mode_oracle.mode_filter(planes, 1), 0, -1).squeeze()
+        expected = np.moveaxis(whole_colors(planes, 1), 0, -1).squeeze()
         np.testing.assert_array_equal(np.asarray(found), expected)
 
 

@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -92,6 +93,16 @@ def test_the_summary_is_printed_too(monkeypatch, capsys, command):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FRAMES[:50].tobytes()[:-1])))
     assert main(f"{command} {RAW}".split()) == 1
     assert "49 of 4x8 uint8" in capsys.readouterr().out
+
+
+def test_a_median_that_runs_out_of_room_keeps_the_frames_that_fit(monkeypatch, capsys, device):
+    frames = np.arange(1000, dtype=np.uint16).repeat(32)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(frames.tobytes())))
+    flags = f"--dtype uint16 --stat median --memory-limit 10k --device {device} -o o.npy"
+    assert main(f"stack {RAW} {flags}".split()) == 1
+    count = int(re.search(r"raise --memory-limit.* (\d+) whole frames", capsys.readouterr().err)[1])
+    assert 100 < count <= 10 * 1024 // 64
+    assert (np.load("o.npy") == (count - 1) / 2).all()
 
 
 def test_a_signal_ends_a_pipe_that_never_runs_dry(monkeypatch):

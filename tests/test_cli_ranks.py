@@ -44,7 +44,7 @@ DYING = """
 import os, sys
 from torchframes.cli import main, tiles
 if os.environ["RANK"] == "1":
-    tiles.STATS["mean"] = lambda *_: os._exit(9)
+    tiles.STATS["mean"] = lambda *_, **__: os._exit(9)
 sys.exit(main.main(sys.argv[1:]))
 """
 

@@ -87,6 +87,20 @@ def test_files_that_are_decoded_and_files_that_are_mapped(device, limit):
         np.testing.assert_allclose(found, expected(frames, "clipped-mean", align, (1.5, 2)), 1e-6)
 
 
+def test_each_deviation_on_photon_counts(device):
+    stats = pytest.importorskip("astropy.stats")
+    frames = np.random.default_rng(0).poisson(0.5, (100, 32, 32)).astype(np.uint16)
+    np.save("in.npy", frames)
+    command = f"stack in.npy --stat clipped-mean --device {device}".split()
+    run(*command, "-o", "default.npy")
+    assert np.load("default.npy").mean() == pytest.approx(0.5, rel=0.03)
+    for name, stdfunc in ("mad", "mad_std"), ("std", "std"):
+        # No count lies exactly on a bound of this sigma, where rounding would decide.
+        run(*command, "--sigma", 2.9137, "--deviation", name, "-o", f"{name}.npy")
+        kept = stats.sigma_clip(frames.astype("f8"), 2.9137, stdfunc=stdfunc, axis=0)
+        np.testing.assert_allclose(np.load(f"{name}.npy"), kept.mean(0), rtol=1e-6)
+
+
 def test_strips_need_no_room_for_a_whole_frame(device):
     np.save("in.npy", shaky())
     run("stack", "in.npy", "--stat=median", "--memory-limit=1k", "--device", device, "-o", "o.npy")
@@ -114,7 +128,7 @@ def test_a_pipe_is_aligned_and_must_fit(device, monkeypatch, capsys):
         np.testing.assert_allclose(np.load("o.npy"), expected(frames, stat, True), 1e-6)
     assert stack("--stat median --memory-limit 10k") == 1
     line = capsys.readouterr().err
-    assert "standard input: the frames can be read only once" in line
+    assert "standard input: its frames do not all fit in memory" in line
     assert "raise --memory-limit, or save them to a file" in line
 
 

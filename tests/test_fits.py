@@ -126,6 +126,21 @@ def test_axes(path, kind):
     check_reads(path, data[0].swapaxes(0, 1), axis=2)
 
 
+@pytest.mark.parametrize("kind", [fits.ImageHDU, fits.CompImageHDU])
+@pytest.mark.parametrize("third", [None, "RGB", "Time"])
+def test_three_planes_are_colors_or_frames(path, kind, third):
+    data = noise((3, 18, 20))
+    write(path, kind(data, fits.Header({"CTYPE3": third} if third else {})))
+    if third is None:
+        check_refuses(path, "layout=CHW.*layout=HW")
+    else:
+        check_reads(path, data[None] if third == "RGB" else data)
+    check_reads(path, data[None], layout="CHW")
+    check_reads(path, data, layout="HW")
+    check_reads(path, data, axis=0)
+    check_reads(path, data[1:2], select={0: 1})
+
+
 def test_rate_and_malformed_cards(path, capfd):
     data = noise()
     header = fits.Header({"CTYPE3": "TIME", "CDELT3": 0.25, "OBJECT": "Sun"})

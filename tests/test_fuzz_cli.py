@@ -113,7 +113,9 @@ def test_any_value_of_any_flag(place, value, source, is_joined):
     command, flag = place
     words = [command, *source, *([] if flag == "--tile" else NEEDED.get(command, []))]
     words += [] if command == "info" else ["--device", "cpu", "-o", "out.npy"]
-    words += ["--stat", "clipped-mean"] if flag in ("--sigma", "--iterations") else []
+    words += (
+        ["--stat", "clipped-mean"] if flag in ("--sigma", "--iterations", "--deviation") else []
+    )
     words += [f"{flag}={value}"] if is_joined else [flag, value]
     status, text = run(*words, piped=FRAMES.tobytes())
     if status == 2:

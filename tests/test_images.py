@@ -69,13 +69,41 @@ def test_a_jpeg_whose_end_was_never_written(tmp_path):
         read(tmp_path / "a.jpg")
 
 
+def save_with_palette(path, indices, entries, **options):
+    image = Image.fromarray(indices)
+    image.putpalette(np.asarray(entries, "u1").tobytes())
+    image.save(path, optimize=False, **options)
+    return path
+
+
 @pytest.mark.parametrize("suffix", [".png", ".gif", ".bmp"])
-def test_a_palette_image_gives_its_indices(tmp_path, suffix):
-    labels = noise((5, 7))
-    image = Image.fromarray(labels)
-    image.putpalette(noise(768).tobytes())
-    image.save(tmp_path / f"a{suffix}", optimize=False)
-    np.testing.assert_array_equal(read(tmp_path / f"a{suffix}")[0], labels)
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.filterwarnings("error")
+def test_a_palette_image_asks_for_colors_or_indices(tmp_path, suffix, channels):
+    labels, entries = noise((5, 7)), noise((256, channels))
+    options = {"transparency": bytes(range(9))} if suffix == ".png" else {}
+    path = tmp_path / f"a{suffix}"
+    save_with_palette(path, labels, np.broadcast_to(entries, (256, 3)), **options)
+    for source in path, tmp_path:
+        with pytest.raises(ValueError, match=r'palette="colors".*palette="indices"'):
+            open_frames(source)
+        np.testing.assert_array_equal(read(source, palette="indices"), [labels])
+        colors = entries[labels].transpose(2, 0, 1).squeeze()
+        np.testing.assert_array_equal(read(source, palette="colors"), colors[None], strict=True)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".gif", ".bmp"])
+@pytest.mark.parametrize("palette", [None, "colors", "indices"])
+def test_a_plain_gray_palette_needs_no_choice(tmp_path, suffix, palette):
+    path = save_with_palette(tmp_path / f"a{suffix}", gray := noise((5, 7)), np.arange(768) // 3)
+    np.testing.assert_array_equal(read(path, palette=palette), gray[None], strict=True)
+
+
+def test_a_tiffs_display_table_is_ignored_and_a_wrong_choice_refused(tmp_path):
+    path = save_with_palette(tmp_path / "a.tif", values := noise((5, 7)), noise(768))
+    np.testing.assert_array_equal(read(path, palette="colors"), [values])
+    with pytest.raises(ValueError, match="palette must be 'colors' or 'indices'"):
+        open_frames(path, palette="rgb")
 
 
 def test_one_bit(tmp_path):
@@ -130,7 +158,7 @@ def test_natural_order_without_stray_files(tmp_path, threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     (folder := tmp_path / "run [1]").mkdir()
     fill(folder, {f"Frame{i}.png": i for i in (1, 2, 10, 20, 100)} | {"frame9.PNG": 9})
-    fill(folder, {"Frame11.bmp": 11, "Frame2.jpg": 0, "preview 1.jpg": 0, "mean.png": 0})
+    fill(folder, {"Frame11.bmp": 11})
     for stray in "notes.txt", "._Frame1.png", "Thumbs.db":
         (folder / stray).write_text("stray")
     (folder / "old.png").mkdir()
@@ -145,18 +173,30 @@ def test_a_folder_passes_options_on(tmp_path):
     assert read(tmp_path, layout="HWC").shape == (3, 3, 5, 6)
 
 
-def test_images_beside_their_previews_are_not_guessed_at(tmp_path):
-    fill(tmp_path, dict.fromkeys(["f1.tif", "f2.tif", "f1.jpg", "f2.jpg", "f3.jpg"], 0))
-    with pytest.raises(ValueError, match="several kinds"):
-        open_frames(tmp_path)
+def test_every_file_of_a_readable_type_counts(tmp_path):
+    names = "a.png", "f1.bmp", "f1.tif", "f2.tif", "f3.tif", "other 1.pgm"
+    fill(tmp_path, {name: value for value, name in enumerate(names)})
+    with pytest.importorskip("h5py").File(tmp_path / "z.h5", "w") as file:
+        file["data"] = np.full((5, 6), 6, "u1")
+    assert read(tmp_path)[:, 0, 0].tolist() == list(range(7))
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "preview.png", "f2.bmp", "angles.npy"])
+def test_a_file_that_does_not_fit_is_named_with_a_glob_for_the_others(tmp_path, name):
+    fill(tmp_path, {f"f{number}.png": number for number in range(3, 6)})
+    if name.endswith(".npy"):
+        np.save(tmp_path / name, np.arange(3))
+    else:
+        Image.new("L", (9, 9)).save(tmp_path / name)
+    with pytest.raises(ValueError, match=f"{name}.* glob") as caught:
+        read(tmp_path)
+    assert read(str(caught.value).split("'")[-2])[:, 0, 0].tolist() == [3, 4, 5]
 
 
 def test_what_a_folder_refuses(tmp_path):
     with pytest.raises(ValueError, match="no images"):
         open_frames(tmp_path)
-    fill(tmp_path, {"a1.png": 0, "b1.jpg": 0})
-    with pytest.raises(ValueError, match=r"several kinds of image .*1 \.png"):
-        open_frames(tmp_path)
+    fill(tmp_path, {"a1.png": 0})
     Image.new("L", (5, 6)).save(tmp_path / "a2.png")
     with pytest.raises(ValueError, match=r"a2\.png: it is uint8 of the shape \(6, 5\)"):
         read(tmp_path)
@@ -164,5 +204,5 @@ def test_what_a_folder_refuses(tmp_path):
     with pytest.raises(ValueError, match=r"a2\.png: the file is empty"):
         read(tmp_path)
     np.save(tmp_path / "stack.npy", np.zeros((2, 5, 6)))
-    with pytest.raises(ValueError, match="holds 2 frames"):
+    with pytest.raises(ValueError, match=r"holds 2 frames.* glob"):
         open_frames(tmp_path / "*.npy")

@@ -7,6 +7,7 @@ from .._pixel_formats import PIXEL_FORMATS
 from ..io.errors import FileError
 from ..io.frame_file import FrameFile
 from ..io.opening import EXTENSIONS, open_frames
+from ..io.palettes import PALETTES
 from ..ops.checks import check_frames
 from . import values
 from .messages import naming
@@ -39,6 +40,12 @@ def add_flags(parser: ArgumentParser) -> None:
         type=values.byte_count,
         metavar="SIZE",
         help="refuse a larger frame (default: 1GiB)",
+    )
+    add(
+        "--palette",
+        type=str.lower,
+        choices=PALETTES,
+        help="what to read of a palette image or video (default: indices in mode, else colors)",
     )
 
     add = parser.add_argument_group("video").add_argument
@@ -84,15 +91,24 @@ def _raw_options(name: str, flags: Namespace) -> dict[str, Any]:
     return {"shape": (*size, flags.channels), "layout": flags.layout or "HWC"}
 
 
-def open_input(name: str, flags: Namespace) -> FrameFile:
+def open_input(name: str, flags: Namespace, palette: str = "colors") -> FrameFile:
+    """`palette` is the command's default for --palette."""
     options = {option: getattr(flags, option) for option in OPTIONS}
+    options["palette"] = flags.palette or palette
     options |= {"select": flags.select and dict(flags.select), **_raw_options(name, flags)}
     with naming("standard input" if name == "-" else name):
         return open_frames(name, **{k: value for k, value in options.items() if value is not None})
 
 
-def open_for_ops(name: str, flags: Namespace) -> FrameFile:
-    frames = open_input(name, flags)
+def open_for_ops(name: str, flags: Namespace, palette: str = "colors") -> FrameFile:
+    """The layout of the result is settled, so its frames may go to ops with `narrow=True`."""
+    frames = open_input(name, flags, palette)
+    if frames._reader.may_be_channels_last:
+        raise FileError(
+            frames.name,
+            f"its last axis, of size {frames.shape[-1]}, could be channels or columns; pass "
+            "--layout HWC if it is channels, or else --layout HW",
+        )
     with naming(frames.name):
         check_frames(frames.shape, frames.dtype)
     return frames

@@ -14,7 +14,7 @@ FAILURES = (OSError, ValueError, TypeError, ImportError, MemoryError, RuntimeErr
 
 _OPTION = (
     "(?:start|stop|step|format|stream|color|dtype|pitch|offset|rate|dataset|axis|select|layout"
-    "|device|pixel_format|max_frame_bytes|memory_limit)"
+    "|device|palette|pixel_format|max_frame_bytes|memory_limit)"
 )
 # The library's messages name Python's arguments. Most of those are also plain words, so they are
 # known by what stands around them. A name in a path or in quotes is left alone.

@@ -17,6 +17,7 @@ from . import inputs, text, values
 from .job import Job, output_extension, running
 from .job import add_flags as add_job_flags
 from .messages import print_report
+from .packed_colors import PackedColors
 from .ranks import Parcel
 
 SUMMARY = "replace each pixel by the commonest value around it"
@@ -57,7 +58,7 @@ def add_flags(parser: ArgumentParser) -> None:
         "--ignore",
         type=values.whole_number(-(2**63), 2**63 - 1),
         metavar="VALUE",
-        help="pixels of this value do not vote, and stay",
+        help="pixels of this value, in every channel of a colour, do not vote, and stay",
     )
     add_job_flags(parser, ".npy, .tif, .fits or, for one frame, .png, with the exact values")
     inputs.add_flags(parser)
@@ -89,13 +90,23 @@ def _changes(before: Tensor, after: Tensor) -> Tensor:
 
 def _filtered(job: Job, part: FrameFile, flags: Namespace) -> Generator[Parcel, None, None]:
     """This rank's filtered stacks, or for a summary only their `_changes`."""
+    colors, bitshift, ignore = None, flags.bitshift, flags.ignore
+    if part._reader.is_color:
+        colors = PackedColors(part.shape[-3], part.dtype, bitshift)
+        bitshift, ignore = colors.bitshift, colors.pack_gray(ignore)
+
+    def filtered(chunk: Tensor) -> Tensor:
+        labels = colors.pack(chunk) if colors else chunk
+        modes = mode_filter(labels, flags.radius, bitshift, flags.min_count, ignore, narrow=True)
+        if flags.output is None:
+            return _changes(labels, modes)
+        return colors.unpack(modes) if colors else modes
 
     def results(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
         for chunk in chunks:
-            modes = mode_filter(chunk, flags.radius, flags.bitshift, flags.min_count, flags.ignore)
-            made = [_changes(chunk, modes) if flags.output is None else modes]
+            made = [filtered(chunk)]
             bar.update(len(chunk))
-            del chunk, modes  # so that the next take their memory
+            del chunk  # so that the next takes its memory
             yield made.pop()
 
     chunks = job.chunks(part, by_frame=True)
@@ -106,6 +117,7 @@ def _filtered(job: Job, part: FrameFile, flags: Namespace) -> Generator[Parcel, 
 
 def _summary(frames: FrameFile, flags: Namespace, changed: int, count: int) -> str:
     side, pixels = 2 * flags.radius + 1, count * int(np.prod(frames.shape))
+    pixels //= frames.shape[-3] if frames._reader.is_color else 1
     rows = {
         "input": frames.name,
         "frames": f"{count:,} of {text.frame_kind(frames)}",
@@ -117,7 +129,7 @@ def _summary(frames: FrameFile, flags: Namespace, changed: int, count: int) -> s
 
 def run(flags: Namespace) -> None:
     extension = output_extension(flags.output, FRAME_FORMATS)
-    frames = inputs.open_for_ops(flags.file, flags)
+    frames = inputs.open_for_ops(flags.file, flags, "colors" if flags.color == "rgb" else "indices")
     _check(frames, flags)
     if extension is not None:
         count = frames._estimate if frames._reader.count else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
 from types import FrameType
@@ -12,6 +13,8 @@ from ..io.frame_file import FrameFile
 from ..io.pipe import PipeReader
 from ..io.reader import Array
 from .text import counted
+
+TOO_LONG = "its frames do not all fit in memory; raise --memory-limit, or save them to a file first"
 
 
 class Terminated(BaseException):
@@ -60,6 +63,7 @@ class LiveEnd:
         self._is_signalled = self._is_reading = self._is_draining = False
         self._failure: FileError | Terminated | None = None
         self._count = 0
+        self.most_frames = sys.maxsize  # for work that must keep them all in memory
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         if self._is_signalled:
@@ -92,6 +96,9 @@ class LiveEnd:
         self._pipe, frames = cast(PipeReader, pipe._reader), iter(pipe._lend())
         try:
             while (frame := self._next(frames)) is not None:
+                if self._count >= self.most_frames:
+                    self._failure = self._failure or FileError(pipe.name, TOO_LONG)
+                    break
                 self._count += 1
                 yield frame
         except _ReadInterrupted:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..io.errors import FileError
 from ..io.frame_file import FrameFile
-from ..io.writing_images import IMAGE_FORMATS
+from ..io.writing_images import IMAGE_FORMATS, viewable
 from . import inputs, stacking, text, values
 from .job import add_flags as add_job_flags
 from .job import output_extension, running
@@ -29,7 +29,7 @@ STATS = {
     **dict.fromkeys(("mean", "sum", "std", "min", "max"), stacking.accumulated),
     **dict.fromkeys(("median", "clipped-mean"), stacking.in_strips),
 }
-PREVIEW = ".png"
+PREVIEW, ARRAY = ".png", ".npy"
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -58,11 +58,18 @@ def add_flags(parser: ArgumentParser) -> None:
         metavar="N",
         help=f"the most rounds of that (default: {stacking.ITERATIONS})",
     )
+    add(
+        "--deviation",
+        type=str.lower,
+        choices=["mad", "std"],
+        help="astropy's mad_std, or its standard deviation, which suits skewed noise (default: "
+        "mad, but the step between values where that is 0, so that quantised data survive)",
+    )
     inputs.add_flags(parser)
 
 
 def _check_flags(flags: Namespace) -> None:
-    for name in "sigma", "iterations":
+    for name in "sigma", "iterations", "deviation":
         if getattr(flags, name) is not None and flags.stat != "clipped-mean":
             raise ValueError(
                 f"--{name} does not apply to --stat {flags.stat}; pass --stat clipped-mean"
@@ -112,7 +119,9 @@ def run(flags: Namespace) -> None:
         if job.output is None or extension is None:
             print_report(_summary(files, flags, result))
             return
-        image = result.image
+        image, is_color = result.image, all(frames._reader.is_color for frames in files)
         if extension == PREVIEW and result.is_empty is not None:
             image = np.where(result.is_empty, np.nan, image)
-        IMAGE_FORMATS[extension].write(job.output, image)
+        if flags.stat == "sum" and extension not in (PREVIEW, ARRAY):
+            image = viewable(image, is_color)
+        IMAGE_FORMATS[extension].write(job.output, image, is_color)

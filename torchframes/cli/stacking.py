@@ -51,7 +51,7 @@ class Placing:
 
     def _as_reference(self, frame: Tensor) -> Reference:
         own = frame.clone()  # since its chunk's memory is used again
-        return Reference(own, self.mask(own))
+        return Reference(own, self.mask(own), narrow=True)
 
     def mask(self, frames: Tensor) -> Tensor | None:
         return None if self.fill is None else fill_values.differs(frames, self.fill)
@@ -100,7 +100,7 @@ def accumulated(job: Job, files: Sequence[FrameFile], flags: Namespace) -> Stack
 
     def add(stack: Tensor) -> None:
         mask = placing.mask(stack)
-        own.extend(stack, mask, placing.shifts(stack, mask))
+        own.extend(stack, mask, placing.shifts(stack, mask), narrow=True)
 
     parts = [part for run in _own_parts(job, files) for part in run]
     with job.progress(parts) as bar:
@@ -149,7 +149,7 @@ def in_strips(job: Job, files: Sequence[FrameFile], flags: Namespace) -> Stacked
     stack = Stack([f if f._reader.is_repeatable else job.live_end.frames(f) for f in files])
     if stack.kind is None:
         return None
-    clipping = flags.sigma or SIGMA, flags.iterations or ITERATIONS
+    clipping = flags.sigma or SIGMA, flags.iterations or ITERATIONS, flags.deviation
     reduce = robust.frame_median if flags.stat == "median" else strips.clipping(*clipping)
     # Rounded up, so that the first rank has a row, and so counts the frames.
     height = files[0].shape[-2]
@@ -161,9 +161,13 @@ def in_strips(job: Job, files: Sequence[FrameFile], flags: Namespace) -> Stacked
             bar.update(frames)
 
         work = strips.Strips(stack, open_link(ranks.device), job.memory_limit, show, ranks.count)
+        if is_live:
+            stored = sum(len(frames) for frames in files if frames._reader.is_repeatable)
+            job.live_end.most_frames = work._most_kept - stored
         if flags.align and is_live:
             work.survey()
             shifts = _kept_shifts(job, work.stack, placing)
-        own = work.reduce(reduce, Landing(stack.kind, None, shifts, flags.ignore), rows)
+        landing = Landing(stack.kind, None, shifts, flags.ignore, narrow=True)
+        own = work.reduce(reduce, landing, rows)
     image = _from_all(own.movedim(-2, 0)).movedim(0, -2).contiguous().numpy()
     return Stacked(image, work.stack.length or 0, None, placing.farthest())

@@ -34,9 +34,9 @@ EXAMPLES = """\
 
 STATS: dict[str, Callable[..., Tensor]] = {
     "mean": tile_means,
-    "std": lambda *arguments: tile_stats(*arguments).std,
-    "min": lambda *arguments: tile_stats(*arguments).min,
-    "max": lambda *arguments: tile_stats(*arguments).max,
+    "std": lambda *arguments, **options: tile_stats(*arguments, **options).std,
+    "min": lambda *arguments, **options: tile_stats(*arguments, **options).min,
+    "max": lambda *arguments, **options: tile_stats(*arguments, **options).max,
 }
 WRITERS: dict[str, type[NpyWriter | CsvWriter]] = {".npy": NpyWriter, ".csv": CsvWriter}
 PLOT = ".png"
@@ -98,7 +98,7 @@ def _measured(
     def results(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
         numbers = part._numbers
         for chunk in chunks:
-            tiles = STATS[flags.stat](chunk, flags.grid, flags.tile)
+            tiles = STATS[flags.stat](chunk, flags.grid, flags.tile, narrow=True)
             if still is not None:
                 still.offer(numbers[: len(chunk)], chunk, tiles)
             numbers = numbers[len(chunk) :]

@@ -21,6 +21,12 @@ class Axes:
         axis: The one that is time, by number or letter. Any others stay in each frame.
         select: An index for each axis to drop.
         layout: "HWC" if the last axis is channels, "CHW" if the third from last is, or "HW".
+        is_planar: Whether the format's last two axes are rows and columns by convention.
+
+    Attributes:
+        is_color: The file or `layout` says that a frame has three or four channels.
+        may_be_channels_last: The last axis is taken as columns, but is as short as channels would
+            be, and neither the file nor `layout` says which it is.
     """
 
     def __init__(
@@ -31,6 +37,7 @@ class Axes:
         axis: Axis | None = None,
         select: Selection = None,
         layout: str | None = None,
+        is_planar: bool = False,
     ) -> None:
         self._name, self._stored, self._labels = name, tuple(map(int, stored)), labels
         self._fixed = self._selected(select)
@@ -39,7 +46,10 @@ class Axes:
         if asked in self._fixed:
             raise self._error(f"axis and select both name {axis!r}")
         left = [d for d in left if d != asked]
-        layout = self._layout(layout, left)
+        # tifffile labels an axis Q when it knows nothing about it.
+        is_stated = layout is not None or (bool(labels) and "Q" not in labels)
+        self.may_be_channels_last = not is_stated and self._looks_channels_last(left)
+        layout = self._layout("HW" if layout is None and is_planar else layout, left)
         if len(left) < len(layout):
             raise self._error(f"a frame needs {len(layout)} of them")
         outer, inner = left[: -len(layout)], left[-len(layout) :]
@@ -50,6 +60,13 @@ class Axes:
         kept += [inner[2], *inner[:2]] if self._is_interleaved else inner
         self.shape = tuple(self._stored[d] for d in kept)
         self.count = 1 if self.time is None else self._stored[self.time]
+        self.is_color = layout != "HW" and self.shape[-3] in COLOR_COUNTS
+
+    def _looks_channels_last(self, left: list[int]) -> bool:
+        if len(left) < 3 or self._labels.endswith("S"):
+            return False
+        rows, columns, channels = (self._stored[d] for d in left[-3:])
+        return rows > 1 and channels <= max(COLOR_COUNTS) < columns
 
     def _label(self, d: int) -> str:
         is_unique = self._labels and self._labels.count(self._labels[d]) == 1

@@ -16,6 +16,8 @@ from .pieces import Index, check_piece, frames_from_chunks
 from .reader import Array, Frame, Reader
 
 DETAILS = {"OBJECT": "object", "DATE-OBS": "observed", "EXPTIME": "exposure", "BUNIT": "unit"}
+# Values of CTYPE3, which says what the third axis is. The first two are also what we write.
+COLOR_AXIS, FRAME_AXIS, TIME_AXES = "RGB", "FRAME", ("TIME", "UTC", "TAI", "TT")
 
 
 class FitsReader(Reader):
@@ -37,9 +39,8 @@ class FitsReader(Reader):
             images = [unit for unit in find_units(self) if unit.is_image]
             unit = images[choose(self, list_entries(images), dataset)]
             self._number, self._scaling = unit.number, unit.scaling
-            self._axes = Axes(self.name, unit.shape, "", axis, select, layout or "HW")
-            self.count = self._axes.count
-            self.describe(self._axes.shape, self._scaling.dtype)
+            self._axes = self._find_axes(unit, axis, select, layout)
+            self.describe_axes(self._axes, self._scaling.dtype)
             self._tile = self._checked_tile(unit) if unit.is_tiled else None
             self._stored = FlatArray(
                 self.path, unit.offset, unit.shape, self._scaling.stored, is_gzipped(self.path)
@@ -47,6 +48,24 @@ class FitsReader(Reader):
             self.details["dataset"] = str(unit.entry)
             with contextlib.suppress(fits.VerifyError):  # a malformed card of no consequence
                 self._take_notes(unit.header)
+
+    def _find_axes(
+        self, unit: Unit, axis: Axis | None, select: Selection, layout: str | None
+    ) -> Axes:
+        """Colour cameras store red, green and blue as three planes, just like three frames."""
+        third = len(unit.shape) - 3
+        has_three_planes = third >= 0 and unit.shape[third] == 3
+        kind = str(unit.header.get("CTYPE3")).upper() if has_three_planes else None
+        if kind == COLOR_AXIS:
+            return Axes(self.name, unit.shape, "I" * third + "SYX", axis, select, layout)
+        axes = Axes(self.name, unit.shape, "", axis, select, layout, is_planar=True)
+        is_guessed = axis is None and layout is None and axes.time == third
+        if has_three_planes and is_guessed and kind not in (FRAME_AXIS, *TIME_AXES):
+            raise self.error(
+                "its three planes could be colours or frames; pass layout=CHW if they are red, "
+                "green and blue, or else layout=HW"
+            )
+        return axes
 
     def _checked_tile(self, unit: Unit) -> tuple[int, ...]:
         shape, tile = unit.shape, unit.tile
@@ -65,7 +84,7 @@ class FitsReader(Reader):
             self.details["compression"] = str(header.get("ZCMPTYPE"))
         if self._axes.time is not None:
             n = len(self._stored.shape) - self._axes.time
-            is_time = str(header.get(f"CTYPE{n}")).upper() in ("TIME", "UTC", "TAI", "TT")
+            is_time = str(header.get(f"CTYPE{n}")).upper() in TIME_AXES
             is_in_seconds = header.get(f"CUNIT{n}", "s") in ("s", "sec", "seconds")
             step = header.get(f"CDELT{n}")
             if is_time and is_in_seconds and isinstance(step, (int, float)) and step > 0:

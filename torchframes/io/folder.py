@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .errors import blaming
+from .errors import FileError, blaming
 from .opening import format_by_name, open_reader
 from .reader import Array, Frame, Reader
 
-FORMATS = ("image", "tiff", "fits", "mrc", "npy")
-SAME_KIND = {".jpeg": ".jpg", ".tiff": ".tif", ".fit": ".fits", ".fts": ".fits"}
+FORMATS = ("image", "tiff", "fits", "mrc", "hdf5", "npy")
 MOST_DECODERS = 8
 
 
@@ -37,14 +36,6 @@ def _is_image(path: Path) -> bool:
     return not path.name.startswith(".") and format_by_name(path) in FORMATS and not path.is_dir()
 
 
-def _kind(path: Path) -> str:
-    return SAME_KIND.get(path.suffix.lower(), path.suffix.lower())
-
-
-def _pattern(path: Path) -> str:
-    return re.sub(r"\d+", "#", path.stem)
-
-
 class FolderReader(Reader):
     format, kind = "folder", "a folder of images"
     keeps_header = False  # each file is opened as it is read
@@ -62,46 +53,41 @@ class FolderReader(Reader):
                 "it has no images, such as .png, .jpg, .tif, .fits or .npy files; "
                 "name videos and raw files one by one"
             )
-        chosen = sorted(self._without_strays(images) if is_folder else images, key=natural_key)
+        chosen = sorted(images, key=natural_key)
         self.paths, self.count = [file.absolute() for file in chosen], len(chosen)
         self.details = {"first": chosen[0].name, "last": chosen[-1].name}
         if len(found) > len(chosen):
             self.details["files passed over"] = str(len(found) - len(chosen))
         first = self._open(self.paths[0])
-        self.pixel_format = first.pixel_format
+        self.pixel_format, self.is_color = first.pixel_format, first.is_color
+        self.may_be_channels_last = first.may_be_channels_last
         self.describe(first.shape, first.dtype)
 
-    def _without_strays(self, images: list[Path]) -> list[Path]:
-        """Those of the commonest kind, and any others that share their numbering."""
-        numbered = [image for image in images if _pattern(image) != image.stem]
-        images = numbered if 2 * len(numbered) > len(images) else images
-        kinds = collections.Counter(map(_kind, images)).most_common()
-        main = [image for image in images if _kind(image) == kinds[0][0]]
-        stems, patterns = {image.stem for image in main}, set(map(_pattern, main))
-        twins = sum(image.stem in stems for image in images) - len(main)
-        main += [i for i in images if i.stem not in stems and _pattern(i) in patterns]
-        if 2 * len(main) <= len(images) or 2 * twins >= len(main):
-            counts = ", ".join(f"{count} {kind}" for kind, count in kinds)
-            example = Path(self.name, f"*{main[0].suffix}")
-            raise self.error(
-                f"it has several kinds of image ({counts}); pick one, as in '{example}'"
-            )
-        return main
+    def _misfit(self, path: Path, cause: str) -> FileError:
+        """The example matches the middle file, which is likely to be of the commonest kind."""
+        middle = self.paths[len(self.paths) // 2]
+        start = re.split(r"[\d. ]", middle.name)[0]
+        example = middle.with_name(f"{glob.escape(start)}*{middle.suffix}")
+        return FileError(str(path), f"{cause}; to leave a file out, use a glob like '{example}'")
 
     def _open(self, path: Path) -> Reader:
-        reader = open_reader(path, None, self.max_frame_bytes, **self._options)
+        try:
+            reader = open_reader(path, None, self.max_frame_bytes, **self._options)
+        except FileError as error:
+            raise self._misfit(path, error.args[1]) from error
         if reader.count != 1:
-            raise reader.error(
-                f"it holds {reader.count} frames, but a folder's files must hold one"
+            raise self._misfit(
+                path, f"it holds {reader.count} frames, but a folder's files must hold one"
             )
         return reader
 
     def _load(self, path: Path) -> Array:
         reader = self._open(path)
         if (reader.shape, reader.dtype) != (self.shape, self.dtype):
-            raise reader.error(
+            raise self._misfit(
+                path,
                 f"it is {reader.dtype} of the shape {reader.shape}, but {self.paths[0].name} is "
-                f"{self.dtype} of the shape {self.shape}; pick files of one kind with a glob"
+                f"{self.dtype} of the shape {self.shape}",
             )
         with blaming(reader.name, reader.kind):
             (pixels,) = (np.array(frame.pixels) for frame in reader.read(0, 1, 1))

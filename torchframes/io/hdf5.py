@@ -67,8 +67,7 @@ class Hdf5Reader(Reader):
             self._inner = self._choose(h5py, file, dataset)
             data = file[self._inner]
             self._axes = Axes(self.name, data.shape, "", axis, select, layout)
-            self.count = self._axes.count
-            self.describe(self._axes.shape, data.dtype)
+            self.describe_axes(self._axes, data.dtype)
             self._chunk = check_sources(self, data)
             self._raw_folder = raw_folder(data) if data.external else None
             self._stored = self._flat(h5py, data)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .errors import require
+from .palettes import is_gray, needs_lookup
 from .reader import Array, Frame, Reader
 
 FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "PPM", "GIF")
@@ -23,7 +24,7 @@ BINARY_PNM, TEXT_PNM = (b"P5", b"P6"), (b"P2", b"P3")
 class ImageReader(Reader):
     format, kind = "image", "an image"
 
-    def __init__(self, path: Path, max_frame_bytes: int) -> None:
+    def __init__(self, path: Path, max_frame_bytes: int, *, palette: str | None = None) -> None:
         super().__init__(path, max_frame_bytes)
         with self.path.open("rb") as file:
             self._head = file.read(PNG_DEPTH_AT + 1)
@@ -34,6 +35,9 @@ class ImageReader(Reader):
             self.count = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
             self.pixel_format, self.details["image"] = image.mode, image.format
             channels, dtype = self._find_samples(image)
+            if image.mode == "P" and self.count == 1:
+                channels = self._settle_palette(image, palette)
+            self.is_color = channels > 1 and image.mode != "CMYK"
             self._is_photo = image.format in ("JPEG", "MPO", "WEBP")
             if self._is_photo and image.getexif().get(ORIENTATION) in SIDEWAYS:
                 height, width = width, height
@@ -70,6 +74,13 @@ class ImageReader(Reader):
         self.check_holds(self._pnm_from + image.height * image.width * channels * (1 + is_deep))
         return channels, np.dtype("u2" if is_deep else "u1")
 
+    def _settle_palette(self, image: Any, palette: str | None) -> int:
+        """Gives the number of channels. `image.getpalette` would decode the pixels."""
+        order, data = image.palette.getdata()
+        entries = np.frombuffer(data, np.uint8).reshape(-1, len(order))[:, :3]
+        self.applies_palette = needs_lookup(self, entries, palette)
+        return 3 if self.applies_palette and not is_gray(entries) else 1
+
     def _pnm_samples(self, start: int) -> Array:
         data, count = self.path.read_bytes()[start:], math.prod(self.shape)
         if self._head[:2] in TEXT_PNM:
@@ -104,6 +115,9 @@ class ImageReader(Reader):
             return deep[..., : self.shape[0]]  # a transparent colour adds a channel
         if self._pnm_from is not None:
             return self._pnm_samples(self._pnm_from)
+        if self.applies_palette:  # Pillow warns if a palette with transparency goes straight to RGB
+            colors = np.asarray(image.convert("RGBA"))
+            return colors[..., :3] if self.is_color else colors[..., 0]
         if self._is_photo and image.getexif().get(ORIENTATION, 1) != 1:
             image = require("PIL.ImageOps", self.name).exif_transpose(image)
         pixels = np.asarray(image if self.count == 1 else image.convert("RGB"))

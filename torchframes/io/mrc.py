@@ -54,9 +54,9 @@ class MrcReader(Reader):
         shape, offset = self._shape(header), HEADER_BYTES + int(header["nsymbt"])
         self._check_length(offset, shape, dtype.itemsize, size)
         self._stored = FlatArray(self.path, offset, shape, dtype, is_gzipped(self.path))
-        self._axes = Axes(self.name, shape, "", axis, select, layout or "HW")
-        self.count, self.pixel_format = self._axes.count, f"mode {header['mode']}"
-        self.describe(self._axes.shape, dtype)
+        self._axes = Axes(self.name, shape, "", axis, select, layout, is_planar=True)
+        self.pixel_format = f"mode {header['mode']}"
+        self.describe_axes(self._axes, dtype)
         if header["mx"] > 0 and header["cella"]["x"] > 0:
             self.details["pixel size"] = f"{float(header['cella']['x']) / header['mx']:.6g} Å"
 

@@ -34,8 +34,7 @@ class NpyReader(Reader):
             )
             self._offset, self._stored_shape = file.tell(), shape
         self._axes = Axes(self.name, shape, "", axis, select, layout)
-        self.count = self._axes.count
-        self.describe(self._axes.shape, self._stored_dtype)
+        self.describe_axes(self._axes, self._stored_dtype)
         self._check_whole()
 
     def _check_whole(self) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 from .._arguments import at_least
 from .errors import FileError, blaming
 from .frame_file import FrameFile
+from .palettes import PALETTES
 from .pipe import name_of
 from .reader import MAX_FRAME_BYTES, Reader
 
@@ -86,8 +87,10 @@ def open_reader(path: Any, format: str | None, max_frame_bytes: int, **options: 
     reader = reader_class(found)
     parameters = inspect.signature(reader).parameters.values()
     known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    if found != "folder" and "palette" not in known:  # any file takes it, as a folder may mix types
+        options.pop("palette", None)
     unknown = [option for option in options if option not in known]
-    if unknown and not any(p.kind is p.VAR_KEYWORD for p in parameters):
+    if unknown and found != "folder":
         raise FileError(
             name,
             f"{unknown[0]} does not apply to the format {reader.format}, which takes "
@@ -107,6 +110,7 @@ def open_frames(
     step: int | None = None,
     format: str | None = None,
     max_frame_bytes: int = MAX_FRAME_BYTES,
+    palette: str | None = None,
     **options: Any,
 ) -> FrameFile:
     """A source that yields one tensor a frame, read lazily and at its full bit depth.
@@ -117,6 +121,8 @@ def open_frames(
         start, stop, step: The frames to read, as in a slice.
         format: The default follows the extension, then the content, and is "raw" with `shape`.
         max_frame_bytes: A larger frame is refused before anything is allocated for it.
+        palette: "colors" or "indices". A PNG, GIF, BMP or video whose palette is not plain grey
+            needs it. It has no effect on other files, or on an animated PNG or GIF.
         options: Those of the format, which docs/files.md lists. None leaves one at its default.
 
     Raises:
@@ -126,6 +132,9 @@ def open_frames(
     """
     if format is not None and format not in EXTENSIONS:
         raise ValueError(f"format must be one of {', '.join(EXTENSIONS)}, got {format!r}")
+    if palette is not None and palette not in PALETTES:
+        raise ValueError(f"palette must be 'colors' or 'indices', got {palette!r}")
+    options["palette"] = palette
     limit = at_least(1, "max_frame_bytes", max_frame_bytes)
     given = {name: value for name, value in options.items() if value is not None}
     frames: FrameFile = FrameFile(open_reader(path, format, limit, **given))[start:stop:step]

@@ -12,6 +12,7 @@ import torch
 from .._arguments import at_least
 from .._interop import Encoding
 from .._raw_layout import measure, parse_bytes, parse_options, parse_shape
+from .axes import COLOR_COUNTS
 from .reader import Array, Reader
 
 SLOWEST, FASTEST = 1e-18, 1e18  # frames a second, so that every frame has a finite time
@@ -57,6 +58,7 @@ class RawReader(Reader):
         self.count = self._count()
         *rest, last = self._stored_shape
         self.describe((last, *rest) if self._layout == "HWC" else (*rest, last), self._stored_dtype)
+        self.is_color = len(self.shape) > 2 and self.shape[-3] in COLOR_COUNTS
 
     def _locate(self, path: Any) -> Path:
         return Path(path)

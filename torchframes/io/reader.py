@@ -3,7 +3,7 @@
 import math
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +11,9 @@ import numpy.typing as npt
 from .._interop import DTYPES
 from ..memory.system import release_pages
 from .errors import FileError
+
+if TYPE_CHECKING:
+    from .axes import Axes
 
 Array = npt.NDArray[Any]
 MAX_FRAME_BYTES = 2**30
@@ -47,6 +50,9 @@ class Reader:
     rate: float | None = None
     color_range: str | None = None  # "limited" or "full"
     pixel_format: str | None = None
+    is_color = False  # the third axis from last holds each pixel's colour, not slices or stains
+    may_be_channels_last = False  # see `Axes`
+    applies_palette = False  # the file stores indices, and the frames hold their colours
     is_repeatable = True
     keeps_header = True  # so that it would misread a file that is written anew
 
@@ -90,6 +96,11 @@ class Reader:
         if min(self.shape) < 1 or self.count == 0:
             raise self.error("it holds no pixels")
         self.check_size(self.shape, self.dtype.itemsize)
+
+    def describe_axes(self, axes: "Axes", dtype: npt.DTypeLike) -> None:
+        self.count, self.is_color = axes.count, axes.is_color
+        self.may_be_channels_last = axes.may_be_channels_last
+        self.describe(axes.shape, dtype)
 
     def find_count(self) -> int | None:
         """The number of frames, if a pass that does not decode them can tell."""

@@ -65,8 +65,7 @@ class TiffReader(Reader):
             chosen = choose(self, entries, dataset, several)
             stack = stacks[chosen]
             self._axes = Axes(self.name, stack.shape, stack.labels, axis, select, layout)
-            self.count = self._axes.count
-            self.describe(self._axes.shape, stack.page.dtype)
+            self.describe_axes(self._axes, stack.page.dtype)
             self._outer, self._page_shape = self._split(stack)
             self._stored_dtype = self.dtype.newbyteorder(tiff.byteorder)
             places = find_places(self, tiff, directories, stack)

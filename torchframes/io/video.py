@@ -11,12 +11,20 @@ from typing import Any
 from .._arguments import at_least
 from .errors import FileError, require
 from .feeding import fed_ahead
+from .palettes import needs_lookup
 from .reader import Array, Frame, Reader
 from .video_decoding import Decoding, has_frame_per_packet
 from .video_lengths import stated_size
 from .video_orientation import UPRIGHT, Orientation
 from .video_packets import Index, Keyframe, make_index
-from .video_pixels import bytes_per_sample, color_range, pixel_reader
+from .video_pixels import (
+    Convert,
+    bytes_per_sample,
+    color_range,
+    palette_entries,
+    palette_luma,
+    pixel_reader,
+)
 from .video_track import Track, container_name, summary, video_streams
 
 COLORS = ("luma", "rgb")
@@ -35,9 +43,16 @@ class VideoReader(Reader):
     """Decodes the first frame when it is made, since headers can be wrong about the pixels."""
 
     format, kind = "video", "a video"
+    _palette: str | None = None
 
     def __init__(
-        self, path: Path, max_frame_bytes: int, *, stream: int | None = None, color: str = "luma"
+        self,
+        path: Path,
+        max_frame_bytes: int,
+        *,
+        stream: int | None = None,
+        color: str = "luma",
+        palette: str | None = None,
     ) -> None:
         super().__init__(path, max_frame_bytes)
         if color not in COLORS:
@@ -46,7 +61,7 @@ class VideoReader(Reader):
             number = 0 if stream is None else at_least(0, "stream", stream)
         except (TypeError, ValueError) as error:
             raise self.error(str(error)) from error
-        self._color = color
+        self._color, self._palette, self.is_color = color, palette, color == "rgb"
         self._track = Track(self.path, self.name, number, max_frame_bytes)
         self.check_holds(stated_size(self.path))
         try:
@@ -67,6 +82,20 @@ class VideoReader(Reader):
         itemsize = 1 if decoder.format is None else bytes_per_sample(decoder.format)
         self.check_size((*channels, decoder.height, decoder.width), itemsize)
 
+    def _pixel_reader(self, first: Any) -> Convert:
+        read = pixel_reader(require("av", self.name), first, self._color)
+        if not first.format.has_palette or (self.is_color and self._palette != "indices"):
+            return read
+        if self.is_color:
+            raise self.error('color="rgb" and palette="indices" conflict; leave one of them out')
+
+        def read_palette_frame(frame: Any) -> Array:
+            entries, indices = palette_entries(frame), read(frame)  # each frame has its own palette
+            is_looked_up = needs_lookup(self, entries, self._palette)
+            return palette_luma(entries, indices) if is_looked_up else indices
+
+        return read_palette_frame
+
     def _read_first_frame(self) -> None:
         with self._track.open("SLICE") as stream:
             self._check_stated_size(stream.codec_context)
@@ -83,7 +112,7 @@ class VideoReader(Reader):
             self._layout, self._orientation = _layout(first), Orientation.of(av, first)
             self.pixel_format = first.format.name
             self.color_range = color_range(first, self._color)
-            pixels = pixel_reader(av, first, self._color)(first)
+            pixels = self._pixel_reader(first)(first)
             self.describe(self._orientation.apply(pixels).shape, pixels.dtype)
             self._note_header(stream, decoding.packets.is_timed)
             self._track.remember_probe(stream)
@@ -200,7 +229,7 @@ class VideoReader(Reader):
                     time = last_time + (number - last_timed) / rate
                 if number == start:
                     if pixels_of is None:
-                        pixels_of = pixel_reader(require("av", self.name), frame, self._color)
+                        pixels_of = self._pixel_reader(frame)
                     pixels = pixels_of(frame)
                     yield new_tuple(Frame, (turn(pixels) if turn else pixels, time))
                     start += step

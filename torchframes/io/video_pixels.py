@@ -174,6 +174,16 @@ def _weigh(red: Array, green: Array, blue: Array) -> Array:
     return total.astype(dtype)
 
 
+def palette_entries(frame: Any) -> Array:
+    """The red, green and blue of each index. FFmpeg stores them as ARGB words."""
+    words = np.frombuffer(frame.planes[1], np.uint32, 256)
+    return (words[:, None] >> np.array([16, 8, 0], np.uint32)).astype(np.uint8)
+
+
+def palette_luma(entries: Array, indices: Array) -> Array:
+    return _weigh(*entries.T).take(indices)
+
+
 def _stretched(gray: Convert, depth: int) -> Convert:
     """From limited range to full, which swscale does not do for gray."""
     top, unit = 2**depth - 1, 2 ** (depth - 8)

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .errors import FileError, require
+from .fits import FRAME_AXIS
 from .reader import Array, Reader
 from .writing import Output
-from .writing_images import as_fits, as_tiff
+from .writing_images import as_fits, as_tiff, fits_cards
 
 CLASSIC_TIFF_BYTES = 2**32 - 2**25  # that 32-bit offsets reach, less some for headers
 TIFF_PAGE_BYTES = 512  # more than a page's directory takes
@@ -22,6 +23,7 @@ class FrameWriter:
 
     def __init__(self, output: Output, source: Reader | None = None) -> None:
         self._output, self._source, self._count = output, source, 0
+        self._is_color = source is not None and source.is_color
 
     @classmethod
     def check(cls, name: str, shape: tuple[int, ...], count: int | None) -> None:
@@ -81,7 +83,7 @@ class TiffFrames(FrameWriter):
 
     def _write(self, frames: Array) -> None:
         for frame in frames:
-            pixels, layout = as_tiff(frame)
+            pixels, layout = as_tiff(frame, self._is_color)
             self._tiff.write(pixels, contiguous=True, **layout)
 
     def finish(self) -> None:
@@ -102,6 +104,9 @@ class FitsFrames(FrameWriter):
 
         outline = np.broadcast_to(as_fits(frames[..., :1, :1]).flat[0], self._shape())
         self._header = fits.PrimaryHDU(outline).header
+        self._header.update(fits_cards(self._frame_shape, self._is_color))
+        if outline.ndim == frames.ndim:  # or three frames could be taken for colours
+            self._header[f"CTYPE{outline.ndim}"] = FRAME_AXIS
         self._write_header()
 
     def _write(self, frames: Array) -> None:
@@ -151,6 +156,8 @@ class PngFrame(FrameWriter):
 
         source = self._source
         if source is None or (source.format, source.pixel_format) != ("image", "P"):
+            return
+        if source.applies_palette:
             return
         with Image.open(source.path) as original:
             colors = original.getpalette() or []

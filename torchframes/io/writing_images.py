@@ -6,7 +6,9 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from .axes import COLOR_COUNTS
 from .errors import require
+from .fits import COLOR_AXIS
 from .reader import Array
 from .writing import Output
 
@@ -49,26 +51,35 @@ def as_plane(image: Array) -> Array:
     return plane
 
 
-def _is_color(image: Array) -> bool:
-    return image.ndim == 3 and len(image) in (3, 4)
+def viewable(image: Array, is_color: bool) -> Array:
+    """A 64-bit image in a type that common viewers open, if one holds its values exactly."""
+    dtypes = ["uint16", "int32", "float32"]
+    if image.dtype.kind == "f" or is_color:  # Pillow shows wrong values for 16-bit colour planes
+        dtypes = ["float32", "int32"]
+    for dtype in dtypes:
+        with np.errstate(invalid="ignore", over="ignore"):
+            narrow = image.astype(dtype)
+            if np.array_equal(narrow.astype(image.dtype), image, equal_nan=True):
+                return narrow
+    return image
 
 
-def _npy(file: BinaryIO, image: Array) -> None:
+def _npy(file: BinaryIO, image: Array, is_color: bool) -> None:
     np.save(file, image, allow_pickle=False)
 
 
-def as_tiff(image: Array) -> tuple[Array, dict[str, str]]:
-    """The pixels and the options that tifffile takes."""
+def as_tiff(image: Array, is_color: bool) -> tuple[Array, dict[str, str]]:
+    """The pixels and the options that tifffile takes. Planes that are not colours are pages."""
     image = image.astype(np.uint8) if image.dtype == bool else image
-    if _is_color(image):
+    if is_color and image.shape[-3] in COLOR_COUNTS:
         return image, {"photometric": "rgb", "planarconfig": "separate"}
     return image, {"photometric": "minisblack"}
 
 
-def _tiff(file: BinaryIO, image: Array) -> None:
+def _tiff(file: BinaryIO, image: Array, is_color: bool) -> None:
     import tifffile
 
-    pixels, layout = as_tiff(image)
+    pixels, layout = as_tiff(image, is_color)
     tifffile.imwrite(file, pixels, **layout)
 
 
@@ -77,16 +88,24 @@ def as_fits(image: Array) -> Array:
     return image.astype(wider.get(image.dtype.name, image.dtype))
 
 
-def _fits(file: BinaryIO, image: Array) -> None:
+def fits_cards(frame_shape: tuple[int, ...], is_color: bool) -> dict[str, str]:
+    """What tells a reader that three planes are red, green and blue."""
+    return {"CTYPE3": COLOR_AXIS} if is_color and frame_shape[-3] == 3 else {}
+
+
+def _fits(file: BinaryIO, image: Array, is_color: bool) -> None:
     from astropy.io import fits
 
-    fits.PrimaryHDU(as_fits(image)).writeto(file)
+    unit = fits.PrimaryHDU(as_fits(image))
+    unit.header.update(fits_cards(image.shape, is_color))
+    unit.writeto(file)
 
 
-def _preview(file: BinaryIO, image: Array) -> None:
+def _preview(file: BinaryIO, image: Array, is_color: bool) -> None:
     from PIL import Image
 
-    shown = np.moveaxis(image[:3], 0, -1) if _is_color(image) else as_plane(image)
+    as_rgb = image.ndim == 3 and len(image) in COLOR_COUNTS  # false colour helps in a preview
+    shown = np.moveaxis(image[:3], 0, -1) if as_rgb else as_plane(image)
     low, high = display_range(shown)
     with np.errstate(invalid="ignore", over="ignore"):
         scaled = (shown.astype(np.float64) - low) / (high - low)
@@ -95,16 +114,16 @@ def _preview(file: BinaryIO, image: Array) -> None:
 
 
 class ImageFormat(NamedTuple):
-    encode: Callable[[BinaryIO, Array], None]
+    encode: Callable[[BinaryIO, Array, bool], None]
     module: str
 
     def check(self, name: str) -> None:
         require(self.module, name)
 
-    def write(self, output: Output, image: Array) -> None:
+    def write(self, output: Output, image: Array, is_color: bool) -> None:
         # Given a real file, NumPy reports a full disk without its cause.
         encoded = io.BytesIO()
-        self.encode(encoded, image)
+        self.encode(encoded, image, is_color)
         output.write(encoded.getvalue())
 
 
