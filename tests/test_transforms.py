@@ -1,3 +1,4 @@
+import mode_oracle
 import numpy as np
 import oracle
 import pytest
@@ -207,9 +208,20 @@ def exported(module, frames):
     ids=["compiled", "fx", "exported"],
 )
 def test_scale_in_a_graph(device, name, convert):
+    torch.compiler.reset()  # all transforms share one __call__, and its limit of recompiles
     frames = oracle.random_frames((3, 6, 9))
     module = convert(AVERAGES[name](scale=True), frames.to(device))
     assert_scaled(name, module(frames.to(device)), frames)
+
+
+@pytest.mark.parametrize("name", ["TileMeans", "WindowMean"])
+def test_a_video_and_its_mask_compile_as_one_graph(name):
+    torch.compiler.reset()
+    frames = oracle.random_frames((3, 2, 6, 9))
+    compiled = torch.compile(AVERAGES[name](scale=True), fullgraph=True, backend="eager")
+    means, mask = compiled(tv_tensors.Video(frames), tv_tensors.Mask(frames[0, 0]))
+    assert_scaled(name, means, frames)
+    assert mask.shape == means.shape[-2:]
 
 
 @pytest.mark.parametrize("transform", [WindowMean(2, scale=True), FrameStats(scale=True)], ids=type)
@@ -256,3 +268,48 @@ def test_whole_colours_of_a_pil_image_vote(bands, settings):
 def test_a_shift_of_all_the_bits_of_a_colour_is_refused():
     with pytest.raises(ValueError, match="bitshift must be from 0 to 7"):
         ModeFilter(bitshift=8)(Image.fromarray(PHOTO))
+
+
+# Channels-last data
+
+SPATIAL = {
+    "TileMeans": lambda **narrow: TileMeans(tile=16, **narrow),
+    "TileStats": lambda **narrow: TileStats(tile=16, **narrow),
+    "ModeFilter": ModeFilter,
+}
+
+
+def assert_transformed(name, result, frames):
+    if name == "ModeFilter":
+        np.testing.assert_array_equal(result.cpu(), mode_oracle.mode_filter(frames, 1))
+    else:
+        means = result.mean if name == "TileStats" else result
+        oracle.assert_means(means.cpu(), oracle.tile_stats(frames, tile=16)[0], frames)
+
+
+@pytest.mark.parametrize("name", SPATIAL)
+def test_a_channels_last_array_is_refused(name):
+    red = np.full((64, 64, 3), [255, 0, 0], np.uint8)
+    for sample in red, torch.from_numpy(red), (red, 7), tv_tensors.Image(red > 0):
+        with pytest.raises(ValueError, match='layout="HWC"'):
+            SPATIAL[name]()(sample)
+    result = SPATIAL[name]()(torchframes.as_frames(red, layout="HWC"))
+    assert_transformed(name, result, torch.from_numpy(red.transpose(2, 0, 1)))
+
+
+@pytest.mark.parametrize("name", SPATIAL)
+@pytest.mark.parametrize("copy", scripting.COPIES)
+def test_narrow_frames_have_a_way_through(device, name, copy):
+    frames, transform = PLANES[..., :3], SPATIAL[name](narrow=True)
+    assert "narrow=True" in repr(transform)
+    assert_transformed(name, copy(transform)(frames.to(device)), frames)
+    with pytest.raises(TypeError, match="narrow must be True or False"):
+        SPATIAL[name](narrow="yes")
+
+
+@pytest.mark.parametrize("name", SPATIAL)
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_a_narrow_pil_image_just_works(name, mode):
+    image, transform = Image.fromarray(PHOTO[:, :4, 0]).convert(mode), SPATIAL[name]()
+    assert_transformed(name, transform(image), v2.functional.pil_to_tensor(image))
+    assert not transform.narrow

@@ -18,10 +18,11 @@ def resize(annotation: Any, rows: Edges, cols: Edges) -> Any:
     """A `Mask`, `BoundingBoxes` or `KeyPoints` of the same type and dtype, for the new image."""
     from torchvision import tv_tensors
 
-    values = annotation.as_subclass(Tensor)
     if isinstance(annotation, tv_tensors.Mask):
-        return tv_tensors.wrap(_centre_pixels(values, rows, cols), like=annotation)
+        labels = annotation.view_as(annotation)  # a plain view, which torch.compile can trace
+        return _centre_pixels(labels, rows, cols).as_subclass(type(annotation))
 
+    values = annotation.as_subclass(Tensor)
     coordinates = values.to(torch.float32 if values.is_mps else torch.float64)
     if isinstance(annotation, tv_tensors.KeyPoints):
         moved = _move_points(coordinates, rows, cols)

@@ -43,7 +43,14 @@ def _is_bare_array(value: object) -> bool:
 def as_tensor(value: Any) -> Any:
     if is_pil_image(value):
         return as_frames(value, layout="HWC")  # (C, H, W) for grey images too, as in torchvision
+    if is_tv_tensor(value, "TVTensor"):
+        # A plain view. torch.compile can trace neither a subclass's dtype nor as_subclass(Tensor).
+        return value.view_as(value)
     return value if isinstance(value, (Tensor, Proxy)) else as_frames(value)
+
+
+def _shape(array: Any) -> tuple[int, ...]:
+    return tuple(array.size() if isinstance(array, Tensor) else array.shape)  # size() compiles
 
 
 def _size(value: Any) -> tuple[int, ...] | None:
@@ -52,7 +59,7 @@ def _size(value: Any) -> tuple[int, ...] | None:
         return value.height, value.width
     if is_tv_tensor(value, "BoundingBoxes", "KeyPoints"):
         return tuple(value.canvas_size)
-    return tuple(value.shape[-2:]) if isinstance(value, (Tensor, np.ndarray)) else None
+    return _shape(value)[-2:] if isinstance(value, (Tensor, np.ndarray)) else None
 
 
 # Choosing what to transform
@@ -145,7 +152,7 @@ def follow_resize(
 def follow_windows(value: Any, clips: list[Any], size: int) -> Any:
     """Of masks or key points for each frame, keep those of each window's middle frame."""
     is_marked = is_tv_tensor(value, "Mask", "KeyPoints")
-    if size == 1 or not (is_marked or _is_bare_array(value)) or value.ndim < 3:
+    if size == 1 or not (is_marked or _is_bare_array(value)) or len(_shape(value)) < 3:
         return value
     clips = [clip for clip in clips if len(clip) == len(value)]
     if not is_marked:

@@ -43,7 +43,8 @@ def _scaled_stats(stats: Stats, frames: Tensor) -> Stats:
     )
 
 
-def _holds_integers(tensor: Tensor) -> bool:
+def _holds_integers(value: Tensor) -> bool:
+    tensor = _samples.as_tensor(value)
     return not tensor.is_floating_point() and tensor.dtype != torch.bool
 
 
@@ -76,8 +77,8 @@ class _Average(_Transform):
 
     def __init__(self, scale: bool | None) -> None:
         super().__init__()
-        if not isinstance(scale, bool | None):
-            raise TypeError(f"scale must be True or False, got {scale!r}")
+        if scale is not None:
+            checks.check_flag("scale", scale)
         self.scale = scale
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -106,7 +107,7 @@ class _Average(_Transform):
         if self.scale is None and is_marked and _holds_integers(value):
             raise ValueError(
                 f"{name} turns this {value.dtype} {kind} into floats, which torchvision expects "
-                f"to lie from 0 to 1; make it with scale=True for that range, or with scale=False "
+                "to lie from 0 to 1; make it with scale=True for that range, or with scale=False "
                 "to keep the frames' scale"
             )
 
@@ -128,6 +129,7 @@ class _TileTransform(_Average):
         mask: Tensor | None = None,
         *,
         scale: bool | None = None,
+        narrow: bool = False,
     ) -> None:
         super().__init__(scale)
         self.grid = tiling.as_pair("grid", grid)
@@ -135,6 +137,16 @@ class _TileTransform(_Average):
         tiling.check_pairs(self.grid, self.tile)
         checks.check_tensors(mask=mask)
         self.register_buffer("mask", mask)
+        checks.check_flag("narrow", narrow)
+        self.narrow = narrow
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"narrow": False} | state)  # which version 0.1 did not have
+
+    def _transform(self, value: Any) -> Any:
+        if is_pil_image(value) and value.width <= checks.MAX_CHANNELS:
+            return self._run(_samples.as_tensor(value), narrow=True)  # its layout is known
+        return super()._transform(value)
 
     def _follow(self, value: Any, frames: list[Any]) -> Any:
         return _samples.follow_resize(value, frames, self._edges)
@@ -149,14 +161,14 @@ class _TileTransform(_Average):
     def extra_repr(self) -> str:
         name = "grid" if self.tile is None else "tile"
         pair = tuple(self.tile or self.grid or tiling.DEFAULT_GRID)
-        return f"{name}={pair}{self._scale_repr()}"
+        return f"{name}={pair}{self._scale_repr()}" + (", narrow=True" if self.narrow else "")
 
 
 class TileMeans(_TileTransform):
     """`torchframes.tile_means`. A sample's masks, boxes and key points shrink with its image.
 
     Args:
-        grid, tile: As for the function.
+        grid, tile, narrow: As for the function.
         mask: As for the function. It is a buffer, so it moves with the module.
         scale: True divides the means of integer frames by their dtype's highest value, as
             torchvision's `ToDtype(scale=True)` does. False keeps the frames' scale. So does None,
@@ -164,14 +176,16 @@ class TileMeans(_TileTransform):
     """
 
     def forward(self, frames: Tensor) -> Tensor:
-        means: Tensor = torch.ops.torchframes.tile_means(frames, self.grid, self.tile, self.mask)
+        means: Tensor = torch.ops.torchframes.tile_means(
+            frames, self.grid, self.tile, self.mask, self.narrow
+        )
         return _scaled(means, frames) if self.scale is True else means
 
 
 class TileStats(_TileTransform):
     """`torchframes.tile_stats`. It takes samples, `mask` and `scale` as `TileMeans` does.
 
-    With `scale=True`, `min` and `max` are scaled too, and so are floats.
+    With `scale=True`, `min` and `max` are scaled too, so they become floats.
     """
 
     def __init__(
@@ -182,13 +196,16 @@ class TileStats(_TileTransform):
         correction: int = 0,
         *,
         scale: bool | None = None,
+        narrow: bool = False,
     ) -> None:
-        super().__init__(grid, tile, mask, scale=scale)
+        super().__init__(grid, tile, mask, scale=scale, narrow=narrow)
         self.correction: int = checks.as_integer("correction", correction)
         checks.check_correction(self.correction)
 
     def forward(self, frames: Tensor) -> Stats:
-        stats = tiles.tile_stats(frames, self.grid, self.tile, self.mask, self.correction)
+        stats = tiles.tile_stats(
+            frames, self.grid, self.tile, self.mask, self.correction, self.narrow
+        )
         return _scaled_stats(stats, frames) if self.scale is True else stats
 
     def extra_repr(self) -> str:
@@ -198,7 +215,7 @@ class TileStats(_TileTransform):
 class _TimeTransform(_Average):
     def _check(self, value: Any) -> None:
         """Torchvision's types say where time is, and it is first only in 4 dimensions."""
-        if _samples.is_image(value) and (is_pil_image(value) or value.ndim != 4):
+        if _samples.is_image(value) and (is_pil_image(value) or value.dim() != 4):
             got = "a PIL image" if is_pil_image(value) else f"the shape {checks.shown(value.shape)}"
             raise ValueError(
                 f"{type(self).__name__} needs an Image or Video of the shape (T, C, H, W), but got "
@@ -268,15 +285,22 @@ class ModeFilter(_Transform):
         bitshift: int = 0,
         min_count: int = 1,
         ignore: int | None = None,
+        *,
+        narrow: bool = False,
     ) -> None:
         super().__init__()
         settings = mode_filter.as_settings(radius, bitshift, min_count, ignore)
         self.radius, self.bitshift, self.min_count, self.ignore = settings
         mode_filter.check_settings(self.radius, self.bitshift, self.min_count)
+        checks.check_flag("narrow", narrow)
+        self.narrow = narrow
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"narrow": False} | state)  # which version 0.1 did not have
 
     def forward(self, frames: Tensor) -> Tensor:
         modes: Tensor = torch.ops.torchframes.mode_filter(
-            frames, self.radius, self.bitshift, self.min_count, self.ignore
+            frames, self.radius, self.bitshift, self.min_count, self.ignore, self.narrow
         )
         return modes
 
@@ -290,24 +314,26 @@ class ModeFilter(_Transform):
         bands = _samples.as_tensor(np.array(value)[None] if value.mode == "P" else value)
         if len(bands) > 1 and self.bitshift < 8:  # the op refuses a larger shift of 8-bit bands
             return self._filter_colours(bands)
-        return self._run(bands)
+        return self._run(bands, narrow=True)  # its layout is known
 
     def _filter_colours(self, bands: Tensor) -> Tensor:
         """Pack each pixel's 8-bit bands into one label, filter the labels, and unpack them."""
         # The bits that `bitshift` leaves out of the vote go below all the others.
-        count, low, high = len(bands), self.bitshift, 8 - self.bitshift
+        low: int = self.bitshift
+        count, high = len(bands), 8 - low
         order = torch.arange(count, device=bands.device).flip(0).view(-1, 1, 1)
         low_at, high_at = order * low, count * low + order * high
+        low_bits, high_bits = (1 << low) - 1, (1 << high) - 1
 
         def pack(values: Tensor) -> Tensor:
-            return ((values >> low << high_at) + (values % 2**low << low_at)).sum(0)
+            return ((values >> low) << high_at | (values & low_bits) << low_at).sum(0)
 
         ignore = None
         if self.ignore is not None and 0 <= self.ignore < 256:
             ignore = int(pack(torch.full_like(order, self.ignore)))
         labels: Tensor = self._run(pack(bands.long()), bitshift=count * low, ignore=ignore)
-        return (((labels >> high_at) % 2**high << low) + (labels >> low_at) % 2**low).byte()
+        return ((labels >> high_at & high_bits) << low | (labels >> low_at & low_bits)).byte()
 
     def extra_repr(self) -> str:
-        names = ["radius", "bitshift", "min_count", "ignore"]
+        names = ["radius", "bitshift", "min_count", "ignore"] + (["narrow"] if self.narrow else [])
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
