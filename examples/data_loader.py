@@ -43,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("labels", nargs="?", type=Path, help="default: a generated mask")
     path = parser.parse_args().labels
-    truth = torchframes.open_frames(path)[0].long() if path else patches()
+    truth = torchframes.open_frames(path, palette="indices")[0].long() if path else patches()
 
     transform = v2.Compose(  # runs in the workers, on the CPU
         [
