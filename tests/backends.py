@@ -54,13 +54,14 @@ class Backend:
     def _moved(self, arguments):
         return [move(a, self.device) if isinstance(a, torch.Tensor) else a for a in arguments]
 
-    def _run(self, name, *arguments):
+    def _run(self, name, *arguments, **keywords):
         arguments = self._moved(arguments)
         if self.name == "plain":
-            return registry.plain_forms[getattr(torch.ops.torchframes, name).default](*arguments)
+            op = getattr(torch.ops.torchframes, name).default
+            return registry.plain_forms[op](*arguments, *keywords.values())
         if self.device == "cuda":  # the first launch of a plan takes another path
-            first = _take(getattr(torchframes, name)(*arguments))
-        results = getattr(torchframes, name)(*arguments)
+            first = _take(getattr(torchframes, name)(*arguments, **keywords))
+        results = getattr(torchframes, name)(*arguments, **keywords)
         if self.device == "cuda":
             assert _take(tree_map(torch.clone, results)) == first
         return tree_map(torch.Tensor.cpu, results)
@@ -78,17 +79,21 @@ class Backend:
         return target
 
     def means(self, frames, grid=None, tile=None, mask=None):
-        return self._run("tile_means", frames, *_pairs(grid, tile), mask)
+        return self._run("tile_means", frames, *_pairs(grid, tile), mask, narrow=True)
 
     def stats(self, frames, grid=None, tile=None, mask=None, correction=0):
-        results = self._run("tile_stats", frames, *_pairs(grid, tile), mask, correction)
+        results = self._run(
+            "tile_stats", frames, *_pairs(grid, tile), mask, correction, narrow=True
+        )
         return torchframes.Stats(*results)
 
     def __getattr__(self, name):
-        """Any other op, with the arguments of its public function."""
+        """Any other op, with the arguments of its public function. Frames may be narrow."""
         signature = inspect.signature(getattr(torchframes, name))
 
         def call(*arguments, **keywords):
+            if "narrow" in signature.parameters:
+                keywords.setdefault("narrow", True)
             bound = signature.bind(*arguments, **keywords)
             bound.apply_defaults()
             results = (self._run_in_place if name.endswith("_") else self._run)(name, *bound.args)

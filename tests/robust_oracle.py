@@ -23,7 +23,22 @@ def median(frames, mask=None):
     return _by_pixel(np.median, frames, mask)
 
 
-def clipped_mean(frames, sigma=3.0, iterations=5, mask=None, term=np.positive):
+def _step(kept, centre, dtype):
+    distances = np.sort(np.abs(kept[kept != centre] - centre))
+    eps = torch.finfo(dtype).eps if dtype.is_floating_point else 0
+    if distances.size > 1 and distances[1] <= distances[0] + 2 * eps * (abs(centre) + distances[0]):
+        return distances[0]
+    return 0 if dtype.is_floating_point else 1
+
+
+def _deviation(kept, centre, dtype, deviation):
+    if deviation == "std":
+        return np.std(kept - centre)
+    mad = np.median(np.abs(kept - centre))
+    return (_step(kept, centre, dtype) if mad == 0 and deviation is None else mad) * MAD_TO_STD
+
+
+def clipped_mean(frames, sigma=3.0, iterations=5, mask=None, deviation=None, term=np.positive):
     """The mean of `term` of the values that stay. A test holds this to astropy's result."""
 
     def reduce(series):
@@ -32,7 +47,7 @@ def clipped_mean(frames, sigma=3.0, iterations=5, mask=None, term=np.positive):
             if kept.size == 0:
                 return np.nan
             centre = np.median(kept)
-            reach = sigma * (np.median(np.abs(kept - centre)) * MAD_TO_STD)
+            reach = sigma * _deviation(kept, centre, frames.dtype, deviation)
             stays = (kept >= centre - reach) & (kept <= centre + reach)
             if stays.all():
                 break
@@ -63,10 +78,10 @@ def check_median(backend, frames, mask=None):
     np.testing.assert_array_equal(result.numpy(), expected, strict=True)
 
 
-def check_clipped_mean(backend, frames, sigma=3.0, iterations=5, mask=None):
-    result = backend.clipped_mean(frames, sigma, iterations, mask)
+def check_clipped_mean(backend, frames, sigma=3.0, iterations=5, mask=None, deviation=None):
+    result = backend.clipped_mean(frames, sigma, iterations, mask, deviation)
     assert result.is_contiguous()
-    expected = clipped_mean(frames, sigma, iterations, mask)
+    expected = clipped_mean(frames, sigma, iterations, mask, deviation)
     if frames.dtype == torch.float64:
         np.testing.assert_allclose(result.numpy(), expected, rtol=1e-12, atol=1e-12, strict=True)
     elif frames.is_floating_point() or frames.itemsize > 2:

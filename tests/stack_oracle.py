@@ -1,7 +1,5 @@
 """The accumulation ops worked out one frame at a time in NumPy, in int64 or float64."""
 
-import functools
-
 import backends
 import numpy as np
 import oracle
@@ -70,14 +68,19 @@ def running_mean(average, frames, alpha, mask=None):
 
 
 def accumulated(total, frames, mask=None, shifts=None):
-    """The new total, rounded at just the steps where `accumulate_` is documented to round."""
+    """The new total. Integers wrap."""
     values, _ = landed(frames, mask, shifts)
-    if not total.is_floating_point() or (not frames.is_floating_point() and frames.itemsize <= 2):
-        return torch.from_numpy(widened(total) + values.sum(0)).to(total.dtype)
-    terms = torch.cat([total[None], torch.from_numpy(values).to(total.dtype)])
-    if total.dtype == torch.bfloat16:  # which NumPy lacks
-        return functools.reduce(torch.add, terms)
-    return torch.from_numpy(np.add.accumulate(terms.numpy())[-1])
+    sums = values.sum(0, dtype=np.float64 if total.is_floating_point() else np.int64)
+    return torch.from_numpy(widened(total) + sums).to(total.dtype)
+
+
+def overflows(total, values):
+    """Whether the sum leaves an integer total's range, in Python's unbounded integers."""
+    sums, limits = (
+        total.numpy().astype(object) + values.astype(object).sum(0),
+        torch.iinfo(total.dtype),
+    )
+    return bool(((sums < limits.min) | (sums > limits.max)).any())
 
 
 def _assert_rounded(result, expected, terms, steps):
@@ -102,11 +105,14 @@ def _assert_only_target_changes(target, run):
 
 @np.errstate(invalid="ignore")
 def check_accumulate(backend, total, frames, mask=None, shifts=None):
-    before = _assert_only_target_changes(
-        total, lambda: backend.accumulate_(total, frames, mask, shifts)
-    )
+    """With the check for overflow, unless the sum has to wrap."""
     stack = frames[None] if frames.dim() == total.dim() else frames
     values, _ = landed(stack, mask, None if shifts is None else shifts.reshape(-1, 2))
+    wraps = not total.is_floating_point() and overflows(total, values)
+    before = _assert_only_target_changes(
+        total,
+        lambda: backend.accumulate_(total, frames, mask, shifts, "wrap" if wraps else "raise"),
+    )
     if total.is_floating_point():
         values = values.astype(np.float64)
         magnitude = np.abs(widened(before)) + np.abs(values).sum(0)

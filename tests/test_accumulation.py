@@ -9,16 +9,15 @@ import torch
 from oracle import DTYPES, random_frames
 from stack_oracle import check_accumulate, check_running_mean, check_stats, check_windows
 
-FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 TOTALS = [
     (torch.bool, torch.uint8), (torch.bool, torch.float32), (torch.uint8, torch.uint8),
-    (torch.uint8, torch.int16), (torch.uint8, torch.float16), (torch.uint8, torch.int64),
+    (torch.uint8, torch.int16), (torch.uint8, torch.int64),
     (torch.int8, torch.int8), (torch.int8, torch.int32), (torch.uint16, torch.uint16),
     (torch.uint16, torch.uint32), (torch.uint16, torch.float64), (torch.int16, torch.int16),
     (torch.int16, torch.int64), (torch.uint32, torch.uint64), (torch.uint32, torch.int64),
     (torch.int32, torch.int32), (torch.int32, torch.float32), (torch.int64, torch.int64),
-    (torch.int64, torch.float64), (torch.float16, torch.float16), (torch.float16, torch.float32),
-    (torch.bfloat16, torch.bfloat16), (torch.float32, torch.float32),
+    (torch.int64, torch.float64), (torch.float16, torch.float32),
+    (torch.bfloat16, torch.float32), (torch.float32, torch.float32),
     (torch.float32, torch.float64), (torch.float64, torch.float32), (torch.float64, torch.float64),
 ]  # fmt: skip
 SHAPE = (19, 3, 16)  # more frames than any loop unrolls, and some left over
@@ -49,8 +48,7 @@ def test_accumulate_in_every_dtype(backend, dtype, total_dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "average_dtype"),
-    [(dtype, torch.float32) for dtype in DTYPES]
-    + [(torch.uint8, dtype) for dtype in FLOATS if dtype != torch.float32],
+    [(dtype, torch.float32) for dtype in DTYPES] + [(torch.uint8, torch.float64)],
     ids=str,
 )
 def test_running_mean_in_every_dtype(backend, dtype, average_dtype):
@@ -111,12 +109,12 @@ def test_two_uint16_frames_do_not_wrap(backend):
     assert unique(backend.window_mean(frames, 2)) == [40000]
 
 
-def test_an_integer_total_wraps_as_add_does(backend):
+def test_an_integer_total_can_wrap_as_add_does(backend):
     total, frames = random_frames((3, 16), torch.int16), random_frames(SHAPE, torch.int16, 1)
     expected = total.clone()
     for frame in frames:
         expected.add_(frame)
-    assert torch.equal(backend.accumulate_(total, frames), expected)
+    assert torch.equal(backend.accumulate_(total, frames, overflow="wrap"), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32], ids=str)

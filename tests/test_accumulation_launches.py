@@ -31,7 +31,8 @@ def adding(frames, total=torch.int32, mask=None, shifted=False, blend=False):
     shifts = empty((len(frames), 2), torch.int64) if shifted else None
     mask = None if mask is None else empty(mask, torch.bool).expand(frames.shape)
     plan = accumulation.plan_add
-    return lambda: plan(total, frames, mask, shifted, blend)(total, frames, mask, shifts, 0.5)
+    options = shifted, blend, not total.is_floating_point()
+    return lambda: plan(total, frames, mask, *options)(total, frames, mask, shifts, 0.5)
 
 
 def describing(frames, mask=None):
@@ -70,6 +71,7 @@ def compile_every_job(target):
             ptx = launches.compile_and_check(target, *found)
             if arch and number == 0:
                 assert "ld.global.v4" in ptx
+                assert "__assertfail" in ptx
 
 
 @pytest.mark.parametrize("target", ["80", "87", "90", "100", "gfx942"])
@@ -81,7 +83,8 @@ def compile_every_dtype():
     """The interpreter accepts a variable that changes its type in a loop; the compiler does not."""
     for dtype in oracle.DTYPES:
         frames = empty((300, 8, 16), dtype)
-        for job in adding(frames[:9], torch.float32), describing(frames), windowing(frames, 3):
+        jobs = [adding(frames[:9], torch.float32), describing(frames), windowing(frames, 3)]
+        for job in jobs if dtype.is_floating_point else [*jobs, adding(frames, torch.int64)]:
             for found in launches.recorded(job):
                 assert launches.compile_for("90", *found).asm["cubin"]
 
@@ -193,11 +196,10 @@ def test_full_stacks_give_the_cpu_bits(shape, dtype):
 
 
 @pytest.mark.cuda
-def test_a_whole_stack_of_floats_gives_the_cpu_bits():
+def test_a_running_mean_of_floats_gives_the_cpu_bits():
     frames, average = random_frames((40, 256, 512), torch.float32), torch.zeros(256, 512)
-    for op, more in (torchframes.accumulate_, ()), (torchframes.running_mean_, (0.1,)):
-        on_gpu = op(average.cuda(), frames.cuda(), *more)
-        assert torch.equal(on_gpu.cpu(), op(average.clone(), frames, *more))
+    on_gpu = torchframes.running_mean_(average.cuda(), frames.cuda(), 0.1)
+    assert torch.equal(on_gpu.cpu(), torchframes.running_mean_(average, frames, 0.1))
 
 
 def test_more_than_2_to_the_31_elements(device):

@@ -1,5 +1,6 @@
 """`chunks` and `map_chunks`: every kind of source, their limits, and how they fail."""
 
+import functools
 import itertools
 import signal
 import time
@@ -368,7 +369,7 @@ def test_a_failing_fn(late, ctrl_c):
 
 def test_automatic_chunks_halve_when_memory_runs_out(late, monkeypatch):
     monkeypatch.setattr(sizing, "CHUNK_BYTES", 40 * tagged(1).nbytes)
-    applied = []
+    applied, map_chunks = [], functools.partial(torchframes.map_chunks, retry=True)
 
     def fn(chunk):
         if len(chunk) > 6:
@@ -389,6 +390,21 @@ def test_automatic_chunks_halve_when_memory_runs_out(late, monkeypatch):
         map_chunks(fn, tagged(150), overlap=6, device=late)
     with pytest.raises(torch.OutOfMemoryError, match="chunk_frames=20"):  # it would add 1 twice
         map_chunks(lambda chunk: fn(chunk.add_(1)), tagged(150), device=late)
+
+
+def test_a_side_effect_never_happens_twice_by_default(late, monkeypatch):
+    monkeypatch.setattr(sizing, "CHUNK_BYTES", 40 * tagged(1).nbytes)
+    seen = []
+
+    def fn(chunk):
+        seen.extend(chunk[:, 0, 0].tolist())
+        if len(chunk) > 20:
+            raise torch.OutOfMemoryError("no room")
+        return chunk
+
+    with pytest.raises(torch.OutOfMemoryError, match="chunk_frames=20"):
+        map_chunks(fn, tagged(150), device=late)
+    assert seen == list(range(40))
 
 
 def run(source=FRAMES, fn=torch.neg, **options):

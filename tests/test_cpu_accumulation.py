@@ -54,13 +54,15 @@ def cases(dtype, shifts=True, masks=True):
         yield random, frames, mask, moves, np.ma.array(values, mask=~used, dtype=np.float64)
 
 
-@pytest.mark.parametrize(("dtype", "total_dtype"), [("u1", "i4"), ("i2", "f4"), ("f8", "f8")])
+@pytest.mark.parametrize(
+    ("dtype", "total_dtype"), [("u1", "i4"), ("i2", "f4"), ("f4", "f4"), ("f8", "f8")]
+)
 def test_totals(kernels, dtype, total_dtype):
     for random, frames, mask, shifts, landed in cases(dtype):
         before = random.integers(0, 99, landed.shape[1:]).astype(total_dtype)
         total = scattered(before, random)
-        run = kernels.plan_add(total, frames, mask, shifts is not None, False)
-        run(total, frames, mask, shifts, 0.0)
+        run = kernels.plan_add(total, frames, mask, shifts is not None, False, total_dtype == "i4")
+        assert not run(total, frames, mask, shifts, 0.0)
         np.testing.assert_array_equal(total, before + landed.filled(0).sum(0))
 
 
@@ -153,14 +155,10 @@ def test_a_window_mean_halfway_between_two_floats_rounds_to_even(kernels):
     np.testing.assert_array_equal(out[0], frames.numpy().mean(0).astype(np.float32))
 
 
-def test_a_cpu_without_float16_instructions_rounds_as_torch_does():
+def test_a_cpu_without_float16_instructions_reads_every_value():
     code = """
-        values = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
-        ties = (values[1:] + values[:-1]) / 2
-        frames = torch.cat([values, ties, ties * 1.0001, torch.tensor([65520, 1e9])])[None, None]
-        total = torch.zeros(frames.shape[1:], dtype=torch.float16)
-        run = cpu_kernels.load("accumulation").plan_add(total, frames, None, False, False)
-        run(total, frames, None, None, 0)
-        numpy.testing.assert_array_equal(total, frames[0].half())
+        frame = torch.arange(-(2**15), 2**15).short().view(torch.float16)[None]
+        total = torchframes.accumulate_(torch.zeros(frame.shape), frame)
+        numpy.testing.assert_array_equal(total, frame.float())
     """
     run_python(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")

@@ -31,8 +31,8 @@ class Planners:
     def frame_median(self, frames, mask=None):
         return self._run("plan_median", frames, mask)
 
-    def clipped_mean(self, frames, sigma=3.0, iterations=5, mask=None):
-        return self._run("plan_clipped_mean", frames, mask, sigma, iterations)
+    def clipped_mean(self, frames, sigma=3.0, iterations=5, mask=None, deviation=None):
+        return self._run("plan_clipped_mean", frames, mask, sigma, iterations, deviation)
 
 
 @pytest.fixture(params=["short", "long"])
@@ -127,7 +127,7 @@ def test_same_bits_in_strips_and_on_threads(kernels, monkeypatch):
 
     monkeypatch.setattr(cpu_kernels.load("threads"), "MIN_SHARE", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    run = cpu_kernels.load("robust").plan_clipped_mean(frames, None, 3.0, 5)
+    run = cpu_kernels.load("robust").plan_clipped_mean(frames, None, 3.0, 5, None)
     outs = torch.zeros(8, *whole.shape, dtype=whole.dtype)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda index: run(outs[index], frames * 2**index, None), range(8)))
@@ -140,7 +140,7 @@ def test_scratch_holds_one_pixel_of_a_very_long_stack(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     series = noisy_frames((100_001, 1, 1))
     frames, out = series.expand(-1, 2, 4), torch.empty(2, 4)
-    run = cpu_kernels.load("robust").plan_clipped_mean(frames, None, 3.0, 5)
+    run = cpu_kernels.load("robust").plan_clipped_mean(frames, None, 3.0, 5, None)
     run(out, frames, None)
     tracemalloc.start()
     try:

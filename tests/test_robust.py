@@ -39,13 +39,14 @@ def series(*values, dtype=torch.float32):
 
 @pytest.mark.filterwarnings("ignore:Input data contains invalid values")
 @pytest.mark.parametrize(("sigma", "iterations"), [(3, 5), (1, 1), (1, 3), (0.8, 50), (2, 2)])
-def test_the_oracle_is_astropys_sigma_clip(sigma, iterations):
+@pytest.mark.parametrize(("deviation", "stdfunc"), [("mad", "mad_std"), ("std", "std")])
+def test_the_oracle_is_astropys_sigma_clip(sigma, iterations, deviation, stdfunc):
     sigma_clip = pytest.importorskip("astropy.stats").sigma_clip
     frames, mask = noisy_frames((25, 20, 20), torch.float64), random_mask((25, 20, 20))
     frames[3, ::2], frames[5, :, ::3] = math.nan, math.inf
     data = np.ma.array(frames.numpy(), mask=~mask.numpy())
-    clipped = sigma_clip(data, sigma, maxiters=iterations, stdfunc="mad_std", axis=0)
-    expected = robust_oracle.clipped_mean(frames, sigma, iterations, mask)
+    clipped = sigma_clip(data, sigma, maxiters=iterations, stdfunc=stdfunc, axis=0)
+    expected = robust_oracle.clipped_mean(frames, sigma, iterations, mask, deviation)
     np.testing.assert_allclose(clipped.mean(0).filled(np.nan), expected, rtol=1e-12)
 
 

@@ -45,9 +45,11 @@ def compile_every_way(target):
         filtering(torch.int64, 1, 1, 3, 0),
         *(filtering(dtype, 32) for dtype in (torch.uint8, torch.int32)),
         filtering(torch.bool, 4, 0, 3, 0),
-        stacking(torch.bfloat16, 7, 3.0, 5, masked=True),
+        stacking(torch.bfloat16, 7, 3.0, 5, None, masked=True),
         stacking(torch.uint32, 1100),
-        stacking(torch.int16, 100, 3.0, 5),
+        stacking(torch.int16, 100, 3.0, 5, None),
+        stacking(torch.float32, 7, 3.0, 5, "std"),
+        stacking(torch.uint8, 1100, 3.0, 5, "std"),
     ]
     most = SMALLEST_SHARED_MEMORY.get(target, SMALLEST_SHARED_MEMORY["cuda"])
     assert max(compiled(target, job).metadata.shared for job in jobs) <= most
@@ -60,7 +62,7 @@ def test_compiles_ahead_of_time(target):
 
 def compile_every_dtype():
     for dtype in oracle.DTYPES:
-        jobs = [stacking(dtype, 5, 3.0, 5), stacking(dtype, 70, 3.0, 5)]
+        jobs = [stacking(dtype, 5, 3.0, 5, None), stacking(dtype, 70, 3.0, 5, None)]
         jobs += [] if dtype.is_floating_point else [filtering(dtype, r, 0, 2, 1) for r in (1, 4)]
         assert all(compiled("90", job).asm["cubin"] for job in jobs)
 

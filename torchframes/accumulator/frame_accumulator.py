@@ -189,6 +189,7 @@ class FrameAccumulator:
             self._check_tracked(name, "this accumulator")
             if self._tally is None:
                 raise ValueError(f"there is no {name} of no frames; call add or extend first")
+            self._tally.check_result_fits(name)
             result: Tensor = getattr(self._tally, name)(*arguments)
             return result.clone(memory_format=torch.contiguous_format)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from ..memory.system import check_fits
 from ..ops import prepared, stacks
 from ..ops.accumulation import add_frames
 from ..ops.stats import mean_dtype, widen
@@ -19,6 +20,7 @@ KERNEL_FIELDS = ("count", "pivot", "total", "squares", "low", "high")
 MAX_FRAMES = 2**47  # of 16 bits, whose sum int64 holds
 CARRY_FRAMES = 2**29  # of 16 bits, whose squares int64 holds four times over
 CARRY_BITS = 32
+WORKING_BYTES = {"sum": 16, "mean": 20, "std": 48}  # for each pixel, while a result is worked out
 
 
 def field_dtypes(dtype: torch.dtype, track: Collection[str], frames: int) -> dict[str, torch.dtype]:
@@ -80,6 +82,14 @@ class Tally:
         value = {"count": self.frames, "low": highest, "high": lowest}.get(name, 0)
         return self._new(dtype).fill_(value)
 
+    def _check_fits(self, what: str, pixel_bytes: int) -> None:
+        what = f"{what} of frames of the shape {tuple(self.layout.shape)}"
+        check_fits(what, pixel_bytes * self.layout.numel(), self.device)
+
+    def check_result_fits(self, name: str) -> None:
+        kept = sum(sums.itemsize for sums in self)
+        self._check_fits(f"the {name}", kept + WORKING_BYTES.get(name, self.dtype.itemsize))
+
     def copy(self, device: torch.device) -> "Tally":
         copy = replace(self, device=device)
         copy.fields = {
@@ -93,8 +103,11 @@ class Tally:
         if frames > MAX_FRAMES:
             raise OverflowError(f"an accumulator holds up to {MAX_FRAMES:,} frames, not {frames:,}")
         dtypes = field_dtypes(self.dtype, self.track, frames)
+        dtypes |= {} if uniform else {"count": torch.int64}
+        if dtypes.keys() != self.fields.keys():
+            self._check_fits("an accumulator", sum(dtype.itemsize for dtype in dtypes.values()))
         fields = {}
-        for name, dtype in (dtypes if uniform else dtypes | {"count": torch.int64}).items():
+        for name, dtype in dtypes.items():
             sums = self.fields[name] if name in self.fields else self._start(name, dtype)
             fields[name] = sums if sums.itemsize >= dtype.itemsize else sums.to(dtype)
         roomy = replace(self, uniform=uniform, fields=fields)

@@ -43,7 +43,7 @@ def _explain(error: Exception) -> str:
 def uninterrupted(work: Callable[[], Result]) -> Result:
     """Call `work` so that Ctrl-C ends only the wait for it, while the work itself finishes.
 
-    An interrupted import or compilation leaves Numba broken for the rest of the process. Python
+    An interrupted import leaves Numba or Triton broken for the rest of the process. Python
     handles signals only in the main thread, so that thread hands the work to another.
     """
     main = threading.main_thread()

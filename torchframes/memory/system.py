@@ -19,6 +19,7 @@ from .._addresses import byte_range
 ROOT = Path("/")
 HUGE_PAGE = 2**21
 ASSUMED_BYTES = 2**33
+ALWAYS_FITS = 2**26  # bytes, for which asking the system would take longer than it is worth
 
 
 def _container_limits() -> Iterator[int]:
@@ -51,6 +52,8 @@ def check_fits(what: str, nbytes: int, device: torch.device) -> None:
     Call this before allocating. Linux may grant more memory than it has, and then kill the
     process when the pages are written.
     """
+    if nbytes <= ALWAYS_FITS:
+        return
     if device.type == "cuda":
         place, total = f"the GPU {device}", torch.cuda.get_device_properties(device).total_memory
     else:

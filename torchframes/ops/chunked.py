@@ -14,7 +14,7 @@ from .._arguments import at_least
 from .._interop import is_viewable
 from ..frames import as_frames
 from ..io.frame_file import FrameFile
-from ..memory.system import prefer_huge_pages
+from ..memory.system import check_fits, prefer_huge_pages
 from ..streaming import sources
 from ..streaming.chunks import stream, tune_for_kernels
 from ..streaming.link import open_link
@@ -60,10 +60,10 @@ def _as_stack(frames: Any) -> Any:
     return frames if isinstance(frames, (Tensor, Proxy)) else as_frames(frames)
 
 
-def _like(frames: Tensor, other: Tensor) -> Tensor:
-    """A stand-in for the frames on another tensor's device, for checks."""
+def _like(frames: Tensor, device: torch.device | str) -> Tensor:
+    """A stand-in for the frames on another device, for checks."""
     checks.check_strided("frames", frames)
-    return other.new_empty((), dtype=frames.dtype).expand(frames.shape)
+    return frames.new_empty((), device=device).expand(frames.shape)
 
 
 # chunked_tile_means
@@ -92,7 +92,7 @@ def _source_means(
         checks.check_channels_first(source.shape if is_array(source) else opened.kind.shape, narrow)
     tune_for_kernels(sizing, opened, link, by_frame=True)
     fn = functools.partial(_chunk_means, grid, tile)
-    means: Tensor = map_source(fn, opened, link, sizing, out)
+    means: Tensor = map_source(fn, opened, link, sizing, out, retry=True)
     return means
 
 
@@ -117,7 +117,9 @@ def _means(
     device: torch.device | None = None,
     narrow: bool = False,
 ) -> Tensor:
-    out = prefer_huge_pages(_fake_means(frames, grid, tile, chunk_frames, device, narrow))
+    outline = _fake_means(_like(frames, "meta"), grid, tile, chunk_frames, device, narrow)
+    check_fits("the result", outline.nbytes, torch.device("cpu"))
+    out = prefer_huge_pages(torch.empty_like(outline, device="cpu"))
     stack, rows = (frames[None], out[None]) if frames.dim() == 2 else (frames, out)
     if len(stack):
         _source_means(stack.detach(), grid, tile, chunk_frames, device, narrow=True, out=rows)
@@ -193,7 +195,7 @@ def _check_accumulate(
     total: Tensor, frames: Tensor, chunk_frames: int | None = None, overflow: str = "raise"
 ) -> Tensor:
     _check_chunk_frames(chunk_frames)
-    return accumulation.check_accumulate(total, _like(frames, total), overflow=overflow)
+    return accumulation.check_accumulate(total, _like(frames, total.device), overflow=overflow)
 
 
 def _accumulate(

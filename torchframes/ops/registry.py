@@ -42,7 +42,8 @@ plain_forms: dict[Any, Function] = {}
 def gpu_kernels(name: str) -> ModuleType:
     """A module of `triton_kernels`, which imports Triton at its first use."""
     try:
-        return importlib.import_module(f"..triton_kernels.{name}", __package__)
+        load = functools.partial(importlib.import_module, f"..triton_kernels.{name}", __package__)
+        return cpu_kernels.uninterrupted(load)
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise

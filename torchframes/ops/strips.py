@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._arguments import at_least
 from .._eager import never_compiled
-from ..memory.system import usable_bytes
+from ..memory.system import check_fits, usable_bytes
 from ..streaming.link import DeviceLike, Link, open_link, refuse_capture
 from ..streaming.sizing import LARGE_CHUNK_BYTES
 from ..streaming.sources import Kind
@@ -105,7 +105,10 @@ class Strips:
             )
         if self.stack.is_sliced:  # where more strips cost no more reading
             room = min(room, max(LARGE_CHUNK_BYTES, count * RUN_BYTES))
-        return _boxes(whole, self.stack.order, room // needed)
+        boxes = _boxes(whole, self.stack.order, room // needed)
+        pixels = math.prod(span.stop - span.start for span in boxes[0])
+        check_fits("a strip under this memory_limit", pixels * needed, self._link.device)
+        return boxes
 
     def _gather(
         self, landing: Landing, box: Box, count: int, total: int
@@ -145,7 +148,9 @@ class Strips:
         top, bottom, _ = rows.indices(height)
         whole = (*(slice(0, size) for size in channels), slice(top, bottom), slice(0, width))
         dtype = stats.mean_dtype(self._kind.dtype)
-        result = torch.empty((*channels, bottom - top, width), dtype=dtype, device="cpu")
+        shape = *channels, bottom - top, width
+        check_fits("the result", math.prod(shape) * dtype.itemsize, torch.device("cpu"))
+        result = torch.empty(shape, dtype=dtype, device="cpu")
         if result.numel() == 0:
             return result
         count = self._first_count(landing)

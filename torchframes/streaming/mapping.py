@@ -84,7 +84,7 @@ class _Writer:
 
 
 def _applied(
-    fn: Callable[[Tensor], Any], chunk: Chunk, sizing: Sizing
+    fn: Callable[[Tensor], Any], chunk: Chunk, sizing: Sizing, retry: bool
 ) -> Iterator[tuple[range, Any]]:
     """`fn` on a chunk, or on its parts once the chunks have had to shrink."""
     at, count = 0, chunk.frames.shape[0]
@@ -97,7 +97,10 @@ def _applied(
             try:  # a part shares its overlap with the next, so `fn` gets a copy
                 results = [fn(frames.clone() if sizing.overlap and not is_last else frames)]
             except torch.OutOfMemoryError as error:
-                sizing.shrink(len(frames), error, before is not None and before == version(frames))
+                if not retry:
+                    note(error, "if fn has no side effects, retry=True halves automatic chunks")
+                is_unchanged = before is not None and before == version(frames)
+                sizing.shrink(len(frames), error, retry and is_unchanged)
                 continue
         except Exception as error:
             note(error, f"raised by fn on frames {numbers[0]} to {numbers[-1]}")
@@ -122,6 +125,7 @@ def map_source(
     sizing: Sizing,
     out: Any = None,
     progress: bool = False,
+    retry: bool = False,
 ) -> Any:
     results = Results(out)
     if source.kind is None:
@@ -151,7 +155,7 @@ def map_source(
     ):
         # Each is dropped before the next is made, which the memory limit counts on.
         for chunk in arrivals:
-            for part in _applied(fn, chunk, sizing):
+            for part in _applied(fn, chunk, sizing, retry):
                 write(*part)
                 del part
             del chunk
@@ -169,11 +173,12 @@ def map_chunks(
     memory_limit: int | None = None,
     out: Any = None,
     progress: bool = False,
+    retry: bool = False,
 ) -> Any:
     """Call `fn` on every chunk of a source, and join its results along dimension 0 on the host.
 
     Reading, upload, `fn` and download overlap. `fn` runs in this thread, on its current stream and
-    without gradients. If it runs out of memory on chunks of an automatic size, they are halved.
+    without gradients.
 
     Args:
         fn: Takes a chunk, and returns a tensor or a tuple, list or dict of them. The chunk is a
@@ -183,8 +188,10 @@ def map_chunks(
         out: Tensors, arrays or memmaps to write to, nested as the results are. If the results
             leave rows over, the part that was written is returned.
         progress: Whether to show a progress bar.
+        retry: If `fn` runs out of memory on a chunk of an automatic size, call it again on halves.
+            Only for an `fn` with no side effects, since those would happen twice.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}; the source comes second")
     sizing, link = Sizing(chunk_frames, overlap, memory_limit), open_link(device)
-    return map_source(fn, open_source(source, copied=True), link, sizing, out, progress)
+    return map_source(fn, open_source(source, copied=True), link, sizing, out, progress, retry)

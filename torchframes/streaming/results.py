@@ -1,5 +1,6 @@
 """Joins the results of chunks along dimension 0, on the host or in `out`."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from .._interop import check_writable, is_viewable, to_tensor
 from .._torch_private import tree_map
-from ..memory.system import prefer_huge_pages
+from ..memory.system import check_fits, prefer_huge_pages
 from .sources import is_array
 
 
@@ -51,6 +52,7 @@ class Joined:
                 )
             self._blocks[-1:] = [block[: self._filled] for block in self._blocks[-1:]]
             shape = max(rows, expected), *result.shape[1:]
+            check_fits("the result", math.prod(shape) * result.itemsize, torch.device("cpu"))
             block = torch.empty(shape, dtype=result.dtype, device="cpu")
             self._blocks.append(prefer_huge_pages(block))
             self._filled = 0

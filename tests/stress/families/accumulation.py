@@ -8,11 +8,10 @@ from .. import precision
 from ..cases import Op
 from ..precision import Expected, finite_size, rounding
 
-FLOATS = [dtype for dtype in oracle.DTYPES if dtype.is_floating_point]
+FLOATS = [torch.float32, torch.float64]
 # Few frames are not unrolled, and a GPU cuts many into parts.
 LENGTHS = [(1, 3), (1, 3), (4, 40), (4, 40), (4, 40), (41, 200), (256, 700)]
 PAST_32_BITS = (2**15 + 1, 2**15 + 3000)  # frames, whose 16-bit sum may need 64 bits
-LONG = 8  # frames. Shorter stacks are never cut, even by the plans of `backends.use_triton`
 BIG_SHIFT = 3
 
 
@@ -48,11 +47,22 @@ def total_for(frames, draw):
     highest, lowest = oracle.highest_and_lowest(frames.dtype)
     limits = {dtype: oracle.highest_and_lowest(dtype) for dtype in oracle.DTYPES[1:]}
     roomy = [dtype for dtype, (high, low) in limits.items() if low <= lowest and highest <= high]
-    integers = [dtype for dtype in roomy if dtype not in FLOATS]
+    integers = [dtype for dtype in roomy if not dtype.is_floating_point]
     kinds = [integers] if len(frames) == 1 and draw.scale == "large" else [integers, FLOATS]
     options = draw.trait("total kind", kinds) or FLOATS
     dtype = draw.trait("total dtype", options[: 1 if draw.scale == "large" else None])
     return _without_negative_zeros(draw.target("total", frames.shape[1:], dtype))
+
+
+def overflow_for(total, frames):
+    """Asks for the check where no frames of this dtype can overflow half of `total`."""
+    if total.is_floating_point():
+        return "raise"
+    largest = oracle.highest_and_lowest(frames.dtype)[0] + 1
+    if len(frames) * largest > torch.iinfo(total.dtype).max // 2:
+        return "wrap"
+    np.floor_divide(total.numpy(), 2, out=total.numpy())
+    return "raise"
 
 
 def _shifts(frames, total, draw):
@@ -70,9 +80,11 @@ def draw_accumulate(draw):
     large = draw.trait("large length", [(1, 1), (64, 300)])
     frames = stack(draw, [*LENGTHS, *LENGTHS, PAST_32_BITS], large)
     total = total_for(frames, draw)
+    options = dict(overflow=overflow_for(total, frames), narrow=True)
     frames = _one_or_many(frames, draw)
     mask = draw.mask(frames)
-    return dict(total=total, frames=frames, mask=mask, shifts=_shifts(frames, total, draw))
+    shifts = _shifts(frames, total, draw)
+    return dict(total=total, frames=frames, mask=mask, shifts=shifts, **options)
 
 
 def _send_shifts(arguments, device, draw):
@@ -80,26 +92,25 @@ def _send_shifts(arguments, device, draw):
 
 
 def sum_error(total, frames, mask=None, shifts=None):
-    """For a float total that is rounded after every frame, in any order."""
+    """A float32 total is rounded in runs of up to 16 frames, and a float64 one after each."""
     terms = stack_oracle.landed(precision.magnitudes(frames), mask, shifts)[0]
     size = finite_size(widened(total)) + terms.sum(0)
-    error = (len(frames) + 1) * rounding(size, total.dtype)
+    steps = len(frames) if total.dtype == torch.float64 else min(len(frames), 16)
+    error = (steps + 2) * rounding(size, total.dtype)
     return np.where(size + error > torch.finfo(total.dtype).max, np.inf, error)
 
 
-def expect_accumulate(total, frames, mask=None, shifts=None):
+def expect_accumulate(total, frames, mask=None, shifts=None, **_):
     frames, shifts = _as_stack(frames, total), None if shifts is None else shifts.reshape(-1, 2)
     value = widened(stack_oracle.accumulated(total, frames, mask, shifts))
     if not total.is_floating_point() or precision.sums_exactly(frames.dtype):
         return [Expected("total", value, total.dtype, same_bits=True)]
-    may_cut = len(frames) >= LONG and total.itemsize > 2
-    gpu_error = sum_error(total, frames, mask, shifts) if may_cut else None
-    return [Expected("total", value, total.dtype, gpu_error=gpu_error)]
+    return [Expected("total", value, total.dtype, sum_error(total, frames, mask, shifts))]
 
 
 def draw_running_mean(draw):
     frames = stack(draw)
-    dtype = draw.trait("average dtype", [*FLOATS, torch.float32, torch.float32])
+    dtype = draw.trait("average dtype", [*FLOATS, torch.float32])
     average = draw.target("average", frames.shape[1:], dtype)
     frames = _one_or_many(frames, draw)
     alpha = draw.pick([0.25, 0.1, 0.01, draw.rng.random(), draw.pick([0.0, 1.0, 1e-6])])

@@ -1,6 +1,6 @@
 from backends import storage_bytes
 
-from .. import precision, running
+from .. import running
 from ..cases import Op
 from . import accumulation, tiles
 
@@ -26,7 +26,7 @@ def _send_and_name_device(arguments, device, draw):
 def draw_means(draw):
     shape, pair = tiles.tiling(draw, has_time=True)
     frames = draw.frames(shape)
-    return dict(frames=frames, **pair, chunk_frames=_chunk_frames(frames, draw))
+    return dict(frames=frames, **pair, chunk_frames=_chunk_frames(frames, draw), narrow=True)
 
 
 def expect_means(chunk_frames, **arguments):
@@ -36,12 +36,13 @@ def expect_means(chunk_frames, **arguments):
 def draw_accumulate(draw):
     frames = accumulation.stack(draw, [(1, 3), (4, 40), (4, 40), (41, 200)])
     total = accumulation.total_for(frames, draw)
-    return dict(total=total, frames=frames, chunk_frames=_chunk_frames(frames, draw))
+    chunk_frames, overflow = _chunk_frames(frames, draw), accumulation.overflow_for(total, frames)
+    return dict(total=total, frames=frames, chunk_frames=chunk_frames, overflow=overflow)
 
 
-def expect_accumulate(total, frames, chunk_frames):
+def expect_accumulate(total, frames, **_):
     (expected,) = accumulation.expect_accumulate(total, frames)
-    if total.is_floating_point() and precision.sums_exactly(frames.dtype):  # each chunk rounds it
+    if total.is_floating_point():  # each chunk rounds it, in float64
         return [expected._replace(error=accumulation.sum_error(total, frames), same_bits=False)]
     return [expected]
 

@@ -41,10 +41,17 @@ def draw_mode_filter(draw):
     if draw.trait("ignores", [False, False, True]):
         pixel = frames[tuple(draw.rng.integers(frames.shape))]
         ignore = draw.pick([int(pixel.item())] * 3 + [0])
-    return dict(frames=frames, radius=radius, bitshift=bitshift, min_count=min_count, ignore=ignore)
+    return dict(
+        frames=frames,
+        radius=radius,
+        bitshift=bitshift,
+        min_count=min_count,
+        ignore=ignore,
+        narrow=True,
+    )
 
 
-def expect_mode_filter(frames, **settings):
+def expect_mode_filter(frames, narrow, **settings):
     modes = mode_oracle.mode_filter(frames.numpy(), **settings)
     return [Expected("mode", modes, frames.dtype, same_bits=True)]
 

@@ -40,7 +40,9 @@ def draw_clipped_mean(draw):
     frames = _stack(draw, 150)
     sigma = draw.pick([3.0, 3.0, 2.0, 1.0, 0.5, 10.0, draw.rng.uniform(0.3, 5)])
     iterations = draw.pick([1, 2] if draw.scale == "large" else [1, 2, 3, 5, 5, 100])
-    return dict(frames=frames, sigma=sigma, iterations=iterations, mask=draw.mask(frames))
+    deviation = draw.trait("deviation", [None, None, "mad", "std"])
+    settings = dict(sigma=sigma, iterations=iterations, deviation=deviation)
+    return dict(frames=frames, **settings, mask=draw.mask(frames))
 
 
 def expect_clipped_mean(frames, **arguments):

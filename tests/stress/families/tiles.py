@@ -54,10 +54,10 @@ def draw_means(draw):
         sides = zip(shape[-2:], pair.get("tile", (1, 1)), strict=True)
         grid = pair.get("grid") or [-(-size // side) for size, side in sides]
         out = draw.target("out", (*shape[:-2], *grid), precision.mean_dtype(draw.dtype))
-    return dict(frames=frames, **pair, mask=draw.mask(frames), out=out)
+    return dict(frames=frames, **pair, mask=draw.mask(frames), out=out, narrow=True)
 
 
-def expect_means(frames, out=None, **arguments):
+def expect_means(frames, narrow, out=None, **arguments):
     means, _, low, high, count = oracle.tile_stats(frames, **arguments)
 
     def mean_size():
@@ -71,10 +71,10 @@ def draw_stats(draw):
     shape, pair = tiling(draw)
     frames = draw.frames(shape)
     correction = draw.pick([0, 1] if draw.is_big else [0, 0, 1, 1, 2, 7])
-    return dict(frames=frames, **pair, mask=draw.mask(frames), correction=correction)
+    return dict(frames=frames, **pair, mask=draw.mask(frames), correction=correction, narrow=True)
 
 
-def expect_stats(frames, **arguments):
+def expect_stats(frames, narrow, **arguments):
     return precision.stats(oracle.tile_stats(frames, **arguments), frames.dtype)
 
 
