@@ -73,7 +73,7 @@ def compile_and_check(target, call, tensors):
     ptx = compiled.asm["ptx"]
     integers = [name for name in call.arguments if name.islower()]
     expected = sum(t is not None for t in tensors) + len(integers) + driver.SCRATCH_POINTERS
-    assert len(re.findall(r"^\s*\.param .*_param_\d+", ptx, re.MULTILINE)) == expected
+    assert len(re.findall(rf"\.param .*{compiled.name}_param_\d+", ptx)) == expected
     if int(target) >= 90:
         assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global")
     return ptx

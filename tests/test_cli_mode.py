@@ -104,7 +104,7 @@ def test_whole_colors_vote(device, dtype, channels, capsys):
 def test_colors_too_wide_to_vote_are_refused(capsys):
     np.save("in.npy", np.full((5, 6, 3), 2**21))
     assert main(["mode", "in.npy", "--layout=HWC", "--radius=1"]) == 1
-    assert "from 0 to 2,097,151; pick one channel with --select" in capsys.readouterr().err
+    assert "from 0 to 2,097,151; filter one channel at a time" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", ["mode --radius 1", "stack --stat max"])

@@ -157,6 +157,7 @@ def test_a_window_mean_halfway_between_two_floats_rounds_to_even(kernels):
 
 def test_a_cpu_without_float16_instructions_reads_every_value():
     code = """
+        import torchframes
         frame = torch.arange(-(2**15), 2**15).short().view(torch.float16)[None]
         total = torchframes.accumulate_(torch.zeros(frame.shape), frame)
         numpy.testing.assert_array_equal(total, frame.float())

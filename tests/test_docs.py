@@ -10,7 +10,10 @@ from processes import ROOT, run_python
 
 from torchframes.cli.main import _parser
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path.name: path
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
 MIGRATIONS = re.findall(r"(?m)^\| `(.+?)` \| `(.+?)` \|(.*)\|$", TEXTS["migration.md"])
 
@@ -65,4 +68,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"\(docs/(\w+\.md)", TEXTS["README.md"])) == set(PAGES) - {"README.md"}
+    listed = re.findall(r"\((?:docs/)?(\w+\.md)", TEXTS["README.md"])
+    assert set(listed) == set(PAGES) - {"README.md"}

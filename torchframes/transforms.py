@@ -12,6 +12,7 @@ from torch.fx import Proxy
 from . import _samples
 from ._interop import is_pil_image
 from .ops import accumulation_stats, checks, mode_filter, tiles, tiling
+from .ops.packed_colors import PackedColors
 from .ops.stats import Stats
 from .ops.tiling import Pair
 
@@ -312,27 +313,11 @@ class ModeFilter(_Transform):
             return self._run(_samples.as_tensor(value))
         # A palette's indices are the labels.
         bands = _samples.as_tensor(np.array(value)[None] if value.mode == "P" else value)
-        if len(bands) > 1 and self.bitshift < 8:  # the op refuses a larger shift of 8-bit bands
-            return self._filter_colours(bands)
-        return self._run(bands, narrow=True)  # its layout is known
-
-    def _filter_colours(self, bands: Tensor) -> Tensor:
-        """Pack each pixel's 8-bit bands into one label, filter the labels, and unpack them."""
-        # The bits that `bitshift` leaves out of the vote go below all the others.
-        low: int = self.bitshift
-        count, high = len(bands), 8 - low
-        order = torch.arange(count, device=bands.device).flip(0).view(-1, 1, 1)
-        low_at, high_at = order * low, count * low + order * high
-        low_bits, high_bits = (1 << low) - 1, (1 << high) - 1
-
-        def pack(values: Tensor) -> Tensor:
-            return ((values >> low) << high_at | (values & low_bits) << low_at).sum(0)
-
-        ignore = None
-        if self.ignore is not None and 0 <= self.ignore < 256:
-            ignore = int(pack(torch.full_like(order, self.ignore)))
-        labels: Tensor = self._run(pack(bands.long()), bitshift=count * low, ignore=ignore)
-        return ((labels >> high_at & high_bits) << low | (labels >> low_at & low_bits)).byte()
+        if len(bands) == 1:
+            return self._run(bands, narrow=True)  # its layout is known
+        colors = PackedColors(len(bands), bands.dtype, self.bitshift)
+        settings = {"bitshift": colors.bitshift, "ignore": colors.pack_gray(self.ignore)}
+        return colors.unpack(self._run(colors.pack(bands), **settings))
 
     def extra_repr(self) -> str:
         names = ["radius", "bitshift", "min_count", "ignore"] + (["narrow"] if self.narrow else [])

@@ -17,8 +17,10 @@ def _has_wrapped(before: tl.tensor, added: tl.tensor, after: tl.tensor) -> tl.te
     """Whether `after`, which is `before + added` in the dtype of `before`, has overflowed."""
     if added.dtype.primitive_bitwidth > before.dtype.primitive_bitwidth:
         wrapped = before.to(added.dtype) + added != after.to(added.dtype)
-    else:
-        wrapped = (after < before) != (added < 0)
+    elif before.dtype.is_int_unsigned():
+        wrapped = after < before
+    else:  # both terms have one sign, and their sum has the other
+        wrapped = ((before ^ after) & (added.to(before.dtype) ^ after)) < 0
     return wrapped
 
 
@@ -83,15 +85,15 @@ def add_up(
     zero = tl.zeros((FORM.rows, FORM.cols), tl.float64 if dtype.is_fp64() else tl.float32)
     # A sum of many frames reads the total last, to spare the registers.
     READS_LAST: tl.constexpr = FORM.job != "blend" and FORM.unroll > 1
-    before = zero.to(dtype)
+    before = turn(zero.to(dtype), FORM.out_along)
     if not FORM.partial and not READS_LAST:
-        before = turn(tl.load(places, live), FORM.out_along)
+        before = tl.load(places, live)
     if FORM.job == "sum":
         start = zero.to(tl.int64 if FORM.wide else tl.int32)
     elif FORM.job == "add":  # only stacks of a few frames are not unrolled
         start = zero.to(tl.float64 if FORM.unroll > 1 else dtype)
     else:
-        start = before
+        start = turn(before, FORM.out_along)
     alpha = alpha_bits.to(tl.int64).to(tl.float64, bitcast=True).to(zero.dtype)
     no_count = zero if FORM.varies or FORM.checked else tl.zeros((1, 1), zero.dtype)
     sums = start, no_count
@@ -103,13 +105,14 @@ def add_up(
             sums = _add_frames(sums, stack, block, time, alpha, FORM, 1)
     total, count = unless_masked(stack, block, sums, (start, no_count), FORM)
     if not FORM.partial and READS_LAST:
-        before = turn(tl.load(places, live), FORM.out_along)
+        before = tl.load(places, live)
+    total, count = turn(total, FORM.out_along), turn(count, FORM.out_along)
     after = total if FORM.job == "blend" else _add_sum(before, total, fits_float32)
-    tl.store(places, turn(after, FORM.out_along), live)
+    tl.store(places, after, live)
     if counts is not None:
-        tl.store(aligned(counts, FORM.out_vector) + offsets, turn(count, FORM.out_along), live)
+        tl.store(aligned(counts, FORM.out_vector) + offsets, count, live)
     if FORM.checked:
-        wrapped = turn(_has_wrapped(before, total, after) | (count != 0), FORM.out_along)
+        wrapped = _has_wrapped(before, total, after) | (count != 0)
         tl.device_assert(~(wrapped & live), OVERFLOW_MESSAGE)
 
 

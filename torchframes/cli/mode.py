@@ -13,11 +13,11 @@ from ..io.frame_file import FrameFile
 from ..io.writing_frames import FRAME_FORMATS
 from ..ops.fill_values import comparable
 from ..ops.mode_filter import MAX_RADIUS, label_bits, mode_filter
+from ..ops.packed_colors import PackedColors
 from . import inputs, text, values
 from .job import Job, output_extension, running
 from .job import add_flags as add_job_flags
 from .messages import print_report
-from .packed_colors import PackedColors
 from .ranks import Parcel
 
 SUMMARY = "replace each pixel by the commonest value around it"

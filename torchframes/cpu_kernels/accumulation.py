@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
+from numba.core import types
 from torch import Tensor
 
 from ..triton_kernels.layout import LONGEST_NARROW_SUM, sums_exactly
 from .pixel_moments import SUMS_BYTES, add_to_moments, reduce_to_stats, tracking_of
 from .short_windows import average_stack, is_short, short_window_of
-from .stack_plan import Op
+from .stack_plan import GROUP_FRAMES, Op
 from .stack_walk import Targets, plan_walk
 from .totals import add_to_total, addition_of, settle_sums
 from .windows import average_windows, scratch_bytes, window_of
@@ -36,11 +37,13 @@ def plan_add(
     If `checked`, it returns whether an integer total wrapped around on the way.
     """
     op = Op(add_to_total, addition_of(frames.dtype, total.dtype, blend, checked), "updated")
-    sums = _sums_dtype(frames)
-    if total.is_floating_point() and sums != total.dtype and len(frames) > 1 and not blend:
+    sums, is_one_group = _sums_dtype(frames), len(frames) <= GROUP_FRAMES
+    if total.is_floating_point() and sums != total.dtype and not (is_one_group or blend):
         # The stack is summed apart from the total, which is then rounded only once.
         settling = replace(addition_of(sums, total.dtype), lanes=_SETTLE_LANES)
         how = addition_of(frames.dtype, sums)
+        if frames.dtype in (torch.float16, torch.bfloat16):  # slow to widen, and 13 bits to spare
+            how = replace(how, working=types.float32)
         op = Op(add_to_total, how, "updated", sums.itemsize, Op(settle_sums, settling, "updated"))
     walk = plan_walk(op, [total], frames, mask, shifted)
     return lambda total, frames, mask, shifts, alpha: walk((total,), frames, mask, shifts, alpha)

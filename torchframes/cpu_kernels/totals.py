@@ -20,7 +20,8 @@ _TOTAL_PREFETCH_BYTES = 2048
 @dataclass(frozen=True)
 class Addition(Reading):
     total: Pixel
-    working: Number  # that frames are added in
+    working: Number  # that a group of frames is added in
+    stored: Number  # that of a float total
     blend: bool
     checked: bool  # whether an integer total that wraps sets the alarm
     checks_each_frame: bool  # since a group's sum could itself wrap
@@ -30,13 +31,16 @@ class Addition(Reading):
 def addition_of(
     frames: torch.dtype, total: torch.dtype, blend: bool = False, checked: bool = False
 ) -> Addition:
-    working: Number = types.float64 if total == torch.float64 else types.float32
+    stored = types.float64 if total == torch.float64 else types.float32
+    working: Number = stored
     if not total.is_floating_point:
         width = 8 * min(2 * frames.itemsize, total.itemsize)
         working = types.Integer.from_bitwidth(width, signed=frames.is_signed)
     lanes = min(64, 2048 // working.bitwidth)
     each_frame = checked and frames.itemsize == total.itemsize
-    return Addition(pixel_of(frames), lanes, pixel_of(total), working, blend, checked, each_frame)
+    return Addition(
+        pixel_of(frames), lanes, pixel_of(total), working, stored, blend, checked, each_frame
+    )
 
 
 @inline
@@ -74,19 +78,20 @@ def _add_frames(how: Addition, visit: Visit, frames: int, alpha: float) -> None:
             for frame in range(frames):
                 pixels, use = fetch(how, visit, frame, row, column, ahead)
                 value = decode(pixel, pixels, working)
-                if total.floating:
+                if how.blend:
                     before = decode(total, bits, working)
-                    if how.blend:
-                        after = multiply_add(value - before, alpha, before)
-                    else:
-                        after = before + value
+                    after = multiply_add(value - before, alpha, before)
                     bits = where(use, encode(total, after), bits)
                 elif how.checks_each_frame:
                     added = convert(where(use, value, 0), total.bits)
                     bits, wraps = _add_integers(how, bits, added, wraps)
                 else:
                     group_sum += where(use, value, 0)
-            if not total.floating:
+            if total.floating and not how.blend:
+                bits = encode(
+                    total, decode(total, bits, how.stored) + convert(group_sum, how.stored)
+                )
+            elif not total.floating:
                 bits, wraps = _add_integers(how, bits, convert(group_sum, total.bits), wraps)
             if how.checked:
                 _raise_alarm(how, visit, wraps, slot - column)

@@ -209,7 +209,7 @@ def _batched(info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Te
     if size == 0:
         frames, reference = (t.new_empty(t.shape[1:]) for t in batches[:2] if t is not None)
         return batch_first(fake(frames, reference), None, 0), 0
-    samples = [[t if t is None else t[i] for t in batches] for i in range(size)]
+    samples: list[list[Any]] = [[t if t is None else t[i] for t in batches] for i in range(size)]
     if all(dim is None for dim in dims[1:]) and fake(*samples[0]).dim() == 1:
         return op(batches[0], *tensors[1:]), 0
     return torch.stack([op(*sample) for sample in samples]), 0

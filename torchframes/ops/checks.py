@@ -104,7 +104,11 @@ def check_channels_first(shape: Sequence[int], narrow: bool) -> None:
     """
     if narrow or len(shape) < 3:
         return
-    if known(shape[-1] <= MAX_CHANNELS) and known(shape[-2] > MAX_CHANNELS):
+    if (
+        known(shape[-1] > 0)
+        and known(shape[-1] <= MAX_CHANNELS)
+        and known(shape[-2] > MAX_CHANNELS)
+    ):
         raise ValueError(
             f"the shape {shown(shape)} looks channels-last, but frames must be (..., H, W); pass "
             'as_frames(data, layout="HWC"), or narrow=True if the width really is '

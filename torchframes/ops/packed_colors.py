@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..ops.mode_filter import label_bits
 from ..triton_kernels.layout import value_range
+from .mode_filter import label_bits
 
 
 class PackedColors:
@@ -18,7 +18,9 @@ class PackedColors:
         self._channels, self._dtype = channels, dtype
         bits = min(label_bits(dtype), 64 // channels)
         if bitshift >= bits:
-            raise ValueError(f"--bitshift must be below {bits} for these colours, got {bitshift}")
+            raise ValueError(
+                f"bitshift must be from 0 to {bits - 1} for these colours, got {bitshift}"
+            )
         self._is_too_wide = bits < label_bits(dtype)
         self._lowest = 0 if self._is_too_wide else int(value_range(dtype)[0])
         self._highest = self._lowest + 2**bits - 1
@@ -37,7 +39,7 @@ class PackedColors:
             if self._is_too_wide and ((values < 0) | (values > self._highest)).any():
                 raise ValueError(
                     f"to vote as whole colours, {self._channels} channels must hold values from 0 "
-                    f"to {self._highest:,}; pick one channel with --select"
+                    f"to {self._highest:,}; filter one channel at a time"
                 )
             packed <<= length
             packed |= (values >> first) & (2**length - 1)
