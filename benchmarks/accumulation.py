@@ -168,7 +168,14 @@ def measure_case(
         **{name: functools.partial(_call_all, peer, calls) for name, peer in contenders.items()},
         **{name: functools.partial(plain, flat) for name, plain in passes.items()},
     }
-    seconds = timing.race(timed, timing.gpu_clock if device == "cuda" else timing.host_clock)
+
+    def clock(run: timing.Work) -> float:
+        for work in calls:  # or the totals would overflow after some hundred rounds
+            if work.total is not None:
+                work.total.zero_()
+        return timing.gpu_clock(run) if device == "cuda" else timing.host_clock(run)
+
+    seconds = timing.race(timed, clock, timing.GPU_ROUNDS if device == "cuda" else None)
     fastest = min(seconds.pop(name)[1] for name in passes)
     return {
         "name": case.name,
