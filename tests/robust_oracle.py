@@ -26,6 +26,8 @@ def median(frames, mask=None):
 def _step(kept, centre, dtype):
     distances = np.sort(np.abs(kept[kept != centre] - centre))
     eps = torch.finfo(dtype).eps if dtype.is_floating_point else 0
+    if centre != 0 and not dtype.is_floating_point:
+        distances = distances[15 * distances < 256.0**dtype.itemsize]
     if distances.size > 1 and distances[1] <= distances[0] + 2 * eps * (abs(centre) + distances[0]):
         return distances[0]
     return 0 if dtype.is_floating_point else 1

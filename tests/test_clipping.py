@@ -47,6 +47,19 @@ def test_a_lone_outlier_is_no_step(backend, dtype, copies):
     assert backend.clipped_mean(series(*[10] * 4 * copies, 900, 1000, dtype=dtype)) == 10
 
 
+@pytest.mark.parametrize("copies", [1, 5])
+def test_saturated_or_dropped_frames_are_no_step(backend, copies):
+    def mean(background, other, dtype):
+        return backend.clipped_mean(series(*[background] * 12 * copies, other, other, dtype=dtype))
+
+    assert mean(100, 255, torch.uint8) == 100
+    assert mean(200, 0, torch.uint8) == 200
+    assert mean(1000, 65535, torch.uint16) == 1000
+    assert mean(100, 118, torch.uint8) == 100
+    assert mean(102, 119, torch.uint8) > 102  # 4-bit levels, stretched to 8 bits
+    assert mean(0, 255, torch.uint8) == pytest.approx(510 / (12 * copies + 2))  # one-bit frames
+
+
 def test_without_a_shared_distance_integers_step_by_one(backend):
     assert backend.clipped_mean(series(8, 8, 8, 12, dtype=torch.int16)) == 9
     assert backend.clipped_mean(series(8, 8, 8, 13, dtype=torch.int16)) == 8

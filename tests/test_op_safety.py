@@ -39,7 +39,7 @@ def sparse_file(path, shape):
     h5py = pytest.importorskip("h5py")
     with h5py.File(path, "w") as file:
         file.create_dataset("frames", shape, "u1", chunks=(1, 256, 256))[0, 0, 0] = 1
-    return tf.open_frames(path)
+    return tf.open_frames(path, max_frame_bytes=2**40)
 
 
 @pytest.mark.parametrize(
@@ -57,6 +57,7 @@ def sparse_file(path, shape):
             (2, 4096, 2048),
             "503,316,480",
         ),
+        (tf.chunked_frame_median, (4, 400_000, 400_000), "160,000,000,000"),
         (tf.chunked_frame_median, (2, 16384, 8192), "536,870,912"),
         (
             lambda file: tf.chunked_frame_median(list(file[:1]) * 10**4, memory_limit=2**40),
@@ -64,7 +65,7 @@ def sparse_file(path, shape):
             r"[\d,]+",
         ),
     ],
-    ids=["means", "map", "accumulator", "its result", "median", "its strips"],
+    ids=["means", "map", "accumulator", "its result", "a frame", "median", "its strips"],
 )
 def test_work_beyond_memory_is_refused_with_its_size(work, shape, needed, tmp_path, monkeypatch):
     monkeypatch.setattr(system, "usable_bytes", lambda assumed=0: 400 * 2**20)

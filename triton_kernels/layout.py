@@ -72,6 +72,11 @@ def relative_rounding(dtype: torch.dtype) -> float:
     return 2 * torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
 
 
+def largest_step(dtype: torch.dtype) -> float:
+    """That of data with 16 levels. Equal values farther apart are outliers, such as saturation."""
+    return torch.inf if dtype.is_floating_point else (256.0**dtype.itemsize - 1) / 15
+
+
 Placement = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int, bool]
 
 

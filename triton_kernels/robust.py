@@ -13,6 +13,7 @@ from .layout import (
     UNIT,
     WARP,
     ceil_div,
+    largest_step,
     merge_dims,
     power_of_two,
     relative_rounding,
@@ -39,6 +40,7 @@ class Form:
     clips: bool
     deviation: str  # "std", "mad", or "step" for a MAD that the data's step replaces where it is 0
     rounding: float  # see `relative_rounding`
+    largest_step: float
     pixels: int
     slots: int  # frames that are read at a time
     sorted: int  # how many of those are sorted, or 0 to bisect
@@ -137,6 +139,7 @@ def _plan(
         clips=iterations > 0,
         deviation=deviation or "step",
         rounding=relative_rounding(frames.dtype),
+        largest_step=largest_step(frames.dtype),
         pixels=shape.pixels,
         slots=shape.slots,
         sorted=shape.sorted,

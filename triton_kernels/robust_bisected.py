@@ -192,7 +192,7 @@ def _deviation(
         if FORM.deviation == "step":  # noqa: SIM102  # this one is decided at compile time
             if tl.max((mad == 0).to(tl.int32)) > 0:
                 least, is_shared = _least_distance(stack, bounds, centre, FORM)
-                mad = step_for_zero(mad, least, is_shared, FORM)
+                mad = step_for_zero(mad, least, is_shared, centre, FORM)
         deviation = mad_to_std(mad)
     return deviation
 

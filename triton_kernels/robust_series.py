@@ -57,13 +57,16 @@ def with_slack(least: tl.tensor, centre: tl.tensor, FORM: tl.constexpr) -> tl.te
 
 @triton.jit
 def step_for_zero(
-    mad: tl.tensor, least: tl.tensor, is_shared: tl.tensor, FORM: tl.constexpr
+    mad: tl.tensor, least: tl.tensor, is_shared: tl.tensor, centre: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
     """A MAD of 0 becomes the least distance above 0, if two values share that.
 
     Otherwise it becomes 1 for integers, and stays 0 for floats.
     """
-    step = tl.where(is_shared & (least < INFINITY), least, 0.0 if FORM.rounding > 0 else 1.0)
+    is_small = (least <= tl.full((), FORM.largest_step, tl.float64)) | (centre == 0)
+    step = tl.where(
+        is_shared & is_small & (least < INFINITY), least, 0.0 if FORM.rounding > 0 else 1.0
+    )
     return tl.where(mad == 0, step, mad)
 
 

@@ -124,7 +124,8 @@ def _deviation(
         if FORM.deviation == "step":  # noqa: SIM102  # this one is decided at compile time
             if tl.max((mad == 0).to(tl.int32)) > 0:
                 least, second = _two_nearest(ordered, start, stop, centre, FORM)
-                mad = step_for_zero(mad, least, second <= with_slack(least, centre, FORM), FORM)
+                is_shared = second <= with_slack(least, centre, FORM)
+                mad = step_for_zero(mad, least, is_shared, centre, FORM)
         deviation = mad_to_std(mad)
     return deviation
 

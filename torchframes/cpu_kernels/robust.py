@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..triton_kernels.layout import relative_rounding
+from ..triton_kernels.layout import largest_step, relative_rounding
 from . import robust_long, robust_short
 from .robust_clipping import DEVIATIONS, Clipping
 from .robust_keys import keying_of
@@ -32,7 +32,7 @@ def plan_median(frames: Tensor, mask: Tensor | None) -> Run:
     else:
         op = Op(robust_long.find_medians, how, True, 0, cost)
     network = robust_short.sorting_network(1 if op.by_pixel else count)
-    return plan_patches(op, Settings(network, Clipping(0.0, 0, 0, 0.0)), frames, mask)
+    return plan_patches(op, Settings(network, Clipping(0.0, 0, 0, 0.0, 0.0)), frames, mask)
 
 
 def plan_clipped_mean(
@@ -49,6 +49,6 @@ def plan_clipped_mean(
         scratch = robust_long.sorting_bytes(count, frames.element_size())
         op = Op(robust_long.find_clipped_means, replace(how, group=1), True, scratch, cost)
     network = robust_short.sorting_network(1 if op.by_pixel else count)
-    rounding = relative_rounding(frames.dtype)
-    clipping = Clipping(float(sigma), int(iterations), DEVIATIONS[deviation], rounding)
+    limits = relative_rounding(frames.dtype), largest_step(frames.dtype)
+    clipping = Clipping(float(sigma), int(iterations), DEVIATIONS[deviation], *limits)
     return plan_patches(op, Settings(network, clipping), frames, mask)

@@ -37,6 +37,7 @@ class Clipping(NamedTuple):
     iterations: int
     deviation: int  # one of `DEVIATIONS`
     rounding: float  # see `relative_rounding`
+    largest_step: float
 
 
 @primitive
@@ -109,7 +110,7 @@ def _standard_deviation(
 
 @inline
 def _step(
-    how: Keying, keys: int, pitch: int, first: Any, end: Any, median: Any, rounding: float
+    how: Keying, keys: int, pitch: int, first: Any, end: Any, median: Any, clipping: Clipping
 ) -> Any:
     """What stands in for a MAD of 0: the least distance above 0, if two values share that.
 
@@ -120,9 +121,10 @@ def _step(
         offsets = _offsets(how, keys, pitch, row, first, end, median)
         distances = where(offsets != 0.0, maximum(offsets, offsets * -1.0), math.inf)
         least, second = minimum(least, distances), minimum(second, maximum(least, distances))
-    slack = (maximum(median, median * -1.0) + least) * rounding
+    slack = (maximum(median, median * -1.0) + least) * clipping.rounding
     is_shared = _within(second, 0.0, least + slack) & (least < math.inf)
-    return where(is_shared, least, 0.0 if how.pixel.floating else 1.0)
+    is_small = _within(least, 0.0, clipping.largest_step) | (median == 0.0)
+    return where(is_shared & is_small, least, 0.0 if how.pixel.floating else 1.0)
 
 
 @inline
@@ -133,12 +135,12 @@ def clip_bounds(
 
     The rows just before and after those must be readable.
     """
-    sigma, iterations, deviation, rounding = clipping
+    sigma, iterations, deviation = clipping.sigma, clipping.iterations, clipping.deviation
     first, end = counts ^ counts, counts
     while True:
         median, mad = _median_and_mad(how, keys, pitch, first, end)
         if deviation == _MAD_OR_STEP and lane_bits(mad == 0.0):
-            mad = where(mad == 0.0, _step(how, keys, pitch, first, end, median, rounding), mad)
+            mad = where(mad == 0.0, _step(how, keys, pitch, first, end, median, clipping), mad)
         radius = mad * MAD_TO_STD * sigma
         if deviation == _STD:
             radius = _standard_deviation(how, keys, pitch, first, end, median) * sigma

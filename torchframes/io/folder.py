@@ -67,7 +67,8 @@ class FolderReader(Reader):
         """The example matches the middle file, which is likely to be of the commonest kind."""
         middle = self.paths[len(self.paths) // 2]
         start = re.split(r"[\d. ]", middle.name)[0]
-        example = middle.with_name(f"{glob.escape(start)}*{middle.suffix}")
+        digit = "[0-9]" if middle.name[len(start) :][:1].isdigit() else ""
+        example = middle.with_name(f"{glob.escape(start)}{digit}*{middle.suffix}")
         return FileError(str(path), f"{cause}; to leave a file out, use a glob like '{example}'")
 
     def _open(self, path: Path) -> Reader:

@@ -5,7 +5,9 @@ import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import torch
 
+from ..memory.system import check_fits
 from .axes import Axes
 from .reader import MAX_FRAME_BYTES, Array, Frame, Reader
 
@@ -55,6 +57,7 @@ def frames_from_chunks(
 ) -> Iterator[Frame]:
     """Fetches the frames that share chunks at once, as far as the buffer holds them."""
     time, frame_bytes = axes.time, math.prod(axes.shape) * itemsize
+    check_fits("a frame", frame_bytes, torch.device("cpu"))
     if time is None:
         yield from (Frame(axes.arrange(fetch(axes.index(number)))) for number in numbers)
         return

@@ -8,7 +8,7 @@ import numpy as np
 
 from .axes import COLOR_COUNTS
 from .errors import require
-from .fits import COLOR_AXIS
+from .fits import COLOR_AXIS, FRAME_AXIS
 from .reader import Array
 from .writing import Output
 
@@ -89,8 +89,9 @@ def as_fits(image: Array) -> Array:
 
 
 def fits_cards(frame_shape: tuple[int, ...], is_color: bool) -> dict[str, str]:
-    """What tells a reader that three planes are red, green and blue."""
-    return {"CTYPE3": COLOR_AXIS} if is_color and frame_shape[-3] == 3 else {}
+    """What tells a reader that three planes are red, green and blue, or that they are not."""
+    has_three_planes = frame_shape[-3:-2] == (3,)
+    return {"CTYPE3": COLOR_AXIS if is_color else FRAME_AXIS} if has_three_planes else {}
 
 
 def _fits(file: BinaryIO, image: Array, is_color: bool) -> None:

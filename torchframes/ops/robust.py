@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import can_skip_dispatch
-from ..triton_kernels.layout import MAD_TO_STD, placement, relative_rounding
+from ..triton_kernels.layout import MAD_TO_STD, largest_step, placement, relative_rounding
 from . import checks, prepared, registry, stacks, stats
 
 MOST_ITERATIONS = 2**31 - 1  # of a kernel; each but the last clips a frame, so no stack takes more
@@ -144,7 +144,8 @@ def _plain_step(distances: Tensor, kept: Tensor, centre: Tensor, dtype: torch.dt
     least = apart.amin(0)
     slack = (centre.abs() + least) * relative_rounding(dtype)
     is_shared = ((apart <= least + slack).sum(0) > 1) & (least < torch.inf)
-    return torch.where(is_shared, least, 0 if dtype.is_floating_point else 1)
+    is_step = is_shared & ((least <= largest_step(dtype)) | (centre == 0))
+    return torch.where(is_step, least, 0 if dtype.is_floating_point else 1)
 
 
 def _plain_deviation(
