@@ -43,7 +43,7 @@ lint: install-lint
 
 # Stores the public interface for its test, after you add to it.
 surface: install-test
-	$(RUN) tests/public_surface.py
+	$(RUN) tests/support/public_surface.py
 
 bench: install-bench
 	$(RUN) -m benchmarks

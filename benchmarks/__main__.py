@@ -10,9 +10,9 @@ from types import ModuleType
 
 import torch
 
-from . import report, timing
+from .common import report, timing
 
-FIRST = ("tiles", "latency", "accumulation", "mode_filter", "robust", "streaming", "files")
+FIRST = ("tiles", "latency", "temporal", "mode", "robust", "streaming", "files")
 PACKAGES = ("torch", "triton", "numba", "numpy", "scikit-image", "av", "pillow", "astropy")
 
 

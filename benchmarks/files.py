@@ -14,8 +14,8 @@ import torch
 
 import torchframes
 
-from . import timing
-from .report import OURS
+from .common import timing
+from .common.report import OURS
 
 TITLE = "files"
 ROUNDS, PEER_ROUNDS = 7, 2

@@ -13,9 +13,9 @@ from torch import Tensor
 
 import torchframes
 
-from . import timing
-from .report import OURS
-from .tiles import CASES, POOL_BYTES, make_pool
+from .common import timing
+from .common.report import OURS
+from .tiles.throughput import CASES, POOL_BYTES, make_pool
 
 TITLE = "one 4096×2048 frame"
 NATIVE = "`torch.neg` of 32×32 values, for scale"

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, float32, uint8, uint16
 
 import torchframes
-from torchframes.triton_kernels.layout import MAD_TO_STD
+from torchframes.core.layout import MAD_TO_STD
 
-from . import timing
-from .report import OURS
+from .common import timing
+from .common.report import OURS
 
 TITLE = "robust stacking"
 SIGMA, ITERATIONS = 3.0, 5

@@ -14,8 +14,8 @@ from torch import Tensor
 
 import torchframes
 
-from . import timing
-from .report import OURS
+from .common import timing
+from .common.report import OURS
 
 TITLE = "streaming from the host"
 STACK_BYTES = 2**32

@@ -17,8 +17,8 @@ from torch.nn.functional import adaptive_avg_pool2d, pad
 
 import torchframes
 
-from . import ceilings, report, timing
-from .report import OURS
+from .common import ceilings, report, timing
+from .common.report import OURS
 from .sweep_cases import BATCH_BYTES, CASES, LAYOUTS, SORTING_OPS, Case
 
 TITLE = "sweep"

@@ -1,13 +1,17 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import backends
 import links
+import processes
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from stress import tally
+
+sys.path.extend(processes.TEST_FOLDERS)
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported

@@ -5,25 +5,25 @@ lists here and in the modules that it names; everything else may change.
 """
 
 from . import distributed, export, transforms
-from .accumulator.frame_accumulator import FrameAccumulator
-from .frames import as_frames
-from .io.frame_file import FrameFile
-from .io.opening import open_frames
-from .memory.pinned import device_view, pin, pinned_bytes, pinned_empty, set_pinned_limit
-from .ops.accumulation import accumulate_, running_mean_
-from .ops.accumulation_stats import frame_stats, window_mean
-from .ops.alignment import estimate_shifts
-from .ops.chunked import chunked_accumulate_, chunked_tile_means
-from .ops.mode_filter import mode_filter
-from .ops.robust import clipped_mean, frame_median
-from .ops.stats import Stats
-from .ops.strips import chunked_clipped_mean, chunked_frame_median
-from .ops.tiles import tile_means, tile_stats
+from .core.frames import as_frames
+from .ops.alignment.shifts import estimate_shifts
+from .ops.common.stats import Stats
+from .ops.mode.mode_filter import mode_filter
+from .ops.robust.averages import clipped_mean, frame_median
+from .ops.temporal.accumulate import accumulate_, running_mean_
+from .ops.temporal.pixel_stats import frame_stats, window_mean
+from .ops.tiles.tile_ops import tile_means, tile_stats
 from .streaming.chunks import chunks
 from .streaming.mapping import map_chunks
+from .streaming.memory.pinned import device_view, pin, pinned_bytes, pinned_empty, set_pinned_limit
 from .streaming.pipeline import Pipeline
 from .streaming.prefetch import prefetch
 from .streaming.ring import FrameRing
+from .workflows.accumulator.frame_accumulator import FrameAccumulator
+from .workflows.chunked import chunked_accumulate_, chunked_tile_means
+from .workflows.frame_file import FrameFile
+from .workflows.open_frames import open_frames
+from .workflows.strips.reduction import chunked_clipped_mean, chunked_frame_median
 
 __version__ = "0.1.0"
 

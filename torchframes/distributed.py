@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._arguments import at_least
-from ._interop import DTYPES, to_tensor
-from .accumulator.frame_accumulator import FrameAccumulator
-from .io.frame_file import FrameFile
+from .core.arguments import at_least
+from .core.interop import DTYPES, to_tensor
 from .streaming.sources import is_array
+from .workflows.accumulator.frame_accumulator import FrameAccumulator
+from .workflows.frame_file import FrameFile
 
 __all__ = ["gather", "merge", "shard"]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .ops.registry import plain_forms
+from .ops.common.registry import plain_forms
 
 __all__ = ["decompositions"]
 

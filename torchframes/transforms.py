@@ -9,12 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from . import _samples
-from ._interop import is_pil_image
-from .ops import accumulation_stats, checks, mode_filter, tiles, tiling
-from .ops.packed_colors import PackedColors
-from .ops.stats import Stats
-from .ops.tiling import Pair
+from .core import samples
+from .core.interop import is_pil_image
+from .ops.common import checks
+from .ops.common.stats import Stats
+from .ops.mode import mode_filter
+from .ops.mode.packed_colors import PackedColors
+from .ops.temporal import pixel_stats
+from .ops.tiles import tile_ops, tiling
+from .ops.tiles.tiling import Pair
 
 __all__ = ["FrameStats", "ModeFilter", "TileMeans", "TileStats", "WindowMean"]
 
@@ -45,7 +48,7 @@ def _scaled_stats(stats: Stats, frames: Tensor) -> Stats:
 
 
 def _holds_integers(value: Tensor) -> bool:
-    tensor = _samples.as_tensor(value)
+    tensor = samples.as_tensor(value)
     return not tensor.is_floating_point() and tensor.dtype != torch.bool
 
 
@@ -87,24 +90,24 @@ class _Average(_Transform):
         super().__setstate__({"scale": False} | state)
 
     def _map(self, sample: Any) -> Any:
-        return _samples.map_frames(self._transform, sample, self._follow)
+        return samples.map_frames(self._transform, sample, self._follow)
 
     def _transform(self, value: Any) -> Any:
         self._check(value)
-        return self._run(_samples.as_tensor(value))
+        return self._run(samples.as_tensor(value))
 
     def _follow(self, value: Any, frames: list[Any]) -> Any:
         return value
 
     def _check(self, value: Any) -> None:
         name, kind = type(self).__name__, type(value).__name__
-        is_mask = _samples.is_tv_tensor(value, "Mask")
-        if _samples.is_annotation(value) and (not is_mask or _holds_integers(value)):
+        is_mask = samples.is_tv_tensor(value, "Mask")
+        if samples.is_annotation(value) and (not is_mask or _holds_integers(value)):
             raise TypeError(
                 f"{name} got a {kind} without its image; pass both in one call, or pass "
                 "data.as_subclass(torch.Tensor) to average its values"
             )
-        is_marked = _samples.is_tv_tensor(value, "Image", "Video")
+        is_marked = samples.is_tv_tensor(value, "Image", "Video")
         if self.scale is None and is_marked and _holds_integers(value):
             raise ValueError(
                 f"{name} turns this {value.dtype} {kind} into floats, which torchvision expects "
@@ -146,11 +149,11 @@ class _TileTransform(_Average):
 
     def _transform(self, value: Any) -> Any:
         if is_pil_image(value) and value.width <= checks.MAX_CHANNELS:
-            return self._run(_samples.as_tensor(value), narrow=True)  # its layout is known
+            return self._run(samples.as_tensor(value), narrow=True)  # its layout is known
         return super()._transform(value)
 
     def _follow(self, value: Any, frames: list[Any]) -> Any:
-        return _samples.follow_resize(value, frames, self._edges)
+        return samples.follow_resize(value, frames, self._edges)
 
     def _edges(self, size: Sequence[int]) -> list[list[int]]:
         tilings, _ = tiling.resolve(size, torch.uint8, self.grid, self.tile)
@@ -204,7 +207,7 @@ class TileStats(_TileTransform):
         checks.check_correction(self.correction)
 
     def forward(self, frames: Tensor) -> Stats:
-        stats = tiles.tile_stats(
+        stats = tile_ops.tile_stats(
             frames, self.grid, self.tile, self.mask, self.correction, self.narrow
         )
         return _scaled_stats(stats, frames) if self.scale is True else stats
@@ -216,7 +219,7 @@ class TileStats(_TileTransform):
 class _TimeTransform(_Average):
     def _check(self, value: Any) -> None:
         """Torchvision's types say where time is, and it is first only in 4 dimensions."""
-        if _samples.is_image(value) and (is_pil_image(value) or value.dim() != 4):
+        if samples.is_image(value) and (is_pil_image(value) or value.dim() != 4):
             got = "a PIL image" if is_pil_image(value) else f"the shape {checks.shown(value.shape)}"
             raise ValueError(
                 f"{type(self).__name__} needs an Image or Video of the shape (T, C, H, W), but got "
@@ -242,7 +245,7 @@ class FrameStats(_TimeTransform):
         checks.check_correction(self.correction)
 
     def forward(self, frames: Tensor) -> Stats:
-        stats = accumulation_stats.frame_stats(frames, self.mask, self.correction)
+        stats = pixel_stats.frame_stats(frames, self.mask, self.correction)
         return _scaled_stats(stats, frames) if self.scale is True else stats
 
     def extra_repr(self) -> str:
@@ -258,14 +261,14 @@ class WindowMean(_TimeTransform):
     def __init__(self, size: int, *, scale: bool | None = None) -> None:
         super().__init__(scale)
         self.size: int = checks.as_integer("size", size)
-        accumulation_stats.check_window_size(self.size)
+        pixel_stats.check_window_size(self.size)
 
     def forward(self, frames: Tensor) -> Tensor:
-        means = accumulation_stats.window_mean(frames, self.size)
+        means = pixel_stats.window_mean(frames, self.size)
         return _scaled(means, frames) if self.scale is True else means
 
     def _follow(self, value: Any, frames: list[Any]) -> Any:
-        return _samples.follow_windows(value, frames, self.size)
+        return samples.follow_windows(value, frames, self.size)
 
     def extra_repr(self) -> str:
         return f"size={self.size}{self._scale_repr()}"
@@ -306,13 +309,13 @@ class ModeFilter(_Transform):
         return modes
 
     def _map(self, sample: Any) -> Any:
-        return _samples.map_labels(self._transform, sample)
+        return samples.map_labels(self._transform, sample)
 
     def _transform(self, value: Any) -> Any:
         if not is_pil_image(value):
-            return self._run(_samples.as_tensor(value))
+            return self._run(samples.as_tensor(value))
         # A palette's indices are the labels.
-        bands = _samples.as_tensor(np.array(value)[None] if value.mode == "P" else value)
+        bands = samples.as_tensor(np.array(value)[None] if value.mode == "P" else value)
         if len(bands) == 1:
             return self._run(bands, narrow=True)  # its layout is known
         colors = PackedColors(len(bands), bands.dtype, self.bitshift)

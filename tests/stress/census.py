@@ -12,7 +12,7 @@ import pytest
 
 import torchframes
 from torchframes import cpu_kernels
-from torchframes.ops import prepared
+from torchframes.ops.common import prepared
 from torchframes.streaming import link, transfer
 
 from . import cases

@@ -50,9 +50,9 @@ def seeds_of(shard, shards):
 
 def take_turns_in_the_driver():
     """Under the sanitizer, a launch deadlocks with another thread's copy, which keeps the GIL."""
-    from torchframes.memory.driver import Context
-    from torchframes.triton_kernels.driver import PackedLaunch
-    from torchframes.triton_kernels.launch import Launch
+    from torchframes.streaming.memory.driver import Context
+    from torchframes.triton_kernels.common.driver import PackedLaunch
+    from torchframes.triton_kernels.common.launch import Launch
 
     lock = threading.RLock()
 
@@ -71,7 +71,7 @@ def work(shard, shards, deadline, device="cuda", streams=True):
     """What the sanitizer runs. It prints each case before it starts, and each kernel once."""
     import torch
 
-    from torchframes.triton_kernels.launch import Launch
+    from torchframes.triton_kernels.common.launch import Launch
 
     from . import cases, running
 
@@ -110,7 +110,7 @@ def _start(tool, shard, shards, deadline, log):
     # Racecheck loses track of launches when a second thread calls the driver.
     arguments = shard, shards, deadline, "cuda", tool != "racecheck"
     program = f"from stress import sanitize; sanitize.work{arguments}"
-    paths = str(TESTS.parent), str(TESTS), os.environ.get("PYTHONPATH")
+    paths = str(TESTS.parent), str(TESTS), str(TESTS / "support"), os.environ.get("PYTHONPATH")
     environment = dict(
         os.environ,
         PYTHONPATH=os.pathsep.join(filter(None, paths)),

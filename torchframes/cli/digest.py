@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..io.plots import Curve
 from ..io.reader import Array
-from ..io.writing_tiles import Block
+from ..io.writers.plots import Curve
+from ..io.writers.tiles import Block
 
 MAX_POINTS = 2048
 # How the columns of a point combine: its frames, the sums of their numbers and times, how many have

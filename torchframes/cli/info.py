@@ -7,8 +7,8 @@ from argparse import ArgumentParser, Namespace
 import torch
 
 from .. import __version__
-from ..io.frame_file import FrameFile
 from ..streaming.link import open_link
+from ..workflows.frame_file import FrameFile
 from . import inputs, text
 from .messages import naming, print_report
 

@@ -3,12 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from .._pixel_formats import PIXEL_FORMATS
+from .. import open_frames
+from ..core.pixel_formats import PIXEL_FORMATS
 from ..io.errors import FileError
-from ..io.frame_file import FrameFile
-from ..io.opening import EXTENSIONS, open_frames
+from ..io.opening import EXTENSIONS
 from ..io.palettes import PALETTES
-from ..ops.checks import check_frames
+from ..ops.common.checks import check_frames
+from ..workflows.frame_file import FrameFile
 from . import values
 from .messages import naming
 

@@ -13,14 +13,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..io.errors import FileError
-from ..io.frame_file import FrameFile
 from ..io.reader import Array
-from ..io.writing import Output, creating
+from ..io.writers.output import Output, creating
 from ..streaming.chunks import frames_of, stream, tune_for_kernels
 from ..streaming.link import open_link
 from ..streaming.sizing import Sizing
 from ..streaming.sources import open_source
 from ..streaming.transfer import AT_ONCE, Download
+from ..workflows.frame_file import FrameFile
 from . import values
 from .messages import naming
 from .ranks import Ranks

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..io.errors import FileError
-from ..io.frame_file import FrameFile
-from ..io.writing_frames import FRAME_FORMATS
-from ..ops.fill_values import comparable
-from ..ops.mode_filter import MAX_RADIUS, label_bits, mode_filter
-from ..ops.packed_colors import PackedColors
+from ..io.writers.frames import FRAME_FORMATS
+from ..ops.mode.mode_filter import MAX_RADIUS, label_bits, mode_filter
+from ..ops.mode.packed_colors import PackedColors
+from ..workflows.fill_values import comparable
+from ..workflows.frame_file import FrameFile
 from . import inputs, text, values
 from .job import Job, output_extension, running
 from .job import add_flags as add_job_flags

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from .. import distributed
-from ..accumulator.frame_accumulator import FrameAccumulator
 from ..io.reader import Array
 from ..streaming.link import open_link
+from ..workflows.accumulator.frame_accumulator import FrameAccumulator
 from .messages import naming
 
 Source = TypeVar("Source")

@@ -9,9 +9,9 @@ from types import FrameType
 from typing import cast
 
 from ..io.errors import FileError
-from ..io.frame_file import FrameFile
 from ..io.pipe import PipeReader
 from ..io.reader import Array
+from ..workflows.frame_file import FrameFile
 from .text import counted
 
 TOO_LONG = "its frames do not all fit in memory; raise --memory-limit, or save them to a file first"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..io.errors import FileError
-from ..io.frame_file import FrameFile
-from ..io.writing_images import IMAGE_FORMATS, viewable
+from ..io.writers.images import IMAGE_FORMATS, viewable
+from ..workflows.frame_file import FrameFile
 from . import inputs, stacking, text, values
 from .job import add_flags as add_job_flags
 from .job import output_extension, running

@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from .. import distributed
-from ..accumulator.frame_accumulator import FrameAccumulator
-from ..io.frame_file import FrameFile
 from ..io.reader import Array
-from ..ops import fill_values, robust, strips
-from ..ops.alignment import Reference
-from ..ops.strip_landing import Landing
-from ..ops.strip_sources import Stack
+from ..ops.alignment.shifts import Reference
+from ..ops.robust import averages
 from ..streaming.link import open_link
 from ..streaming.transfer import bring
+from ..workflows import fill_values
+from ..workflows.accumulator.frame_accumulator import FrameAccumulator
+from ..workflows.frame_file import FrameFile
+from ..workflows.strips import reduction
+from ..workflows.strips.landing import Landing
+from ..workflows.strips.sources import Stack
 from .job import Job
 from .messages import naming
 
@@ -150,7 +152,7 @@ def in_strips(job: Job, files: Sequence[FrameFile], flags: Namespace) -> Stacked
     if stack.kind is None:
         return None
     clipping = flags.sigma or SIGMA, flags.iterations or ITERATIONS, flags.deviation
-    reduce = robust.frame_median if flags.stat == "median" else strips.clipping(*clipping)
+    reduce = averages.frame_median if flags.stat == "median" else reduction.clipping(*clipping)
     # Rounded up, so that the first rank has a row, and so counts the frames.
     height = files[0].shape[-2]
     rows = slice(*(-(-height * at // ranks.count) for at in (ranks.rank, ranks.rank + 1)))
@@ -160,7 +162,7 @@ def in_strips(job: Job, files: Sequence[FrameFile], flags: Namespace) -> Stacked
             bar.total = total
             bar.update(frames)
 
-        work = strips.Strips(stack, open_link(ranks.device), job.memory_limit, show, ranks.count)
+        work = reduction.Strips(stack, open_link(ranks.device), job.memory_limit, show, ranks.count)
         if is_live:
             stored = sum(len(frames) for frames in files if frames._reader.is_repeatable)
             job.live_end.most_frames = work._most_kept - stored

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..io.frame_file import FrameFile
 from ..io.reader import Array
+from ..workflows.frame_file import FrameFile
 from .messages import printable
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..io.frame_file import FrameFile
-from ..io.plots import TilePlot
 from ..io.reader import Array
-from ..io.writing_images import as_plane
+from ..io.writers.images import as_plane
+from ..io.writers.plots import TilePlot
+from ..workflows.frame_file import FrameFile
 from . import text
 from .digest import Digest
 

@@ -10,12 +10,12 @@ import numpy as np
 from torch import Tensor
 
 from ..io.errors import FileError
-from ..io.frame_file import FrameFile
-from ..io.plots import check_plotting, write_tile_plot
 from ..io.reader import Array
-from ..io.writing_tiles import Block, CsvWriter, NpyWriter
-from ..ops.tiles import tile_means, tile_stats
-from ..ops.tiling import DEFAULT_GRID
+from ..io.writers.plots import check_plotting, write_tile_plot
+from ..io.writers.tiles import Block, CsvWriter, NpyWriter
+from ..ops.tiles.tile_ops import tile_means, tile_stats
+from ..ops.tiles.tiling import DEFAULT_GRID
+from ..workflows.frame_file import FrameFile
 from . import inputs, text, tile_reports, values
 from .digest import Digest
 from .job import Job, output_extension, running

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from ..memory.system import check_fits
+from ..core.host_memory import check_fits
 from .axes import Axes
 from .reader import MAX_FRAME_BYTES, Array, Frame, Reader
 

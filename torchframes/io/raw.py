@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arguments import at_least
-from .._interop import Encoding
-from .._raw_layout import measure, parse_bytes, parse_options, parse_shape
+from ..core.arguments import at_least
+from ..core.interop import Encoding
+from ..core.raw_layout import measure, parse_bytes, parse_options, parse_shape
 from .axes import COLOR_COUNTS
 from .reader import Array, Reader
 

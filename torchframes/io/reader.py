@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from .._interop import DTYPES
-from ..memory.system import release_pages
+from ..core.host_memory import release_pages
+from ..core.interop import DTYPES
 from .errors import FileError
 
 if TYPE_CHECKING:

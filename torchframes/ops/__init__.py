@@ -1,1 +1,1 @@
-"""The ops, one family to a module. Private: use the names in `torchframes`."""
+"""The ops, one family to a folder. Private: use the names in `torchframes`."""

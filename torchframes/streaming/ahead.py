@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..memory.driver import reset_after_fork
-from ..memory.pool import Mark
 from .link import Link
+from .memory.driver import reset_after_fork
+from .memory.pool import Mark
 
 Item = TypeVar("Item")
 

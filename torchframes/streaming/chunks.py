@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..memory.pool import Mark
 from .ahead import run_ahead
 from .lanes import Lane
 from .link import DeviceLike, Link, open_link, refuse_capture
+from .memory.pool import Mark
 from .sizing import CACHED_CHUNK_BYTES, LARGE_CHUNK_BYTES, Sizing
 from .sources import SMALL_FRAME, ArraySource, IteratedSource, Kind, Source, open_source, to_frame
 from .transfer import is_direct

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._torch_private import tree_map
+from ..core.torch_private import tree_map
 
 
 def _like(mapping: Any, items: dict[Any, Any]) -> Any:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import cpu_kernels
-from ..memory.driver import reset_after_fork
+from .memory.driver import reset_after_fork
 from .threads import start_thread
 
 SHARED_BYTES = 2**19  # a smaller copy takes less time than waking the threads
@@ -39,7 +39,7 @@ class _Copiers:
         self._lacks_kernel = False
 
     def _open_queue(self) -> None:
-        self.kernel = cpu_kernels.load("copy_queue")
+        self.kernel = cpu_kernels.load("common.copy_queue")
         record, idle = self.new_record(), self.new_record()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(record))  # its threads never end
         queue = ctypes.addressof(record)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..memory.pool import Mark
 from .lanes import Lane
 from .link import Link
+from .memory.pool import Mark
 from .threads import start_thread
 from .transfer import Download, is_plain, snapshot
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._torch_private import current_device
-from ..memory import driver
-from ..memory.pool import Mark
+from ..core.torch_private import current_device
+from .memory import driver
+from .memory.pool import Mark
 
 
 class _Passed:

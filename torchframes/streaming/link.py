@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._torch_private import current_stream_handle, is_forked_after_cuda
-from ..memory import driver
-from ..memory.pool import new_pages
+from ..core.torch_private import current_stream_handle, is_forked_after_cuda
 from .lanes import CudaLane, DriverLane, Lane
+from .memory import driver
+from .memory.pool import new_pages
 
 DeviceLike = torch.device | str | int | None
 OWN_PAGES_BYTES = 2**21  # from which chunks on the heap would fragment it

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_private import version
-from ..memory.pool import Mark
-from ..memory.system import release_pages
+from ..core.host_memory import release_pages
+from ..core.torch_private import version
 from .ahead import in_callers_mode
 from .chunks import Chunk, note, stream
 from .link import DeviceLike, Link, open_link
+from .memory.pool import Mark
 from .results import Results
 from .sizing import Sizing
 from .sources import Source, open_source

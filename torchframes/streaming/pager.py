@@ -5,7 +5,7 @@ import functools
 import threading
 from typing import Any
 
-from ..memory.system import release_pages
+from ..core.host_memory import release_pages
 from .threads import start_thread
 
 THREAD_BYTES = 2**23  # fewer take less time than starting a thread

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import at_least
-from .._torch_private import may_be_in_dispatch_mode
+from ..core.arguments import at_least
+from ..core.torch_private import may_be_in_dispatch_mode
 from .link import DeviceLike, open_link, refuse_capture
 from .relay import Relay
 from .sources import to_frame

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..memory.pool import Mark
 from .ahead import run_ahead
 from .containers import map_tensors
 from .link import DeviceLike, Link, open_link
+from .memory.pool import Mark
 from .sizing import DEPTH
 from .transfer import upload
 

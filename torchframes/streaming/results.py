@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._interop import check_writable, is_viewable, to_tensor
-from .._torch_private import tree_map
-from ..memory.system import check_fits, prefer_huge_pages
+from ..core.host_memory import check_fits, prefer_huge_pages
+from ..core.interop import check_writable, is_viewable, to_tensor
+from ..core.torch_private import tree_map
 from .sources import is_array
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import at_least
-from .._eager import never_compiled
-from ..memory.system import check_fits, prefer_huge_pages
+from ..core.arguments import at_least
+from ..core.eager import never_compiled
+from ..core.host_memory import check_fits, prefer_huge_pages
 from .lanes import Lane
 from .link import DeviceLike, Turns, open_link
 from .sources import Kind, to_frame

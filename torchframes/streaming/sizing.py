@@ -2,7 +2,7 @@
 
 import torch
 
-from .._arguments import at_least
+from ..core.arguments import at_least
 from .link import Link
 
 CHUNK_BYTES = 2**26  # a millisecond of the link, beside which the calls for a chunk cost little

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._addresses import shares_memory
-from .._interop import is_pil_image, is_viewable, to_tensor
-from ..frames import as_frames
-from ..memory.pool import pool
-from ..memory.system import read_in_huge_pages
+from ..core.addresses import shares_memory
+from ..core.frames import as_frames
+from ..core.host_memory import read_in_huge_pages
+from ..core.interop import is_pil_image, is_viewable, to_tensor
 from .lanes import Lane
 from .link import Link
+from .memory.pool import pool
 from .pager import Pager
 from .transfer import memory_order, send, upload
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..memory.pinned import device_view, is_pinned
-from ..memory.pool import Mark
 from .ahead import in_callers_mode
 from .containers import map_tensors
 from .futures import Outstanding, Result
 from .link import Link
+from .memory.pinned import device_view, is_pinned
+from .memory.pool import Mark
 from .relay import Relay
 from .transfer import Piece, stage_first, upload
 

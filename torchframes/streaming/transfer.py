@@ -5,12 +5,12 @@ import collections
 import torch
 from torch import Tensor
 
-from .._torch_private import is_zero_tensor
-from ..memory.pinned import is_pinned
-from ..memory.pool import Buffer, Mark, pool
+from ..core.torch_private import is_zero_tensor
 from .copiers import SHARED_BYTES, HostCopy
 from .lanes import Lane
 from .link import Link
+from .memory.pinned import is_pinned
+from .memory.pool import Buffer, Mark, pool
 
 AT_ONCE = 3  # pieces of a copy, so that neither the host's threads nor the device runs dry
 

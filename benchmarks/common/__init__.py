@@ -1,0 +1,1 @@
+"""What all benchmarks share: clocks, memory ceilings and the report."""

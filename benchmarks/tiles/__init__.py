@@ -1,0 +1,5 @@
+"""The tile ops beside their peers."""
+
+from .throughput import TITLE, measure
+
+__all__ = ["TITLE", "measure"]

@@ -1,0 +1,99 @@
+"""Models that version 0.1 saved under torch 2.11 must load, and give the same results, for good.
+
+For a new op, store another model under a new name with `store`. Never remake the old files.
+"""
+
+import io
+import zipfile
+from pathlib import Path
+
+import mode_oracle
+import numpy as np
+import oracle
+import pytest
+import robust_oracle
+import scripting
+import stack_oracle
+import torch
+
+import torchframes
+
+STORED = Path(__file__).parents[1] / "stored"
+SHIFTS = torch.tensor([[0, 0], [1, -2], [-3, 1], [2, 2], [0, -1]])
+
+
+class EveryOp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tile_means = torchframes.transforms.TileMeans(grid=(2, 3))
+
+    def forward(self, frames, mask, total, streamed_total, average):
+        shifts = torchframes.estimate_shifts(frames, frames[0])
+        torchframes.accumulate_(total, frames, mask, shifts)
+        torchframes.chunked_accumulate_(streamed_total, frames, chunk_frames=2)
+        torchframes.running_mean_(average, frames, 0.25)
+        return (
+            shifts,
+            self.tile_means(frames),
+            torchframes.tile_means(frames, grid=4, out=average.new_empty(5, 4, 4)),
+            torchframes.chunked_tile_means(frames, tile=8),
+            torchframes.tile_stats(frames, tile=(5, 7), mask=mask, correction=1),
+            torchframes.frame_stats(frames),
+            torchframes.window_mean(frames, 3),
+            torchframes.frame_median(frames),
+            torchframes.clipped_mean(frames, sigma=1.5),
+            torchframes.mode_filter(frames, radius=2, bitshift=6),
+        )
+
+
+def make_inputs():
+    scene = oracle.random_frames((24, 32))
+    frames = torch.stack([scene.roll((-shift).tolist(), (0, 1)) for shift in SHIFTS])
+    totals = [torch.zeros(24, 32, dtype=dtype) for dtype in (torch.int32, torch.int64, torch.float)]
+    return frames, oracle.random_frames((24, 32), torch.bool, seed=1), *totals
+
+
+def _write_small(saved, path):
+    """Compressed, and without the source's paths and lines."""
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(path, "x", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            if not name.endswith(".debug_pkl"):
+                new.writestr(name, old.read(name))
+
+
+def store(model, inputs, name):
+    if scripting.AVAILABLE:
+        torch.jit.save(torch.jit.script(model), saved := io.BytesIO())
+        _write_small(saved, STORED / f"{name}_scripted.pt")
+
+    exported = torch.export.export(model, inputs)
+    # Only the functional form names the ops that stand in for those that write in place.
+    for form, program in ("exported", exported), ("functional", exported.run_decompositions({})):
+        program.example_inputs = None
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)
+        torch.export.save(program, saved := io.BytesIO())
+        _write_small(saved, STORED / f"{name}_{form}.pt2")
+
+
+@pytest.mark.parametrize("form", [scripting.case("scripted.pt"), "exported.pt2", "functional.pt2"])
+def test_a_stored_model_of_every_op(form):
+    path = STORED / f"every_op_v1_{form}"
+    model = torch.export.load(path).module() if path.suffix == ".pt2" else torch.jit.load(path)
+    frames, mask, total, streamed_total, average = inputs = make_inputs()
+    shifts, means, out, streamed, tiles, pixels, windows, median, clipped, modes = model(*inputs)
+
+    np.testing.assert_array_equal(shifts, SHIFTS)
+    np.testing.assert_array_equal(total, stack_oracle.landed(frames, mask, SHIFTS)[0].sum(0))
+    np.testing.assert_array_equal(streamed_total, frames.numpy().sum(0))
+    blended = stack_oracle.running_mean(torch.zeros_like(average), frames, 0.25)
+    np.testing.assert_allclose(average, blended, rtol=1e-6)
+    oracle.assert_means(means, oracle.tile_stats(frames, grid=(2, 3))[0], frames)
+    oracle.assert_means(out, oracle.tile_stats(frames, grid=4)[0], frames)
+    oracle.assert_means(streamed, oracle.tile_stats(frames, tile=8)[0], frames)
+    oracle.assert_stats(tiles, oracle.tile_stats(frames, None, (5, 7), mask, 1), frames)
+    oracle.assert_stats(pixels, stack_oracle.frame_stats(frames), frames)
+    oracle.assert_means(windows, stack_oracle.window_mean(frames, 3), frames)
+    np.testing.assert_array_equal(median, robust_oracle.median(frames))
+    np.testing.assert_allclose(clipped, robust_oracle.clipped_mean(frames, 1.5), rtol=1e-6)
+    np.testing.assert_array_equal(modes, mode_oracle.mode_filter(frames, 2, 6), strict=True)

@@ -1,0 +1,85 @@
+"""What the Triton back end would launch on a given GPU, found and compiled without one."""
+
+import contextlib
+import importlib
+import pkgutil
+import re
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from torchframes import triton_kernels
+from torchframes.ops.common import stats
+from torchframes.ops.tiles import tiling
+from torchframes.triton_kernels.common import driver, launch
+from torchframes.triton_kernels.tiles import plan as tiles
+
+MODULES = [
+    importlib.import_module(found.name)
+    for found in pkgutil.walk_packages(triton_kernels.__path__, f"{triton_kernels.__name__}.")
+]
+PLANNERS = [module for module in MODULES if hasattr(module, "describe_device")]
+
+
+def recorded(call, arch=90):
+    """The `Launch` objects of `call()`, each with its tensors. No tensor is read."""
+    found, device = [], launch.Device(arch, 132, 50 * 2**20)
+    with (
+        mock.patch.object(launch.Launch, "run", lambda *run: found.append(run[:2])),
+        mock.patch.object(tiles, "_plan", tiles._plan.__wrapped__),
+        contextlib.ExitStack() as stack,
+    ):
+        for planner in PLANNERS:
+            stack.enter_context(mock.patch.object(planner, "describe_device", return_value=device))
+        call()
+    return [(call, [launch._bools_as_bytes(t) for t in tensors]) for call, tensors in found]
+
+
+def planned(frames, arch=90, with_stats=False, mask=None, **pair):
+    """What a tile op launches."""
+    tilings, shape = tiling.resolve(frames.shape, frames.dtype, pair.get("grid"), pair.get("tile"))
+    outs = stats.empty_stats(frames, shape)[: 5 if with_stats else 1]
+    mask = None if mask is None else mask.expand(frames.shape)
+    return recorded(lambda: tiles.reduce_tiles(frames, mask, tilings, outs, 0), arch)
+
+
+def specialisation(call, tensors):
+    """Everything that Triton compiles a kernel anew for."""
+    constants = tuple(item for item in call.arguments.items() if item[0].isupper())
+    dtypes = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
+    return call.function.__name__, dtypes, constants, tuple(call.options.items())
+
+
+def compile_for(target, call, tensors):
+    signature, constants = {}, {}
+    arguments = dict(zip(call.function.arg_names, tensors, strict=False), **call.arguments)
+    for parameter in call.function.params:
+        value = arguments[parameter.name]
+        if value is None or parameter.is_constexpr:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+        else:
+            is_tensor = isinstance(value, torch.Tensor)
+            signature[parameter.name] = mangle_type(value) if is_tensor else parameter.annotation
+    gpu = GPUTarget("hip", target, 64) if target == "gfx942" else GPUTarget("cuda", int(target), 32)
+    return triton.compile(ASTSource(call.function, signature, constants), gpu, call.options)
+
+
+def compile_and_check(target, call, tensors):
+    """Gives the PTX, or nothing for AMD."""
+    compiled = compile_for(target, call, tensors)
+    if target == "gfx942":
+        assert compiled.asm["hsaco"]
+        return ""
+    assert compiled.asm["cubin"]
+    # `PackedLaunch` relies on this list of parameters.
+    ptx = compiled.asm["ptx"]
+    integers = [name for name in call.arguments if name.islower()]
+    expected = sum(t is not None for t in tensors) + len(integers) + driver.SCRATCH_POINTERS
+    assert len(re.findall(rf"\.param .*{compiled.name}_param_\d+", ptx)) == expected
+    if int(target) >= 90:
+        assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global")
+    return ptx

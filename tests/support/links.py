@@ -1,0 +1,108 @@
+"""Devices for the streaming tests, whose streams run late so that a missing wait shows.
+
+"simulated" needs no GPU. Its memory is host memory, its copy lanes are threads, and work on any
+other lane happens at once.
+"""
+
+import gc
+import queue
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+
+import torchframes
+from torchframes.streaming import lanes, link
+from torchframes.streaming.memory.pool import pool
+
+NAMES = ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.cuda)]
+LATE_SECONDS = 0.002
+
+
+class _Mark(threading.Event):
+    query = threading.Event.is_set
+    synchronize = threading.Event.wait
+
+
+def _run(steps):
+    with torch.inference_mode():
+        while (step := steps.get()) is not None:
+            step()
+            del step
+
+
+class _LateLane(lanes.Lane):
+    def __init__(self):
+        self.steps = queue.SimpleQueue()
+        threading.Thread(target=_run, args=(self.steps,), daemon=True).start()
+        weakref.finalize(self, self.steps.put, None)
+
+    def copy(self, target, source):
+        self.steps.put(lambda: time.sleep(LATE_SECONDS) or target.data.copy_(source))
+
+    def mark(self, spin=False):
+        mark = _Mark()
+        self.steps.put(mark.set)
+        return mark
+
+
+class _Simulated(link.Link):
+    stages = True
+
+    def __init__(self):
+        self.device = torch.device("cpu")
+        self.upload, self.download = _LateLane(), _LateLane()
+
+
+def linger(tensor, seconds=LATE_SECONDS):
+    """Keep the current stream busy. Gives the tensor."""
+    if tensor.is_cuda:
+        torch.cuda._sleep(int(seconds * 1.5e9))
+    return tensor
+
+
+def our_threads():
+    names = "torchframes-reader", "torchframes-writer", "torchframes-pipeline"
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith(names)]
+
+
+def assert_all_returned():
+    gc.collect()  # only once, since on a large heap it keeps the threads from running
+    deadline = time.monotonic() + 5
+    while (our_threads() or pool.leased) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert (our_threads(), pool.leased) == ([], 0)
+
+
+def _late(copy):
+    def late_copy(lane, *arguments):
+        with torch.cuda.stream(lane.stream):
+            torch.cuda._sleep(int(LATE_SECONDS * 1.5e9))
+        copy(lane, *arguments)
+
+    return late_copy
+
+
+def activate(name, monkeypatch):
+    """Gives the device's name, then checks that threads have ended and leases returned."""
+    if name == "simulated":
+        simulated = _Simulated()
+        monkeypatch.setattr(link, "_link", lambda device: simulated)
+    if name == "cuda":
+        for method in "copy", "copy_bytes":
+            monkeypatch.setattr(lanes.DriverLane, method, _late(getattr(lanes.DriverLane, method)))
+    yield "cuda" if name == "cuda" else "cpu"
+    assert_all_returned()
+    torchframes.set_pinned_limit(0)
+    torchframes.set_pinned_limit(None)
+
+
+def tagged(count, shape=(16, 64), dtype=torch.int32):
+    """Frame i holds i."""
+    return torch.arange(count).view(-1, *[1] * len(shape)).repeat(1, *shape).to(dtype)
+
+
+def pinned_copy(tensor):
+    return torchframes.pinned_empty(tensor.shape, tensor.dtype).copy_(tensor)

@@ -1,0 +1,88 @@
+"""What the GPU back end compiles for the mode filter, the median and the clipped mean."""
+
+import oracle
+import pytest
+import torch
+from processes import run_python
+
+pytest.importorskip("triton")
+
+import launches
+
+from torchframes.ops.common import stats
+from torchframes.triton_kernels.mode import kernel as mode_filter
+from torchframes.triton_kernels.robust import kernel as robust
+
+SMALLEST_SHARED_MEMORY = {"gfx942": 64 * 1024, "cuda": 99 * 1024}  # for a program, since sm_80
+
+
+def empty(shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def filtering(dtype, radius, *rules, step=1):
+    frames = empty((1080, 1920), dtype)[:, ::step]
+    plan = mode_filter.plan_mode_filter
+    return lambda: plan(frames, radius, *(rules or (0, 1, None)))(frames, frames)
+
+
+def stacking(dtype, count, *clipping, masked=False):
+    frames = empty((count, 480, 640), dtype)
+    out = empty(frames.shape[1:], stats.mean_dtype(dtype))
+    mask = empty(frames.shape, torch.bool) if masked else None
+    plan = robust.plan_clipped_mean if clipping else robust.plan_median
+    return lambda: plan(frames, mask, *clipping)(out, frames, mask)
+
+
+def compiled(target, job):
+    (found,) = launches.recorded(job, 0 if target == "gfx942" else int(target))
+    launches.compile_and_check(target, *found)
+    return launches.compile_for(target, *found)
+
+
+def compile_every_way(target):
+    """Runs in a process of its own, where kernels are not interpreted."""
+    jobs = [
+        filtering(torch.int64, 1, 1, 3, 0),
+        *(filtering(dtype, 32) for dtype in (torch.uint8, torch.int32)),
+        filtering(torch.bool, 4, 0, 3, 0),
+        stacking(torch.bfloat16, 7, 3.0, 5, None, masked=True),
+        stacking(torch.uint32, 1100),
+        stacking(torch.int16, 100, 3.0, 5, None),
+        stacking(torch.float32, 7, 3.0, 5, "std"),
+        stacking(torch.uint8, 1100, 3.0, 5, "std"),
+    ]
+    most = SMALLEST_SHARED_MEMORY.get(target, SMALLEST_SHARED_MEMORY["cuda"])
+    assert max(compiled(target, job).metadata.shared for job in jobs) <= most
+
+
+@pytest.mark.parametrize("target", ["80", "87", "90", "100", "gfx942"])
+def test_compiles_ahead_of_time(target):
+    run_python(f"import test_robust_launches as t; t.compile_every_way({target!r})")
+
+
+def compile_every_dtype():
+    for dtype in oracle.DTYPES:
+        jobs = [stacking(dtype, 5, 3.0, 5, None), stacking(dtype, 70, 3.0, 5, None)]
+        jobs += [] if dtype.is_floating_point else [filtering(dtype, r, 0, 2, 1) for r in (1, 4)]
+        assert all(compiled("90", job).asm["cubin"] for job in jobs)
+
+
+def test_every_dtype_compiles_ahead_of_time():
+    run_python("import test_robust_launches as t; t.compile_every_dtype()")
+
+
+def check_sorting_stays_in_threads():
+    for job in filtering(torch.uint8, 1, step=2), stacking(torch.uint8, 25, masked=True):
+        assert compiled("90", job).metadata.shared == 0
+
+
+def test_sorted_values_never_pass_between_threads():
+    run_python("import test_robust_launches as t; t.check_sorting_stays_in_threads()")
+
+
+@pytest.mark.parametrize("job", [filtering, stacking])
+def test_many_settings_need_few_kernels(job):
+    numbers = range(33) if job is filtering else range(33, 3000, 7)
+    found = [launches.recorded(job(torch.uint8, number))[0] for number in numbers]
+    assert len({launches.specialisation(*launch) for launch in found}) <= 12

@@ -1,1 +1,0 @@
-"""Private: use `torchframes.FrameAccumulator`."""

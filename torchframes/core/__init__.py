@@ -1,0 +1,1 @@
+"""Tensor layouts, `as_frames`, host memory and torch compatibility. It imports no other layer."""

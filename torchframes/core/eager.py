@@ -1,0 +1,22 @@
+"""Keeps `torch.compile` out of code that works on the host, with threads or with state."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from .torch_private import COMPILER_MODULE, disable_compiler
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`torch.compiler.disable`, without importing the compiler for those who do not use it."""
+    disabled: Callable[Arguments, Result] = disable_compiler(function)
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return (disabled if COMPILER_MODULE in sys.modules else function)(*args, **kwargs)
+
+    return call

@@ -1,0 +1,174 @@
+"""Anything that holds pixels, as a tensor of frames."""
+
+from collections.abc import Sequence
+
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from .interop import Encoding, decode, is_pil_image, to_tensor
+from .pixel_formats import PixelFormat
+from .raw_layout import measure, parse_options, parse_shape
+
+__all__ = ["as_frames"]
+
+_BYTE_DTYPES = (torch.uint8, torch.int8)
+
+
+def as_frames(
+    data: object,
+    *,
+    layout: str | None = None,
+    shape: Sequence[int] | None = None,
+    dtype: torch.dtype | npt.DTypeLike | None = None,
+    pitch: int | None = None,
+    pixel_format: str | None = None,
+) -> Tensor:
+    """Return `data` as a tensor of shape `(..., H, W)`, on the device where it already is.
+
+    The result shares memory with `data` wherever torch can describe that memory. Flipped,
+    big-endian and misaligned data and PIL images are copied. Our ops refuse to write to a view of
+    read-only data. Torch's own in-place ops cannot tell, so clone such a view for them.
+
+    Args:
+        data: A tensor, NumPy array, PIL image, DLPack or CUDA array, or a buffer such as `bytes`.
+        layout: The order of the last dimensions of `data`, or of `shape`. `"HWC"` moves the
+            channels in front of the rows. `"CHW"` and `"HW"` leave the order as it is.
+        shape: The size of one frame in flat data, which is cut into `(T, H, W)`. With `layout`
+            it may be `(H, W, C)` or `(C, H, W)`, and the result is `(T, C, H, W)`.
+        dtype: How flat bytes are read: a torch or NumPy dtype, such as `">u2"` for big-endian.
+            It never converts values. The default is the dtype of `pixel_format` or of `data`.
+        pitch: Bytes from the start of one row of flat data to the start of the next.
+        pixel_format: `"nv12"`, `"i420"`, `"yuyv"`, `"uyvy"`, `"p010"`, `"gray8"` or `"gray16"`.
+            The result is the luma as it is stored: p010 keeps its 10 bits in the high bits.
+
+    Raises:
+        TypeError: `data` or an argument is of a kind that is not supported.
+        ValueError: The arguments conflict with each other or do not fit `data`.
+
+    Example:
+        >>> as_frames(bytes(2 * 720 * 640), shape=(480, 640), pixel_format="nv12").shape
+        torch.Size([2, 480, 640])
+    """
+    layout, encoding, luma = parse_options(layout, dtype, pixel_format)
+    if pitch is not None and shape is None:
+        raise ValueError(
+            f"pitch={pitch!r} needs shape=(H, W): it describes the rows of flat data. To drop the "
+            "padding of an array that has rows already, pass data[..., :W]."
+        )
+
+    if hasattr(data, "_lend"):  # a `FrameFile`, whose module imports this one
+        raise TypeError(
+            "data is an opened file, which may not fit in memory. Stream it with map_chunks, "
+            "FrameAccumulator.extend or a chunked_ function, or read all its frames with "
+            "torch.stack(list(data))."
+        )
+    frames = to_tensor(data)
+    if is_pil_image(data):
+        _check_pil_options(layout, shape, pixel_format)
+        if frames.dim() == 3:
+            layout = "HWC"
+        elif layout == "HWC":
+            frames = frames.unsqueeze(-1)
+    if encoding is not None:
+        encoding = _encoding_left_to_apply(encoding, data, frames, luma, flat=shape is not None)
+
+    if shape is not None:
+        frames = _cut(frames, parse_shape(shape, layout, luma), layout, encoding, pitch, luma)
+    else:
+        _check_dimensions(frames, layout, luma)
+        if luma is not None:
+            frames = luma.luma_of_array(frames)
+    return frames.movedim(-1, -3) if layout == "HWC" else frames
+
+
+def _cut(
+    data: Tensor,
+    shape: tuple[int, ...],
+    layout: str | None,
+    encoding: Encoding | None,
+    pitch: int | None,
+    luma: PixelFormat | None,
+) -> Tensor:
+    """Flat `data` as `(T, *shape)`. With an `encoding`, `data` holds the pixels' bytes."""
+    if not _is_flat(data):
+        raise ValueError(
+            f"shape={shape} cuts flat data into frames, but data already has shape "
+            f"{tuple(data.shape)}. Leave shape out, or pass data.reshape(-1)."
+        )
+    flat = data.reshape(-1)
+    pixel = encoding or Encoding(flat.dtype)
+    size = pixel.dtype.itemsize
+    rows, row_bytes, pitch, frame_bytes = measure(shape, layout, size, pitch, luma)
+
+    total_bytes = flat.numel() * flat.element_size()
+    count, left_over = total_bytes // frame_bytes, total_bytes % frame_bytes
+    if left_over:
+        raise ValueError(
+            f"data of {total_bytes:,} bytes does not divide into frames of {frame_bytes:,} bytes "
+            f"(shape {shape}, {luma.name if luma else pixel}, pitch {pitch}): {left_over:,} bytes "
+            f"are left over after {count:,} whole frames. Check shape, dtype, pitch and "
+            "pixel_format, or slice off any header or partial frame."
+        )
+
+    # Slicing in the data's own dtype keeps autograd history, so bytes are the last resort.
+    if pitch % flat.element_size():
+        flat, encoding = flat.contiguous().view(torch.uint8), pixel
+    elif encoding is not None:
+        flat = flat.view(torch.uint8)
+    unit = flat.element_size()
+    planes = flat.view(count, frame_bytes // unit)[:, : rows * pitch // unit]
+    samples = planes.view(count, rows, pitch // unit)[..., : row_bytes // unit]
+    if encoding is not None:
+        samples = decode(samples.view(count, rows, row_bytes // size, size), encoding)
+    return luma.luma_of_rows(samples, shape[-1]) if luma else samples.view(count, *shape)
+
+
+def _is_flat(data: Tensor) -> bool:
+    """Also true of the single row in which OpenCV returns an unconverted camera frame."""
+    return sum(length != 1 for length in data.shape) <= 1
+
+
+def _encoding_left_to_apply(
+    wanted: Encoding, data: object, tensor: Tensor, luma: PixelFormat | None, *, flat: bool
+) -> Encoding | None:
+    """`wanted` if `tensor` holds the pixels' bytes, or None if it holds their values."""
+    was_swapped = not getattr(getattr(data, "dtype", None), "isnative", True)
+    if wanted.dtype == tensor.dtype and (was_swapped or not wanted.swapped):
+        return None
+    if flat and tensor.dtype in _BYTE_DTYPES:
+        return wanted
+    asked = f"pixel_format={luma.name!r} needs {wanted}" if luma else f"dtype is {wanted}"
+    raise ValueError(
+        f"{asked}, but data holds {Encoding(tensor.dtype)}. Values are never converted, and only "
+        "flat bytes with shape=(H, W) are read as another dtype. To convert, call .to(dtype) on "
+        "the result. To reinterpret, pass the data's flat uint8 view with shape=(H, W)."
+    )
+
+
+def _check_dimensions(frames: Tensor, layout: str | None, luma: PixelFormat | None) -> None:
+    if frames.dim() < 2 or (luma is not None and _is_flat(frames)):
+        raise ValueError(
+            f"data of shape {tuple(frames.shape)} is flat, but frames are (..., H, W). Pass "
+            "shape=(H, W) to cut it into frames."
+        )
+    if layout is not None and frames.dim() < len(layout):
+        raise ValueError(
+            f"layout={layout!r} needs at least 3 dimensions, but data has shape "
+            f"{tuple(frames.shape)}. Leave layout out for frames without channels."
+        )
+
+
+def _check_pil_options(layout: str | None, shape: object, pixel_format: str | None) -> None:
+    options = {
+        "layout": None if layout == "HWC" else layout,
+        "shape": shape,
+        "pixel_format": pixel_format,
+    }
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(
+                f"{name}={value!r} does not apply to a PIL image, which knows its own size and "
+                f"mode and comes out channels first. Leave {name} out; image.resize() and "
+                "image.convert() change the image."
+            )

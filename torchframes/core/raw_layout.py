@@ -1,0 +1,148 @@
+"""The options that say how frames lie in flat bytes."""
+
+import itertools
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .interop import DTYPES, Encoding
+from .pixel_formats import PIXEL_FORMATS, SAME_LUMA, PixelFormat
+
+_LAYOUTS = ("HWC", "CHW", "HW")
+_MOST_SIZES = 8  # of a shape are looked at, since pixels or an endless iterator may be in its place
+
+
+class Extent(NamedTuple):
+    rows: int
+    row_bytes: int
+    pitch: int
+    frame_bytes: int
+
+
+def measure(
+    shape: tuple[int, ...],
+    layout: str | None,
+    itemsize: int,
+    pitch: object,
+    luma: PixelFormat | None,
+) -> Extent:
+    row_dims = 2 if layout == "HWC" else 1
+    rows = math.prod(shape[:-row_dims])
+    row_bytes = itemsize * (luma.row_samples(shape[-1]) if luma else math.prod(shape[-row_dims:]))
+    step = row_bytes if pitch is None else _parse_pitch(pitch, row_bytes)
+    chroma = luma.chroma_bytes(rows, shape[-1], step) if luma else 0
+    if (frame_bytes := rows * step + chroma) >= 2**63:
+        raise ValueError(
+            f"a frame of the shape {shape} with a pitch of {step} takes {frame_bytes:,} bytes, but "
+            "the limit is that of a tensor, below 2**63."
+        )
+    return Extent(rows, row_bytes, step, frame_bytes)
+
+
+def parse_options(
+    layout: Any, dtype: object, pixel_format: object
+) -> tuple[str | None, Encoding | None, PixelFormat | None]:
+    layout = None if layout is None else _parse_layout(layout)
+    encoding = None if dtype is None else _parse_dtype(dtype)
+    luma = None if pixel_format is None else _parse_pixel_format(pixel_format)
+    if luma is not None:
+        _check_luma_options(luma, layout, encoding)
+        encoding = encoding or Encoding(luma.dtype)
+    return layout, encoding, luma
+
+
+def _parse_layout(layout: object) -> str:
+    name = layout.strip().upper() if isinstance(layout, str) else None
+    if name is None or name not in _LAYOUTS:
+        raise (TypeError if name is None else ValueError)(
+            f"layout must be 'HWC', 'CHW' or 'HW', but is {layout!r}. Name only the last "
+            "dimensions: 'HWC' also fits a batch of shape (N, H, W, C)."
+        )
+    return name
+
+
+def _parse_pixel_format(pixel_format: object) -> PixelFormat:
+    name = pixel_format.strip().lower() if isinstance(pixel_format, str) else None
+    if name is not None and name in PIXEL_FORMATS:
+        return PIXEL_FORMATS[name]
+    advice = 'For packed colour such as RGB, pass shape=(H, W, C) and layout="HWC" instead.'
+    for known, other_names in SAME_LUMA.items():
+        if name in other_names:
+            advice = f"Use {known!r}, which has the same luma."
+    raise (TypeError if name is None else ValueError)(
+        f"pixel_format must be one of {', '.join(PIXEL_FORMATS)}, but is {pixel_format!r}. {advice}"
+    )
+
+
+def _parse_dtype(dtype: Any) -> Encoding:
+    if isinstance(dtype, torch.dtype | str):
+        known = DTYPES.get(str(dtype).strip().lower().removeprefix("torch."))
+        if known is not None:
+            return Encoding(known)
+    try:
+        return Encoding.from_numpy(np.dtype(dtype.strip() if isinstance(dtype, str) else dtype))
+    except (TypeError, ValueError, OverflowError, SyntaxError):  # NumPy evaluates some strings
+        raise TypeError(
+            f"dtype must be a torch or NumPy dtype among {', '.join(DTYPES)}, but is {dtype!r}. "
+            "Write, for example, torch.uint16, or '>u2' for big-endian."
+        ) from None
+
+
+def parse_shape(shape: Any, layout: str | None, luma: PixelFormat | None) -> tuple[int, ...]:
+    try:
+        if isinstance(shape, set | dict | bytes):
+            raise TypeError
+        sizes = tuple(_integer(size) for size in itertools.islice(shape, _MOST_SIZES))
+    except TypeError:
+        raise TypeError(
+            f"shape must be a sequence of integers, but is {shape!r}. Give rows first, as in "
+            "shape=(1080, 1920)."
+        ) from None
+    names = layout or "HW"
+    if len(sizes) != len(names) or min(sizes) < 1:
+        context = f" with layout={layout!r}" if layout else ""
+        channels = "" if luma or layout else ' Frames with channels need layout="HWC" or "CHW".'
+        raise ValueError(
+            f"shape must be ({', '.join(names)}){context}, all positive, but is {sizes}. Give the "
+            f"size of one frame: their number follows from the size of the data.{channels}"
+        )
+    return sizes
+
+
+def parse_bytes(name: str, value: object) -> int:
+    try:
+        return _integer(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer number of bytes, but is {value!r}.") from None
+
+
+def _parse_pitch(value: object, row_bytes: int) -> int:
+    pitch = parse_bytes("pitch", value)
+    if pitch < row_bytes:
+        raise ValueError(
+            f"pitch must be at least the {row_bytes} bytes of one row, but is {pitch}. Count it in "
+            "bytes, not pixels, and give shape with rows first."
+        )
+    return pitch
+
+
+def _integer(value: Any) -> int:
+    if isinstance(value, bool):
+        raise TypeError
+    return operator.index(value)
+
+
+def _check_luma_options(luma: PixelFormat, layout: str | None, encoding: Encoding | None) -> None:
+    if layout not in (None, "HW"):
+        raise ValueError(
+            f"layout={layout!r} conflicts with pixel_format={luma.name!r}, whose luma has no "
+            "channels. Leave layout out."
+        )
+    if encoding is not None and encoding.dtype != luma.dtype:
+        raise ValueError(
+            f"dtype {encoding} conflicts with pixel_format={luma.name!r}, whose luma is "
+            f"{Encoding(luma.dtype)}. Leave dtype out."
+        )

@@ -1,0 +1,181 @@
+"""Compiles a kernel once for each variant, and caches it on disk where that is possible."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import FunctionType
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
+
+import numba
+from numba import extending
+from numba.core import types
+from numba.core.caching import FunctionCache
+from numba.core.types.misc import literal
+from numba.core.typing.templates import AttributeTemplate
+
+from .. import using_numba
+
+# Division by zero gives NaN or infinity. The caller owns all memory, so no references are counted.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
+
+class Constants:
+    """Base of frozen dataclasses whose attributes are known when a kernel is compiled.
+
+    An attribute may be a bool, an int, a Numba number type or more `Constants`. Branches on them
+    cost nothing at run time, but both sides must still have valid types.
+    """
+
+
+@dataclass(frozen=True)
+class NoConstants(Constants):
+    """The one variant of a kernel that serves every dtype and op."""
+
+
+class _ConstantsType(types.Dummy):
+    def __init__(self, value: Constants) -> None:
+        self.value = value
+        super().__init__(f"Constants_{_digest(repr(value))}")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+extending.register_model(_ConstantsType)(extending.models.OpaqueModel)
+
+
+@extending.typeof_impl.register(Constants)
+def _type_constants(value: Constants, context: Any) -> _ConstantsType:
+    return _ConstantsType(value)
+
+
+@extending.unbox(_ConstantsType)
+def _unbox_constants(constants: _ConstantsType, value: Any, unboxer: Any) -> Any:
+    return extending.NativeValue(unboxer.context.get_dummy_value())
+
+
+@extending.infer_getattr
+class _ConstantsAttributes(AttributeTemplate):  # type: ignore[misc]
+    key = _ConstantsType
+
+    def generic_resolve(self, constants: _ConstantsType, name: str) -> Any:
+        value = getattr(constants.value, name)
+        return literal(value) if isinstance(value, int) else numba.typeof(value)
+
+
+@extending.lower_getattr_generic(_ConstantsType)
+def _get_constant(context: Any, builder: Any, constants: Any, _: Any, name: str) -> Any:
+    value = getattr(constants.value, name)
+    if isinstance(value, int):
+        return context.get_constant(
+            types.boolean if isinstance(value, bool) else types.int64, value
+        )
+    return context.get_dummy_value()
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Variant = TypeVar("Variant", bound=Constants)
+Arguments = ParamSpec("Arguments")
+
+
+def inline(function: Function) -> Function:
+    """A function that only kernels call."""
+    options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
+    return cast(Function, numba.njit(**options)(function))
+
+
+def _sources_digest() -> str:
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return _digest("".join(path.read_text(encoding="utf-8") for path in paths))
+
+
+_SOURCES = _sources_digest()
+
+
+def _specialised(
+    function: Callable[..., None], variant: Constants, *args: object
+) -> tuple[FunctionType, tuple[Any, ...]]:
+    """A copy of a function with a name for this variant alone, and the types of its arguments."""
+    # Numba names cache files after the function. It would not notice an edit in another file,
+    # and processes that add different variants to one index can swap their code.
+    renamed = FunctionType(function.__code__, function.__globals__)
+    renamed.__qualname__ += "_" + _digest(_SOURCES + repr(variant))
+    return renamed, tuple(numba.typeof(argument) for argument in (variant, *args))
+
+
+def _with_disk_cache(function: FunctionType, build: Callable[[bool], Any]) -> Any:
+    """Call `build(cache)`. An error that is not the cache's is raised by the last attempt."""
+    with contextlib.suppress(Exception):
+        return build(True)
+    with contextlib.suppress(Exception):
+        # A cache file may be damaged. With an empty index, Numba compiles and writes it anew.
+        FunctionCache(function).flush()
+        return build(True)
+    return build(False)  # there is no folder to write to, or the disk is full
+
+
+def _compile_once(
+    compiled: dict[Variant, Any], build: Callable[..., Any], variant: Variant, args: tuple[Any, ...]
+) -> None:
+    if variant not in compiled:  # another thread may have held the lock first
+        compiled[variant] = build(variant, *args)
+
+
+class Kernel(Generic[Variant, Arguments]):
+    """Decorates a function of `Constants` and other arguments, to run compiled without the GIL.
+
+    The other arguments must have the same types in every call with the same constants.
+    """
+
+    def __init__(self, function: Callable[Concatenate[Variant, Arguments], None]) -> None:
+        self._function = function
+        self._compiled: dict[Variant, Callable[..., None]] = {}
+
+    def bind(self, variant: Variant) -> Callable[Arguments, None]:
+        """The kernel for one variant, which is looked up or compiled at its first call only."""
+        compiled = None
+
+        def call(*args: Arguments.args, **_: Arguments.kwargs) -> None:
+            nonlocal compiled
+            compiled = compiled or self._find(variant, *args)
+            compiled(variant, *args)
+
+        return call
+
+    def _find(self, variant: Variant, *args: object) -> Callable[..., None]:
+        if variant not in self._compiled:
+            using_numba(lambda: _compile_once(self._compiled, self._compile, variant, args))
+        return self._compiled[variant]
+
+    def _compile(self, variant: Variant, *args: object) -> Callable[..., None]:
+        function, signature = _specialised(self._function, variant, *args)
+        jit = functools.partial(numba.njit, function, nogil=True, **_OPTIONS)
+        compiled = _with_disk_cache(function, lambda cache: jit(cache=cache).compile(signature))
+        return cast(Callable[..., None], compiled)
+
+
+class Callback(Generic[Variant, Arguments]):
+    """Like `Kernel`, for a function that kernels reach by its address, with `pointers.call`.
+
+    The caller is then compiled once, and not again for each variant of what it calls.
+    """
+
+    def __init__(self, function: Callable[Concatenate[Variant, Arguments], None]) -> None:
+        self._function = function
+        self._compiled: dict[Variant, Any] = {}
+
+    def address(self, variant: Variant, *examples: Arguments.args, **_: Arguments.kwargs) -> int:
+        """Where one variant is, compiled for arguments of the types of `examples`."""
+        if variant not in self._compiled:
+            using_numba(lambda: _compile_once(self._compiled, self._compile, variant, examples))
+        return int(self._compiled[variant].address)
+
+    def _compile(self, variant: Variant, *examples: object) -> Any:
+        function, signature = _specialised(self._function, variant, *examples)
+        options = {**_OPTIONS, "no_cfunc_wrapper": False}
+        jit = functools.partial(numba.cfunc, types.none(*signature), **options)
+        return _with_disk_cache(function, lambda cache: jit(cache=cache)(function))

@@ -1,0 +1,135 @@
+"""How kernels read each torch dtype.
+
+Every pixel is loaded as an integer of its own width, since Numba has no 16-bit floats.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba.core import types
+
+from ...core.layout import sums_exactly, value_range
+from .compiler import Constants
+from .vectors import Emit, Emitter, Number, VectorType, primitive
+
+
+@dataclass(frozen=True)
+class Pixel(Constants):
+    """A torch dtype, as a kernel sees it."""
+
+    name: str
+    bits: Number  # the integer type that it is loaded as
+    itemsize: int
+    floating: bool
+    exact: bool  # whether it is summed in integers
+    lowest: int  # the `rank` of the ends of its range; a float's NaNs rank beyond them
+    highest: int
+    nan: int  # the rank of a float's usual NaN
+
+
+@functools.cache
+def pixel_of(dtype: torch.dtype) -> Pixel:
+    width = 8 * dtype.itemsize
+    lowest, highest = value_range(dtype)
+    nan = 0
+    if dtype.is_floating_point:
+        fractions = round(1 / torch.finfo(dtype).eps)
+        infinity = 2 ** (width - 1) - fractions
+        lowest, highest, nan = ~infinity, infinity, infinity + fractions // 2
+    return Pixel(
+        name=str(dtype).removeprefix("torch."),
+        bits=types.Integer.from_bitwidth(width, signed=dtype.is_signed),
+        itemsize=dtype.itemsize,
+        floating=dtype.is_floating_point,
+        exact=sums_exactly(dtype),
+        lowest=int(lowest),
+        highest=int(highest),
+        nan=nan,
+    )
+
+
+def _converts_float16(e: Emitter) -> bool:
+    """Whether the CPU has an instruction for it. LLVM would call a routine that Numba lacks."""
+    triple, _, features = e.context.codegen().magic_tuple()
+    return "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+
+
+def _float16_to_float32(e: Emitter, bits: Any, lanes: int) -> Any:
+    builder = e.builder
+    words, floats = (e.llvm(VectorType(dtype, lanes)) for dtype in (types.int32, types.float32))
+    if _converts_float16(e):
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), lanes)), floats)
+
+    def each(value: int) -> Any:
+        return words([value] * lanes)
+
+    extended = builder.sext(bits, words)
+    size = builder.and_(extended, each(0x7FFF))
+    special = builder.icmp_signed(">=", size, each(0x7C00))  # infinity or NaN
+    bias = builder.select(special, each((255 - 31) << 23), each((127 - 15) << 23))
+    normal = builder.add(builder.shl(size, each(13)), bias)
+    tiny = builder.fmul(builder.sitofp(size, floats), floats([2.0**-24] * lanes))
+    subnormal = builder.icmp_signed("<", size, each(0x0400))
+    unsigned = builder.select(subnormal, builder.bitcast(tiny, words), normal)
+    return builder.bitcast(builder.or_(unsigned, builder.and_(extended, each(-(2**31)))), floats)
+
+
+def _normalised(e: Emitter, pixel: Pixel, bits: VectorType) -> Any:
+    """The second argument. True becomes 1, because Pillow's bool arrays hold 255."""
+    if pixel.name != "bool":
+        return e.values[1]
+    return e.arithmetic("min", bits.dtype, e.values[1], e.llvm(bits)([1] * bits.lanes))
+
+
+@primitive
+def decode(constants: Any, bits: VectorType, dtype: Any) -> tuple[Any, Emit]:
+    """The values of a vector of `Pixel.bits`, as `dtype`."""
+    pixel, lanes = constants.value, bits.lanes
+
+    def emit(e: Emitter) -> Any:
+        value, source = _normalised(e, pixel, bits), bits.dtype
+        if pixel.name == "float16":
+            value = _float16_to_float32(e, value, lanes)
+        elif pixel.name == "bfloat16":
+            value = e.convert(value, types.uint16, types.uint32)
+            value = e.builder.shl(value, value.type([16] * lanes))
+        if pixel.floating:
+            source = types.float64 if pixel.itemsize == 8 else types.float32
+            value = e.builder.bitcast(value, e.llvm(VectorType(source, lanes)))
+        return e.convert(value, source, dtype.instance_type)
+
+    return VectorType(dtype.instance_type, lanes), emit
+
+
+@primitive
+def encode(constants: Any, values: VectorType) -> tuple[Any, Emit]:
+    """The `Pixel.bits` of a vector of values. They are never 16-bit floats."""
+    pixel, lanes = constants.value, values.lanes
+    result = VectorType(pixel.bits, lanes)
+
+    def emit(e: Emitter) -> Any:
+        if not pixel.floating:
+            return e.convert(e.values[1], values.dtype, pixel.bits)
+        nearest = types.float64 if pixel.itemsize == 8 else types.float32
+        value = e.convert(e.values[1], values.dtype, nearest)
+        return e.builder.bitcast(value, e.llvm(result))
+
+    return result, emit
+
+
+@primitive
+def rank(constants: Any, bits: VectorType) -> tuple[Any, Emit]:
+    """Integers that sort as the pixels do. The rank of a rank is the pixel's bits again."""
+    pixel = constants.value
+
+    def emit(e: Emitter) -> Any:
+        value = _normalised(e, pixel, bits)
+        if not pixel.floating:
+            return value
+        sign = e.builder.ashr(value, value.type([bits.dtype.bitwidth - 1] * bits.lanes))
+        return e.builder.xor(value, e.builder.lshr(sign, value.type([1] * bits.lanes)))
+
+    return bits, emit

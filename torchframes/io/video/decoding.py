@@ -1,0 +1,107 @@
+"""Decodes packets, and makes sure that no frame is lost on the way."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import FileError, require
+from .packets import Keyframe, Packets
+from .track import Track
+
+# Besides those that code each frame alone, these give one frame for each packet that is shown.
+FRAME_PER_PACKET = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "ffv1", "png")
+MOST_PIXELS = 2**28  # FFmpeg decodes no larger frame
+FRAMES_IN_FLIGHT = 32  # FFmpeg's 16 threads at most, and as many frames held for reordering
+
+
+def has_frame_per_packet(packets: Packets, first_frame: Any) -> bool:
+    decoder = packets.stream.codec_context
+    if decoder.codec.intra_only:
+        return True
+    if packets.codec not in FRAME_PER_PACKET or first_frame.interlaced_frame:
+        return False  # each field may have a packet of its own
+    # Without times of display, frames that need a group before the file's start cannot be told.
+    has_display_times = packets.is_timed and packets.container != "avi"
+    return has_display_times or not decoder.has_b_frames or packets.codec == "h264"
+
+
+class Decoding:
+    """One pass of the decoder. `finish` must follow the last frame that is wanted."""
+
+    def __init__(self, track: Track, stream: Any, keyframe: Keyframe | None = None) -> None:
+        self.packets = Packets(track, stream, keyframe)
+        self._track, self._stream, self._keyframe = track, stream, keyframe
+        self._ffmpeg_error = require("av", track.name).FFmpegError
+        self._decoded = 0
+        self._is_drained = False
+
+    def _damage(self, cause: str) -> FileError:
+        if self._track.max_frame_bytes < MOST_PIXELS:  # decoders report both alike
+            cause += f", or a frame is past max_frame_bytes={self._track.max_frame_bytes:,}"
+        return self._track.error(cause)
+
+    def _failure(self, error: Any) -> FileError:
+        return self._damage(f"damaged near frame {self._decoded} ({error.strerror})")
+
+    def _seek(self, keyframe: Keyframe) -> None:
+        # The first packet may hold headers that the decoder needs for all the others.
+        self._stream.decode(next(iter(Packets(self._track, self._stream))))
+        self._stream.container.seek(keyframe.seek_time, stream=self._stream)
+
+    def __iter__(self) -> Iterator[Any]:
+        decode, keyframe = self._stream.codec_context.decode, self._keyframe
+        avi_times = self.packets.avi_times
+        try:
+            if keyframe is not None:
+                self._seek(keyframe)
+            for packet in itertools.chain(self.packets, [None]):
+                self._is_drained = packet is None
+                frames = decode(packet)
+                if keyframe is not None and not self._decoded:
+                    frames = [f for f in frames if f.pts is None or f.pts >= keyframe.pts]
+                self._decoded += len(frames)
+                for frame in frames:
+                    if frame.is_corrupt:
+                        raise self._track.error(f"damaged near frame {self._decoded - 1}")
+                    if avi_times:
+                        frame.pts = avi_times.popleft()
+                    yield frame
+        except self._ffmpeg_error as error:
+            raise self._failure(error) from error
+
+    def _decode_the_end_again(self) -> None:
+        """PyAV drops an error that frame threads report while they drain, so do without them."""
+        with self._track.open() as stream:
+            keyframes, count = [0], 0
+            for count, packet in enumerate(Packets(self._track, stream)):
+                if packet.is_keyframe:
+                    keyframes = [*keyframes[-FRAMES_IN_FLIGHT:], count]
+        first_doubted = max(0, count - FRAMES_IN_FLIGHT)
+        start = max(number for number in keyframes if number <= first_doubted)
+        with self._track.open("SLICE") as stream:
+            packets = itertools.islice(Packets(self._track, stream), start, None)
+            for number, packet in enumerate(packets, start):
+                try:
+                    stream.decode(packet)
+                except self._ffmpeg_error:
+                    if number >= first_doubted:  # earlier ones may only miss the group before
+                        raise
+
+    def finish(self) -> None:
+        """Raises if the container or the decoder has left out a frame."""
+        packets, has_ended = self.packets, self._is_drained
+        packets.check()
+        try:
+            if not has_ended:
+                self._decoded += len(self._stream.decode(None))
+            if self._decoded >= packets.shown:
+                return
+            missing = packets.shown - self._decoded
+            if self._track.has_frame_per_packet and missing > packets.doubtful:
+                raise self._damage(
+                    f"damaged: only {self._decoded} of its first {packets.shown} frames decode"
+                )
+            if has_ended:
+                self._decode_the_end_again()
+        except self._ffmpeg_error as error:
+            raise self._failure(error) from error

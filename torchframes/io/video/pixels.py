@@ -1,0 +1,221 @@
+"""A decoded frame as an array. The layout is worked out once, from the first frame."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..reader import Array
+from .track import av_version
+
+Convert = Callable[[Any], Array]
+
+LUMA_WEIGHTS = 19595, 38470, 7471  # BT.601's for red, green and blue, out of 65536
+# Packed formats: which sample is the first luma, and how many samples further the next one is.
+PACKED_LUMA = {
+    "yuyv422|yvyu422|ya|y21": (0, 2),
+    "uyvy422": (1, 2),
+    "vyu444|xyz": (1, 3),
+    "ayuv|uyva|xv36|xv48": (1, 4),
+    "vuy": (2, 4),
+}
+HIGH_BITS = r"p[024]1|y21|xv36|xyz|.*msb"
+# Formats of three 10-bit fields in a word: the shift of luma, or those of red, green and blue.
+TEN_BIT_FIELDS = {"xv30": (10,), "v30x": (12,), "x2rgb10": (20, 10, 0), "x2bgr10": (0, 10, 20)}
+# From FFmpeg's AVColorSpace to numbers that swscale shares. Any other is taken as BT.601.
+MATRICES, BT601 = {1: 1, 4: 4, 7: 7, 9: 9, 10: 9}, 5
+LIMITED_RANGE, FULL_RANGE = 1, 2
+WIDEST_VECTOR = 64  # pixels that swscale writes at once, at most
+UNSPECIFIED = 2  # of a transfer function, or of primaries
+
+
+def _depth(format: Any) -> int:
+    if format.name.startswith("bayer"):
+        return int(format.bits_per_pixel)
+    return int(max(component.bits for component in format.components))
+
+
+def _stored_dtype(format: Any) -> np.dtype[Any]:
+    kind = "f" if re.search("f(16|32)", format.name) else "u"
+    size = next(size for size in (1, 2, 4) if _depth(format) <= 8 * size)
+    return np.dtype(f"{'>' if format.is_big_endian else '<'}{kind}{size}")
+
+
+def _is_rgb_coded(format: Any) -> bool:
+    return bool(format.is_rgb and not format.has_palette and not format.name.startswith("bayer"))
+
+
+def bytes_per_sample(format: Any) -> int:
+    return _stored_dtype(format).itemsize
+
+
+def _stored_range(frame: Any) -> str | None:
+    name = frame.format.name
+    if frame.format.has_palette:
+        return None
+    if name.startswith("yuvj"):
+        return "full"
+    stated = {LIMITED_RANGE: "limited", FULL_RANGE: "full"}.get(frame.color_range)
+    # Players take YUV that does not say as limited, and RGB and gray as full.
+    is_yuv = len(frame.format.components) > 2 and not (frame.format.is_rgb or "xyz" in name)
+    return stated or ("limited" if is_yuv else "full")
+
+
+def color_range(frame: Any, color: str) -> str | None:
+    """Of the pixels that `pixel_reader` gives."""
+    is_converted = color == "rgb" and not _is_rgb_coded(frame.format)
+    return "full" if is_converted else _stored_range(frame)
+
+
+def _bottom_up_memory(plane: Any) -> Any:
+    """PyAV's versions differ on where the buffer of such a plane starts, but not on row 0."""
+    lowest = plane.buffer_ptr + (plane.height - 1) * plane.line_size
+    memory: Any = (ctypes.c_char * plane.buffer_size).from_address(lowest)
+    memory.owner = plane
+    return memory
+
+
+def _samples(
+    first: Any,
+    dtype: np.dtype[Any],
+    index: int = 0,
+    skip: int = 0,
+    step: int = 1,
+    width: int | None = None,
+) -> Convert:
+    """A view of every `step`-th sample of a plane's rows, from sample `skip` on."""
+    shape = first.height, width or first.width
+    offset, stride = skip * dtype.itemsize, step * dtype.itemsize
+    plane_of, ndarray = type(first.planes[0]), np.ndarray  # `planes` would make all of them
+
+    def view(frame: Any) -> Array:
+        plane = plane_of(frame, index)
+        pitch = plane.line_size
+        if pitch >= 0:
+            return ndarray(shape, dtype, plane, offset, (pitch, stride))
+        top_row = offset - pitch * (shape[0] - 1)
+        return ndarray(shape, dtype, _bottom_up_memory(plane), top_row, (pitch, stride))
+
+    return view
+
+
+def _component(first: Any, index: int = 0, skip: int = 0, step: int = 1) -> Convert:
+    view = _samples(first, _stored_dtype(first.format), index, skip, step)
+    if re.match(HIGH_BITS, first.format.name) and (shift := 16 - _depth(first.format)):
+        return lambda frame: view(frame) >> shift
+    return view
+
+
+def _ten_bit_field(first: Any, shift: int) -> Convert:
+    words = _samples(first, np.dtype(">u4" if first.format.is_big_endian else "<u4"))
+    return lambda frame: (words(frame) >> shift & 1023).astype(np.uint16)
+
+
+def _stored_components(first: Any) -> list[Convert]:
+    """The luma alone, or red, green and blue."""
+    format, name, width = first.format, first.format.name, first.width
+    if shifts := TEN_BIT_FIELDS.get(name[:-2]):
+        return [_ten_bit_field(first, shift) for shift in shifts]
+    if name.startswith("mono"):
+        packed = _samples(first, np.dtype("u1"), width=-(-width // 8))
+        flip = np.uint8(255 if name == "monow" else 0)
+        return [lambda frame: np.unpackbits(packed(frame) ^ flip, axis=1, count=width)]
+    if name == "uyyvyy411":
+        columns = np.arange(width) * 3 // 2 + 1
+        rows = _samples(first, np.dtype("u1"), width=int(columns[-1]) + 1)
+        return [lambda frame: rows(frame)[:, columns]]
+    if not _is_rgb_coded(format):
+        places = (place for names, place in PACKED_LUMA.items() if re.match(names, name))
+        return [_component(first, 0, *next(places, (0, 1)))]
+    if format.is_planar:
+        return [_component(first, component.plane) for component in format.components[:3]]
+    order = re.split(r"f|[1-9]", name)[0]  # such as "bgr0" or "argb"
+    return [_component(first, 0, order.index(color), len(order)) for color in "rgb"]
+
+
+def _converter(av: Any, first: Any) -> Callable[[Any], Any]:
+    """Converts to RGB of the same depth, or of 8 bits if it has fewer."""
+    depth = _depth(first.format)
+    target = "rgb24" if depth <= 8 else f"gbrp{depth}le"
+    matrix = MATRICES.get(first.colorspace, BT601)
+    # Older PyAV pads rows so little that one thread's last vector may land in another's row.
+    may_spill = first.width % WIDEST_VECTOR and av_version(av) < (18, 1, 1)
+    options = dict(
+        format=target,
+        src_colorspace=matrix,
+        dst_colorspace=matrix,
+        src_color_range=LIMITED_RANGE if _stored_range(first) == "limited" else FULL_RANGE,
+        dst_color_range=FULL_RANGE,
+        threads=1 if may_spill else 0,  # 0 is all cores
+    )
+    reformatter = av.video.reformatter.VideoReformatter()
+
+    def convert(frame: Any) -> Any:
+        # Older PyAV passes these tags on, and swscale refuses some though it has no use for them.
+        frame.colorspace, frame.color_trc, frame.color_primaries = matrix, UNSPECIFIED, UNSPECIFIED
+        return reformatter.reformat(frame, **options)
+
+    return convert
+
+
+def _weigh(red: Array, green: Array, blue: Array) -> Array:
+    dtype = red.dtype.newbyteorder("=")
+    wide = np.float64 if dtype.kind == "f" else np.uint32 if dtype.itemsize <= 2 else np.uint64
+    total: Array = np.multiply(red, LUMA_WEIGHTS[0], dtype=wide)
+    total += np.multiply(green, LUMA_WEIGHTS[1], dtype=wide)
+    total += np.multiply(blue, LUMA_WEIGHTS[2], dtype=wide)
+    if dtype.kind == "f":
+        total /= 65536
+    else:
+        total += 32768
+        total >>= 16
+    return total.astype(dtype)
+
+
+def palette_entries(frame: Any) -> Array:
+    """The red, green and blue of each index. FFmpeg stores them as ARGB words."""
+    words = np.frombuffer(frame.planes[1], np.uint32, 256)
+    return (words[:, None] >> np.array([16, 8, 0], np.uint32)).astype(np.uint8)
+
+
+def palette_luma(entries: Array, indices: Array) -> Array:
+    return _weigh(*entries.T).take(indices)
+
+
+def _stretched(gray: Convert, depth: int) -> Convert:
+    """From limited range to full, which swscale does not do for gray."""
+    top, unit = 2**depth - 1, 2 ** (depth - 8)
+    levels = (np.arange(top + 1) - 16 * unit) * (top / (219 * unit))
+    table = levels.round().clip(0, top).astype(np.min_scalar_type(top))
+    return lambda frame: table.take(gray(frame), mode="clip")
+
+
+def _needs_swscale(format: Any, color: str) -> bool:
+    if _is_rgb_coded(format):
+        return _depth(format) < 8
+    return color == "rgb" and not format.name.startswith(("gray", "ya"))
+
+
+def pixel_reader(av: Any, first: Any, color: str) -> Convert:
+    """What gives the pixels of frames that are laid out as `first` is."""
+    if _needs_swscale(first.format, color):
+        to_rgb = _converter(av, first)
+        read = pixel_reader(av, to_rgb(first), color)
+        return lambda frame: read(to_rgb(frame))
+    height, width = first.height, first.width
+    components = _stored_components(first)
+    if color == "luma":
+        if len(components) == 1:
+            return components[0]
+        return lambda frame: _weigh(*(component(frame) for component in components))
+    if first.format.name == "rgb24":
+        rows = _samples(first, np.dtype("u1"), width=3 * width)
+        return lambda frame: rows(frame).reshape(height, width, 3).transpose(2, 0, 1)
+    if len(components) == 3:
+        return lambda frame: np.stack([component(frame) for component in components])
+    gray, dtype = components[0], _stored_dtype(first.format)
+    if _stored_range(first) == "limited" and dtype.kind == "u" and dtype.itemsize <= 2:
+        gray = _stretched(gray, _depth(first.format))
+    return lambda frame: np.broadcast_to(gray(frame), (3, height, width))

@@ -1,0 +1,1 @@
+"""Writes results to files and plots."""

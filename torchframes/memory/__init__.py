@@ -1,1 +1,0 @@
-"""Pinned host memory, its limit, and the pool of staging buffers. Private."""

@@ -1,0 +1,1 @@
+"""Finds the shifts that align frames."""

@@ -1,0 +1,1 @@
+"""What all op families share: registration, argument checks and the cache of plans."""

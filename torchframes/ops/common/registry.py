@@ -1,0 +1,264 @@
+"""Registers an op with everything that PyTorch can ask of it.
+
+The dispatcher drops trailing arguments that equal their defaults, so every function given here
+must repeat the schema's defaults. A vmap rule's `dims` still has an entry for each.
+"""
+
+import functools
+import importlib
+import re
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import cpu_kernels
+from ...core.torch_private import (
+    KERNEL_KEYS,
+    after_autograd,
+    any_requires_grad,
+    below_autograd,
+    ends_in_kernel,
+    hide_from_compiler,
+    is_exporting,
+    may_be_in_torch_func,
+    may_be_recording,
+    unpack_dual,
+)
+from .batching import batch_first
+
+Function = Callable[..., Any]
+
+_library = torch.library.Library("torchframes", "DEF")
+# Kernels take any strides, so the compiler need not copy an input into the layout it traced.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+
+plain_forms: dict[Any, Function] = {}
+
+
+@functools.cache
+def gpu_kernels(name: str) -> ModuleType:
+    """A module of `triton_kernels`, which imports Triton at its first use."""
+    try:
+        load = functools.partial(importlib.import_module, f"torchframes.triton_kernels.{name}")
+        return cpu_kernels.uninterrupted(load)
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        message = "CUDA tensors need Triton: run `pip install triton`, or pass CPU tensors"
+        raise ModuleNotFoundError(message, name="triton") from error
+
+
+def kernels(name: str, frames: Tensor) -> ModuleType:
+    """An op family's kernels for the frames' device."""
+    return gpu_kernels(name) if frames.is_cuda else cpu_kernels.load(name)
+
+
+def _parameters(schema: str) -> list[str]:
+    return re.split(r",(?![^\[]*\])", schema.split("->")[0])  # a comma in brackets is a default's
+
+
+def _written_arguments(schema: str) -> list[int]:
+    """The positions of those marked as `Tensor(a!)` is."""
+    return [i for i, parameter in enumerate(_parameters(schema)) if "!" in parameter]
+
+
+def _with_every_dim(batched: Function, schema: str) -> Function:
+    count = len(_parameters(schema))
+    return lambda info, dims, *args: batched(info, (*dims, *[None] * (count - len(dims))), *args)
+
+
+def _has_traced_offset(target: Tensor) -> bool:
+    """Inductor would have a custom op write such a view at offset 0, so it must write a copy."""
+    return isinstance(target.storage_offset(), torch.SymInt)
+
+
+def _has_tangent(args: tuple[Any, ...]) -> bool:
+    # Compiled code enters the one dual level without telling `forward_ad`, so ask each tensor.
+    for arg in args:
+        if isinstance(arg, Tensor) and arg.is_floating_point() and arg.layout is torch.strided:
+            _, tangent = unpack_dual(arg, 0)
+            if tangent is not None:
+                return True
+    return False
+
+
+def _needs_derivative(args: tuple[Any, ...]) -> bool:
+    return (any_requires_grad(*args) and torch.is_grad_enabled()) or _has_tangent(args)
+
+
+def _redispatch(op: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
+    with below_autograd():
+        return op.redispatch(after_autograd(keyset), *args)
+
+
+class _Recorded(torch.autograd.Function):
+    """An op whose first argument has a gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, op: Any, keyset: Any, backward: Function, linear: bool, *args: Any
+    ) -> Any:
+        results = _redispatch(op, keyset, args)
+        ctx.backward_function = backward
+        ctx.others = {i: arg for i, arg in enumerate(args) if not isinstance(arg, Tensor)}
+        ctx.arg_count = len(args)
+        tensors = [arg if isinstance(arg, Tensor) else None for arg in args]
+        if linear:  # its backward needs no values, so the frames may be changed or freed
+            tensors[0] = args[0].new_empty(()).expand(args[0].shape)
+        ctx.save_for_backward(*tensors, *(results if isinstance(results, tuple) else ()))
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        saved, count = ctx.saved_tensors, ctx.arg_count
+        args = [ctx.others.get(i, saved[i]) for i in range(count)]
+        gradient = None
+        if any(grad is not None for grad in grads):
+            gradient = ctx.backward_function(grads, saved[count:], *args)
+        return None, None, None, None, gradient, *[None] * (count - 1)
+
+
+def define(
+    schema: str,
+    *,
+    compiled: Function,
+    plain: Function,
+    fake: Function,
+    batched: Function,
+    backward: Function | None,
+    linear: bool = False,
+    tags: tuple[torch.Tag, ...] = (),
+) -> None:
+    """Register `torch.ops.torchframes.NAME`.
+
+    `compiled` serves CPU and CUDA tensors. `plain` is the same op in torch alone, for other
+    devices, export, and forward-mode and `torch.func` differentiation. `batched` is the vmap rule.
+    `backward(grads, results, *args)` gives the gradient of the first argument, where a gradient
+    may be None and `results` is empty for an op with one result. A `linear` op's gets frames of
+    the right shape only. An op on integers, or one that writes to an argument, has no `backward`,
+    and refuses inputs that need one.
+    """
+    name = _library.define(schema, tags=_TAGS + tags)
+    op = getattr(torch.ops.torchframes, name).default
+    # Without any, only the first argument can have a derivative.
+    writes = _written_arguments(schema)
+
+    def differentiate(keyset: Any, args: tuple[Any, ...]) -> Any:
+        if backward is None:
+            fake(*args)  # which is where an op on integers refuses floats
+            raise RuntimeError(
+                f"{op.name()} writes in place and has no gradient, but an argument needs one; "
+                "use an op that returns a new tensor, or detach the arguments"
+            )
+        if may_be_in_torch_func() or _has_tangent(args):
+            return plain(*args)
+        return _Recorded.apply(op, keyset, backward, linear, *args)
+
+    def autograd(keyset: Any, *args: Any) -> Any:
+        if (writes or args[0].dtype.is_floating_point) and _needs_derivative(args):
+            return differentiate(keyset, args)
+        if ends_in_kernel(keyset):  # a second dispatch would cost as much as a whole native op
+            return compiled(*args)
+        for i in writes:
+            if _has_traced_offset(args[i]):
+                copy = args[i].clone(memory_format=torch.contiguous_format)
+                op(*args[:i], copy, *args[i + 1 :])
+                args[i].copy_(copy)
+                return None
+        return _redispatch(op, keyset, args)
+
+    for key in KERNEL_KEYS:
+        _library.impl(name, hide_from_compiler(compiled), key.name)
+    _library.impl(name, plain, "CompositeExplicitAutograd")
+    _library.impl(name, hide_from_compiler(autograd), "Autograd", with_keyset=True)
+    torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_vmap(op, _with_every_dim(batched, schema), lib=_library)
+    plain_forms[op] = plain
+
+
+def define_in_place(
+    signature: str,
+    *,
+    compiled: Function,
+    plain: Function,
+    check: Function,
+    batched: Function,
+    tags: tuple[torch.Tag, ...] = (),
+) -> None:
+    """Register an op `NAME_` that changes and returns its first argument.
+
+    `compiled` and `batched` change it, `plain` gives its new value, and `check` raises what they
+    would. The compiler cannot take an op that returns an argument, and export cannot decompose one
+    that writes at all. So they trace `_NAME_into`, which returns nothing, and `_NAME_copy`, which
+    returns a new tensor. Saved models name all three.
+    """
+    name, parameters = signature.split("_(")
+
+    def returning_nothing(function: Function) -> Function:
+        def call(*args: Any) -> None:
+            function(*args)
+
+        return call
+
+    def on_copy(target: Tensor, *args: Any) -> Tensor:
+        copy = target.clone(memory_format=torch.contiguous_format)
+        compiled(copy, *args)
+        return copy
+
+    def fake_copy(target: Tensor, *args: Any) -> Tensor:
+        check(target, *args)
+        return target.new_empty(target.shape)
+
+    def batched_copy(info: Any, dims: Any, target: Tensor, *args: Any) -> tuple[Tensor, int]:
+        copy = batch_first(target, dims[0], info.batch_size).clone()
+        batched(info, (0, *dims[1:]), copy, *args)
+        return copy, 0
+
+    define(
+        f"_{name}_into({parameters} -> ()",
+        compiled=compiled,
+        plain=returning_nothing(lambda target, *args: target.copy_(plain(target, *args))),
+        fake=returning_nothing(check),
+        batched=lambda *args: (batched(*args), None),
+        backward=None,
+        tags=tags,
+    )
+    define(
+        f"_{name}_copy({parameters.replace('(a!)', '')} -> Tensor",
+        compiled=on_copy,
+        plain=lambda *args: plain(*args).contiguous(),
+        fake=fake_copy,
+        batched=batched_copy,
+        backward=None,
+        tags=tags,
+    )
+    into, copy = (getattr(torch.ops.torchframes, f"_{name}_{form}") for form in ("into", "copy"))
+
+    def through_copy(*args: Any) -> Any:
+        """Also for a lazily negated target, which torch writes back only from a result."""
+        return args[0].copy_(copy.default(*args))
+
+    def in_place(keyset: Any, *args: Any) -> Any:
+        if ends_in_kernel(keyset) and not (may_be_recording(keyset) and _needs_derivative(args)):
+            compiled(*args)
+        elif is_exporting() or _has_traced_offset(args[0]) or args[0].is_neg():
+            through_copy(*args)
+        else:
+            into.default(*args)
+        return args[0]
+
+    def batched_in_place(info: Any, dims: Any, *args: Any) -> tuple[Tensor, int]:
+        batched(info, dims, *args)
+        return args[0], dims[0]
+
+    _library.define(f"{signature} -> Tensor(a!)", tags=_TAGS)
+    _library.impl(
+        f"{name}_", hide_from_compiler(in_place), "CompositeImplicitAutograd", with_keyset=True
+    )
+    _library.impl(f"{name}_", through_copy, "Functionalize")
+    rule = _with_every_dim(batched_in_place, signature)
+    torch.library.register_vmap(f"torchframes::{name}_", rule, lib=_library)

@@ -1,0 +1,129 @@
+"""What the statistics ops share: their result, its plain-torch form and its gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.layout import value_range
+from ...core.torch_private import register_namedtuple
+
+
+class Stats(NamedTuple):
+    """Statistics of groups of pixels.
+
+    `mean` and `std` are float32, or float64 for float64 frames. `min` and `max` have the frames'
+    dtype and `count` is int64. Where a mask leaves nothing, `count` is 0, `mean` and `std` are NaN,
+    `min` is the dtype's highest value and `max` its lowest.
+    """
+
+    mean: Tensor
+    std: Tensor
+    min: Tensor
+    max: Tensor
+    count: Tensor  # type: ignore[assignment]
+
+
+# Pickles, scripted models and exported programs all store the public name.
+Stats.__module__ = "torchframes"
+torch.serialization.add_safe_globals([Stats])
+register_namedtuple(Stats, serialized_type_name="torchframes.Stats")
+
+
+def mean_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def stats_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    return mean_dtype(dtype), mean_dtype(dtype), dtype, dtype, torch.int64
+
+
+def empty_stats(frames: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
+    return tuple(frames.new_empty(shape, dtype=dtype) for dtype in stats_dtypes(frames.dtype))
+
+
+def _widest_float(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_mps else torch.float64
+
+
+def widen(frames: Tensor) -> Tensor:
+    """The same values in a dtype that torch and ONNX can index, add and compare."""
+    if frames.dtype is torch.bool:
+        frames = torch.where(frames, 1, 0)
+    return frames.to(_widest_float(frames) if frames.is_floating_point() else torch.int64)
+
+
+def widen_to_float(frames: Tensor) -> Tensor:
+    return widen(frames).to(_widest_float(frames))
+
+
+def _sum(values: Tensor, use: Tensor, dims: tuple[int, ...]) -> Tensor:
+    return torch.where(use, values.to(_widest_float(values)), 0).sum(dims, keepdim=True)
+
+
+def plain_mean(values: Tensor, use: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """The mean over `dims` of `widen`ed frames of `dtype`, where `use` holds."""
+    count = use.sum(dims, keepdim=True)
+    return (_sum(values, use, dims) / count).squeeze(dims).to(mean_dtype(dtype))
+
+
+def plain_stats(
+    values: Tensor, use: Tensor, dims: tuple[int, ...], dtype: torch.dtype, correction: int
+) -> tuple[Tensor, ...]:
+    """As `plain_mean`, for all of `Stats`. `use` has the shape of `values`."""
+    lowest, highest = value_range(dtype)
+    count = use.sum(dims, keepdim=True)
+    mean = _sum(values, use, dims) / count
+    low = torch.where(use, values, highest).amin(dims, keepdim=True)
+    high = torch.where(use, values, lowest).amax(dims, keepdim=True)
+    if dtype.is_floating_point:  # ONNX leaves the minimum of NaN undefined
+        spoiled = (use & values.isnan()).sum(dims, keepdim=True) > 0
+        low, high = torch.where(spoiled, torch.nan, low), torch.where(spoiled, torch.nan, high)
+
+    # Subtracting the minimum first makes a flat group exactly 0, and keeps the sums small.
+    shifted = torch.where(use, values.to(mean.dtype) - low.detach().to(mean.dtype), 0)
+    deviations = torch.where(use, shifted - _sum(shifted, use, dims) / count, 0)
+    variance = _sum(deviations * deviations, use, dims) / (count - correction).clamp(min=0)
+    flat = variance == 0  # where the root has no gradient
+    std = torch.where(flat, 0, torch.where(flat, 1, variance).sqrt())
+
+    real = mean_dtype(dtype)
+    results = mean.to(real), std.to(real), low.to(dtype), high.to(dtype), count
+    return tuple(result.squeeze(dims) for result in results)
+
+
+def stats_gradient(
+    grads: Sequence[Tensor | None],
+    results: Sequence[Tensor],
+    frames: Tensor,
+    mask: Tensor | None,
+    correction: int,
+    spread: Callable[[Tensor], Tensor],
+    count_true: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """The gradient of `Stats`. Ties share an extreme's gradient, and a flat group's std has none.
+
+    `spread` gives each pixel its group's value, and `count_true` counts a group's true pixels.
+    """
+    mean, std, low, high, count = results
+    mean_grad, std_grad, low_grad, high_grad, _ = grads
+    gradient = frames.new_zeros((), dtype=mean.dtype)
+    if mean_grad is not None:
+        gradient = gradient + spread(mean_grad / count.clamp(min=1))
+    if std_grad is not None:
+        # A result that the loss does not use must not send it NaN.
+        still = (std == 0) | (count == 0) | ((std_grad == 0) & ~std.isfinite())
+        divisor = torch.where(still, 1, std * (count - correction).clamp(min=0))
+        unused = spread(still) if mask is None else spread(still) | ~mask
+        deviations = torch.where(unused, 0, frames - spread(mean))
+        gradient = gradient + spread(std_grad / divisor) * deviations
+    for extreme, grad in ((low, low_grad), (high, high_grad)):
+        if grad is not None:
+            ties = (frames == spread(extreme)) | frames.isnan()
+            ties = ties if mask is None else ties & mask
+            share = grad.to(mean.dtype) / count_true(ties).clamp(min=1)
+            gradient = gradient + torch.where(ties, spread(share), 0)
+    if mask is not None:
+        gradient = torch.where(mask, gradient, 0)
+    return gradient.to(frames.dtype).expand(frames.shape)

@@ -1,0 +1,1 @@
+"""Averages over time that outliers do not sway."""

@@ -1,0 +1,290 @@
+"""`frame_median` and `clipped_mean`: averages over time that outliers do not sway."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.layout import MAD_TO_STD, largest_step, placement, relative_rounding
+from ...core.torch_private import can_skip_dispatch
+from ..common import checks, prepared, registry, stacks, stats
+
+MOST_ITERATIONS = 2**31 - 1  # of a kernel; each but the last clips a frame, so no stack takes more
+DEVIATIONS = (None, "mad", "std")
+
+
+def _empty(frames: Tensor) -> Tensor:
+    return frames.new_empty(frames.shape[1:], dtype=stats.mean_dtype(frames.dtype))
+
+
+def _prepare(
+    planner: str, frames: Tensor, mask: Tensor | None, *settings: Any
+) -> Callable[[Tensor, Tensor | None], Tensor]:
+    def plan() -> Any:
+        kernels = registry.kernels("robust", frames)
+        return getattr(kernels, planner)(frames, stacks.expand_mask(mask, frames), *settings)
+
+    return prepared.filling(frames.shape[1:], stats.mean_dtype(frames.dtype), frames, plan)
+
+
+def _middle_frames(values: Tensor, use: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each pixel's two middle values are, along time, and whether it has any."""
+    count = use.sum(0, keepdim=True)
+    # Infinity is a value like any other, so the unused are put last by their own flag.
+    order = torch.where(use, values.detach(), torch.inf).sort(0).indices
+    used_so_far = use.gather(0, order).long().cumsum(0)
+    ranks = (
+        torch.div(count - 1, 2, rounding_mode="floor"),
+        torch.div(count, 2, rounding_mode="floor"),
+    )
+    places = torch.cat([(used_so_far <= rank).sum(0, keepdim=True) for rank in ranks])
+    return order.gather(0, torch.where(count > 0, places, 0)), count[0] > 0
+
+
+def _plain_middle(values: Tensor, use: Tensor) -> Tensor:
+    places, has_any = _middle_frames(values, use)
+    low, high = values.gather(0, places)
+    same = places[0] == places[1]
+    return torch.where(has_any, torch.where(same, low, (low + high) / 2), torch.nan)
+
+
+# frame_median
+
+
+def _median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
+    key = "frame_median", placement(frames), stacks.optional_placement(mask)
+    compute = prepared.calls.get(key)
+    if compute is None:
+        stacks.check_some_frames(frames, mask)
+        compute = prepared.remember(key, _prepare("plan_median", frames, mask))
+    medians: Tensor = compute(frames, mask)
+    return medians
+
+
+def _numbers(frames: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The values, and those that a median uses: none of a pixel that has a NaN."""
+    values, use = stats.widen_to_float(frames), stacks.plain_use(frames, mask)
+    return values, use & ((use & values.isnan()).sum(0) == 0)
+
+
+def _plain_median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
+    stacks.check_some_frames(frames, mask)
+    return _plain_middle(*_numbers(frames, mask)).to(stats.mean_dtype(frames.dtype)).contiguous()
+
+
+def _fake_median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
+    stacks.check_some_frames(frames, mask)
+    return _empty(frames)
+
+
+def _batched_median(
+    info: Any, dims: Sequence[int | None], frames: Tensor, mask: Tensor | None = None
+) -> tuple[Tensor, int]:
+    frames, mask = stacks.batch_after_time(info.batch_size, frames, dims[0], mask, dims[1])
+    return torch.ops.torchframes.frame_median(frames, mask), 0
+
+
+def _median_backward(
+    grads: Sequence[Tensor], results: Sequence[Tensor], frames: Tensor, mask: Tensor | None = None
+) -> Tensor:
+    places, has_any = _middle_frames(*_numbers(frames, mask))
+    halves = torch.where(has_any, grads[0] / 2, 0).expand(places.shape)
+    return halves.new_zeros(frames.shape).scatter_add(0, places, halves).to(frames.dtype)
+
+
+registry.define(
+    "frame_median(Tensor frames, Tensor? mask=None) -> Tensor",
+    compiled=_median,
+    plain=_plain_median,
+    fake=_fake_median,
+    batched=_batched_median,
+    backward=_median_backward,
+)
+
+
+# clipped_mean
+
+
+def check_clipping(sigma: float, iterations: int, deviation: str | None) -> None:
+    checks.check_choice("deviation", deviation, DEVIATIONS)
+    if not 0 < sigma < math.inf:
+        raise ValueError(
+            f"sigma must be finite and above 0, got {sigma}; it is how many deviations from the "
+            "median a value may lie, and 3 is usual"
+        )
+    if iterations < 1:
+        raise ValueError(
+            f"iterations must be 1 or more, got {iterations}; for a mean with no clipping use "
+            "frame_stats"
+        )
+
+
+def _clipped(
+    frames: Tensor,
+    sigma: float = 3.0,
+    iterations: int = 5,
+    mask: Tensor | None = None,
+    deviation: str | None = None,
+) -> Tensor:
+    settings = sigma, min(iterations, MOST_ITERATIONS), deviation
+    key = "clipped_mean", placement(frames), stacks.optional_placement(mask), settings
+    compute = prepared.calls.get(key)
+    if compute is None:
+        _fake_clipped(frames, sigma, iterations, mask, deviation)
+        compute = prepared.remember(key, _prepare("plan_clipped_mean", frames, mask, *settings))
+    means: Tensor = compute(frames, mask)
+    return means
+
+
+def _plain_step(distances: Tensor, kept: Tensor, centre: Tensor, dtype: torch.dtype) -> Tensor:
+    """What stands in for a MAD of 0: the least distance above 0, if two values are that far."""
+    apart = torch.where(kept & (distances > 0), distances, torch.inf)
+    least = apart.amin(0)
+    slack = (centre.abs() + least) * relative_rounding(dtype)
+    is_shared = ((apart <= least + slack).sum(0) > 1) & (least < torch.inf)
+    is_step = is_shared & ((least <= largest_step(dtype)) | (centre == 0))
+    return torch.where(is_step, least, 0 if dtype.is_floating_point else 1)
+
+
+def _plain_deviation(
+    values: Tensor, kept: Tensor, centre: Tensor, dtype: torch.dtype, deviation: str | None
+) -> Tensor:
+    offsets = torch.where(kept, values - centre, 0)
+    if deviation == "std":
+        total, count = offsets.sum(0), kept.sum(0)
+        spread = (offsets * offsets).sum(0) - total * total / count
+        return (torch.where(spread >= 0, spread, torch.inf) / count).sqrt()
+    mad = _plain_middle(offsets.abs(), kept)
+    if deviation is None:
+        mad = torch.where(mad == 0, _plain_step(offsets.abs(), kept, centre, dtype), mad)
+    return mad * values.new_full((1,), MAD_TO_STD)
+
+
+def _unclipped(
+    frames: Tensor, sigma: float, iterations: int, mask: Tensor | None, deviation: str | None
+) -> Tensor:
+    """Which values the mean is over."""
+    values = stats.widen_to_float(frames.detach())
+    kept = finite = stacks.plain_use(frames, mask) & values.isfinite()
+    count = frames.shape[0]
+    for _ in range(min(iterations, count) if isinstance(count, int) else iterations):
+        centre = _plain_middle(values, kept)
+        spread = _plain_deviation(values, kept, centre, frames.dtype, deviation)
+        # Constants are tensors, since an exporter may round a Python number to float32.
+        reach = spread * values.new_full((1,), sigma)
+        inside = (values >= centre - reach) & (values <= centre + reach)
+        kept = kept & inside
+    return finite & inside
+
+
+def _plain_clipped(
+    frames: Tensor,
+    sigma: float = 3.0,
+    iterations: int = 5,
+    mask: Tensor | None = None,
+    deviation: str | None = None,
+) -> Tensor:
+    _fake_clipped(frames, sigma, iterations, mask, deviation)
+    use = _unclipped(frames, sigma, iterations, mask, deviation)
+    return stats.plain_mean(stats.widen(frames), use, (0,), frames.dtype).contiguous()
+
+
+def _fake_clipped(
+    frames: Tensor,
+    sigma: float = 3.0,
+    iterations: int = 5,
+    mask: Tensor | None = None,
+    deviation: str | None = None,
+) -> Tensor:
+    stacks.check_some_frames(frames, mask)
+    check_clipping(sigma, iterations, deviation)
+    return _empty(frames)
+
+
+def _batched_clipped(
+    info: Any,
+    dims: Sequence[int | None],
+    frames: Tensor,
+    sigma: float = 3.0,
+    iterations: int = 5,
+    mask: Tensor | None = None,
+    deviation: str | None = None,
+) -> tuple[Tensor, int]:
+    frames, mask = stacks.batch_after_time(info.batch_size, frames, dims[0], mask, dims[3])
+    return torch.ops.torchframes.clipped_mean(frames, sigma, iterations, mask, deviation), 0
+
+
+def _clipped_backward(
+    grads: Sequence[Tensor],
+    results: Sequence[Tensor],
+    frames: Tensor,
+    sigma: float = 3.0,
+    iterations: int = 5,
+    mask: Tensor | None = None,
+    deviation: str | None = None,
+) -> Tensor:
+    use = _unclipped(frames, sigma, iterations, mask, deviation)
+    return torch.where(use, grads[0] / use.sum(0).clamp(min=1), 0).to(frames.dtype)
+
+
+registry.define(
+    "clipped_mean(Tensor frames, float sigma=3.0, int iterations=5, Tensor? mask=None,"
+    " str? deviation=None) -> Tensor",
+    compiled=_clipped,
+    plain=_plain_clipped,
+    fake=_fake_clipped,
+    batched=_batched_clipped,
+    backward=_clipped_backward,
+)
+
+
+def frame_median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The median of each pixel over time. An even count gives the mean of the middle two.
+
+    The result is float32, or float64 for float64 frames. It is NaN where a value is NaN or the mask
+    leaves none. For a file, or more frames than fit, use `chunked_frame_median`.
+
+    Args:
+        frames: `(T, ..., H, W)` with any strides.
+        mask: Bools that broadcast to the frames; true means "use".
+    """
+    if not torch.jit.is_scripting():
+        checks.check_tensors(frames=frames, mask=mask)
+        if can_skip_dispatch(frames, mask):
+            return _median(frames, mask)
+    medians: Tensor = torch.ops.torchframes.frame_median(frames, mask)
+    return medians
+
+
+def clipped_mean(
+    frames: Tensor,
+    sigma: float = 3.0,
+    iterations: int = 5,
+    mask: Tensor | None = None,
+    deviation: str | None = None,
+) -> Tensor:
+    """The mean of each pixel over time without its outliers, which include NaN and infinities.
+
+    Values that lie too far from the median are dropped, as by astropy's `sigma_clip`.
+    For a file, or more frames than fit, use `chunked_clipped_mean`.
+
+    Args:
+        frames: `(T, ..., H, W)` with any strides.
+        sigma: How many deviations from the median a value may lie.
+        iterations: The most times that the median and the deviation are found and used to clip.
+        mask: Bools that broadcast to the frames; true means "use".
+        deviation: "mad" is astropy's `stdfunc="mad_std"`. "std" is its default, the standard
+            deviation, which suits skewed noise. None is "mad", except where most values are
+            equal: the data's step then replaces a MAD of 0, so that quantised noise is kept.
+    """
+    if not torch.jit.is_scripting():
+        checks.check_tensors(frames=frames, mask=mask)
+        sigma = checks.as_real("sigma", sigma)
+        iterations = checks.as_integer("iterations", iterations)
+        checks.check_choice("deviation", deviation, DEVIATIONS)
+        if can_skip_dispatch(frames, sigma, iterations, mask, deviation):
+            return _clipped(frames, sigma, iterations, mask, deviation)
+    means: Tensor = torch.ops.torchframes.clipped_mean(frames, sigma, iterations, mask, deviation)
+    return means

@@ -1,0 +1,1 @@
+"""Sums, averages and statistics of each pixel over time."""

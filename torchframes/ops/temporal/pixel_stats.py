@@ -1,0 +1,220 @@
+"""`frame_stats` and `window_mean`, which make new tensors from a stack of frames."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.layout import placement
+from ...core.torch_private import can_skip_dispatch
+from ..common import checks, prepared, registry, stacks, stats
+from ..common.checks import known, shown
+from ..common.stats import Stats
+
+# frame_stats
+
+
+def _check_stats(frames: Tensor, mask: Tensor | None, correction: int) -> None:
+    stacks.check_some_frames(frames, mask)
+    checks.check_correction(correction)
+
+
+def _prepare_stats(
+    frames: Tensor, mask: Tensor | None, correction: int
+) -> Callable[[Tensor, Tensor | None], tuple[Tensor, ...]]:
+    _check_stats(frames, mask, correction)
+    shape, dtypes = frames.shape[1:], stats.stats_dtypes(frames.dtype)
+    allocators = [prepared.allocator(shape, dtype, frames.device) for dtype in dtypes]
+    run = None
+    if frames.numel():
+        examples = stats.empty_stats(frames.to("meta"), shape)
+        mask = stacks.expand_mask(mask, frames)
+        run = stacks.kernels(frames).plan_stats(examples, frames, mask, correction)
+
+    def compute(frames: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+        outs = tuple(allocate() for allocate in allocators)
+        if run is not None:
+            run(outs, frames, mask)
+        return outs
+
+    return compute
+
+
+def _stats(frames: Tensor, mask: Tensor | None = None, correction: int = 0) -> tuple[Tensor, ...]:
+    key = "frame_stats", placement(frames), stacks.optional_placement(mask), correction
+    compute = prepared.calls.get(key) or prepared.remember(
+        key, _prepare_stats(frames, mask, correction)
+    )
+    results: tuple[Tensor, ...] = compute(frames, mask)
+    return results
+
+
+def _plain_stats(
+    frames: Tensor, mask: Tensor | None = None, correction: int = 0
+) -> tuple[Tensor, ...]:
+    _check_stats(frames, mask, correction)
+    use = stacks.plain_use(frames, mask)
+    results = stats.plain_stats(stats.widen(frames), use, (0,), frames.dtype, correction)
+    return tuple(result.contiguous() for result in results)
+
+
+def _fake_stats(
+    frames: Tensor, mask: Tensor | None = None, correction: int = 0
+) -> tuple[Tensor, ...]:
+    _check_stats(frames, mask, correction)
+    return stats.empty_stats(frames, frames.shape[1:])
+
+
+def _batched_stats(
+    info: Any,
+    dims: Sequence[int | None],
+    frames: Tensor,
+    mask: Tensor | None = None,
+    correction: int = 0,
+) -> tuple[tuple[Tensor, ...], int]:
+    frames, mask = stacks.batch_after_time(info.batch_size, frames, dims[0], mask, dims[1])
+    return torch.ops.torchframes.frame_stats(frames, mask, correction), 0
+
+
+def _stats_backward(
+    grads: Sequence[Tensor | None],
+    results: Sequence[Tensor],
+    frames: Tensor,
+    mask: Tensor | None = None,
+    correction: int = 0,
+) -> Tensor:
+    return stats.stats_gradient(
+        grads, results, frames, mask, correction, lambda group: group, lambda flags: flags.sum(0)
+    )
+
+
+registry.define(
+    "frame_stats(Tensor frames, Tensor? mask=None, int correction=0)"
+    " -> (Tensor mean, Tensor std, Tensor min, Tensor max, Tensor count)",
+    compiled=_stats,
+    plain=_plain_stats,
+    fake=_fake_stats,
+    batched=_batched_stats,
+    backward=_stats_backward,
+)
+
+
+# window_mean
+
+
+def check_window_size(size: int) -> None:
+    if known(size < 1):
+        raise ValueError(f"size must be at least 1 frame, got {int(size)}")
+
+
+def _check_window(frames: Tensor, size: int) -> tuple[int, ...]:
+    """Gives the result's shape."""
+    stacks.check_stack(frames, None)
+    check_window_size(size)
+    if known(size > frames.shape[0]):
+        raise ValueError(
+            f"a window of {int(size)} frames is longer than the stack, which has the shape "
+            f"{shown(frames.shape)} with time first; size may be up to {int(frames.shape[0])}"
+        )
+    return frames.shape[0] - size + 1, *frames.shape[1:]
+
+
+def _prepare_window(frames: Tensor, size: int) -> Callable[[Tensor], Tensor]:
+    shape, dtype = _check_window(frames, size), stats.mean_dtype(frames.dtype)
+
+    def plan() -> Any:
+        example = torch.empty(shape, dtype=dtype, device="meta")
+        return stacks.kernels(frames).plan_window_mean(example, frames, size)
+
+    return prepared.filling(shape, dtype, frames, plan)
+
+
+def _window(frames: Tensor, size: int) -> Tensor:
+    key = "window_mean", placement(frames), size
+    compute = prepared.calls.get(key) or prepared.remember(key, _prepare_window(frames, size))
+    means: Tensor = compute(frames)
+    return means
+
+
+def _plain_window(frames: Tensor, size: int) -> Tensor:
+    """Sums of 1, 2, 4 ... frames, each from the last, joined by the bits of `size`."""
+    count, sums = _check_window(frames, size)[0], stats.widen_to_float(frames)
+    if not isinstance(count, int):  # a program with dynamic sizes can meet too short a stack
+        sums = checks.fail_unless(torch.full((), count, device=sums.device) > 0, sums)
+    size, span, start, terms = int(size), 1, 0, []
+    while span <= size:
+        if size & span:
+            terms.append(sums.narrow(0, start, count))
+            start += span
+        if 2 * span <= size:
+            sums = sums[:-span] + sums[span:]
+        span *= 2
+    means = sum(terms[1:], terms[0]) / sums.new_full((1,), size)  # not times a rounded reciprocal
+    return means.to(stats.mean_dtype(frames.dtype)).contiguous()
+
+
+def _fake_window(frames: Tensor, size: int) -> Tensor:
+    return frames.new_empty(_check_window(frames, size), dtype=stats.mean_dtype(frames.dtype))
+
+
+def _batched_window(
+    info: Any, dims: Sequence[int | None], frames: Tensor, size: int
+) -> tuple[Tensor, int]:
+    frames, _ = stacks.batch_after_time(info.batch_size, frames, dims[0], None, None)
+    return torch.ops.torchframes.window_mean(frames, size), 1
+
+
+def _window_backward(
+    grads: Sequence[Tensor], results: Sequence[Tensor], frames: Tensor, size: int
+) -> Tensor:
+    """A frame is in `size` windows, of which those past the ends have no gradient."""
+    padding = [0, 0] * (frames.dim() - 1) + [size - 1, size - 1]
+    gradient: Tensor = torch.ops.torchframes.window_mean(
+        torch.nn.functional.pad(grads[0], padding), size
+    )
+    return gradient.to(frames.dtype)
+
+
+registry.define(
+    "window_mean(Tensor frames, SymInt size) -> Tensor",
+    compiled=_window,
+    plain=_plain_window,
+    fake=_fake_window,
+    batched=_batched_window,
+    backward=_window_backward,
+    linear=True,
+)
+
+
+def frame_stats(frames: Tensor, mask: Tensor | None = None, correction: int = 0) -> Stats:
+    """The `mean`, `std`, `min`, `max` and `count` of each pixel over time, in one read.
+
+    Args:
+        frames: `(T, ..., H, W)` with any strides. Each result has the shape of one frame.
+        mask: Bools that broadcast to the frames; true means "use".
+        correction: The variance divides by `count - correction`: 0 gives NumPy's and OpenCV's
+            deviation, and 1 torch's.
+    """
+    if not torch.jit.is_scripting():
+        checks.check_tensors(frames=frames, mask=mask)
+        correction = checks.as_integer("correction", correction)
+        if can_skip_dispatch(frames, mask, correction):
+            return Stats(*_stats(frames, mask, correction))
+    results = torch.ops.torchframes.frame_stats(frames, mask, correction)
+    return Stats(results[0], results[1], results[2], results[3], results[4])
+
+
+def window_mean(frames: Tensor, size: int) -> Tensor:
+    """The mean of every `size` consecutive frames of `(T, ..., H, W)`: `T - size + 1` results.
+
+    They are float32, or float64 for float64 frames. 8- and 16-bit integers are summed exactly, and
+    a NaN spoils only the windows that hold it.
+    """
+    if not torch.jit.is_scripting():
+        checks.check_tensors(frames=frames)
+        size = checks.as_integer("size", size)
+        if can_skip_dispatch(frames, size):
+            return _window(frames, size)
+    means: Tensor = torch.ops.torchframes.window_mean(frames, size)
+    return means

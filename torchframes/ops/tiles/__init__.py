@@ -1,0 +1,1 @@
+"""Statistics of the tiles of a frame."""

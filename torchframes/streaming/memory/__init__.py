@@ -1,0 +1,1 @@
+"""Pinned host memory, its limit, and the pool of staging buffers."""

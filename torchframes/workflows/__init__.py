@@ -1,0 +1,1 @@
+"""What joins the ops to sources of frames. Private: use the names in `torchframes`."""

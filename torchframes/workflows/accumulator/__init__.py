@@ -1,0 +1,1 @@
+"""`FrameAccumulator`, its running sums and its stored form."""

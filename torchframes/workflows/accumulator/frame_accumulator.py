@@ -1,0 +1,257 @@
+"""`FrameAccumulator`: its interface, and what makes it safe to share."""
+
+import contextlib
+import io
+import signal
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.eager import never_compiled
+from ...ops.common import checks, stacks
+from ...streaming.link import DeviceLike, Turns, open_link
+from ...streaming.mapping import progress_bar
+from ...streaming.sources import ArraySource, Kind, open_source
+from . import saved, sources
+from .running_sums import Tally, field_dtypes
+from .sources import Piece
+
+
+@contextlib.contextmanager
+def _deferring_interrupts() -> Iterator[None]:
+    """Ctrl-C would land just after a kernel: with a frame summed, and not yet counted."""
+    in_main = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT) if in_main else None
+    if not callable(handler):
+        yield
+        return
+    caught: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
+
+
+class FrameAccumulator:
+    """Per-pixel statistics of any number of frames, in memory that does not grow.
+
+    Bool, 8- and 16-bit frames are summed exactly, for up to 2**47 frames. Other dtypes are summed
+    in float64. Any number of threads may use one accumulator, each on its own stream. A call that
+    is refused leaves it as it was.
+
+    Args:
+        track: Which of "sum", "mean", "std", "min" and "max" to keep. Fewer are faster.
+        device: Where the sums are kept and results come back; frames are moved there. The default
+            is CUDA where there is one, except in a worker process.
+    """
+
+    def __init__(
+        self, track: str | Iterable[str] = saved.STATISTICS, device: DeviceLike = None
+    ) -> None:
+        self._track = saved.as_track(track)
+        self._link = open_link(device)
+        self._device = self._link.device
+        self._tally: Tally | None = None
+        self._frames_device: torch.device | None = None
+        self._turns = Turns(self._link, "a FrameAccumulator")
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def track(self) -> tuple[str, ...]:
+        return self._track
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._turns.take(lambda: self._tally or ()), _deferring_interrupts():
+            yield
+
+    def _check_alike(
+        self, shape: Sequence[int], dtype: torch.dtype, origin: torch.device | None
+    ) -> None:
+        if self._tally is not None:
+            before = self._frames_device or origin or self._device
+            kind = Kind(tuple(self._tally.layout.shape), self._tally.dtype, before)
+            kind.check(Kind(tuple(shape), dtype, origin or before), "the new frame")
+
+    def _add(self, piece: Piece) -> None:
+        frames = piece.frames
+        with self._turn():
+            self._check_alike(frames.shape[1:], frames.dtype, piece.origin)
+            tally = self._tally
+            if tally is None:  # the sums lie as the frames do, which is fastest
+                layout = torch.empty_like(frames[0], device="meta")
+                tally = Tally(frames.dtype, self._track, layout, self._device)
+            tally = tally.with_room(len(frames), piece.uniform)
+            tally.add(frames, piece.mask, piece.shifts)
+            self._tally, self._frames_device = tally, piece.origin
+
+    def _absorb(self, tally: Tally, frames_device: torch.device | None) -> None:
+        """Take over a tally on this device that nothing else holds."""
+        with self._turn():
+            self._check_alike(tally.layout.shape, tally.dtype, frames_device)
+            if self._tally is None and tally.track == self._track:
+                self._tally = tally
+            else:
+                empty = Tally(tally.dtype, self._track, tally.layout, self._device)
+                self._tally = (self._tally or empty).merged(tally)
+            self._frames_device = frames_device or self._frames_device
+
+    @never_compiled
+    def add(
+        self, frame: Any, mask: Any = None, shifts: Any = None, *, narrow: bool = False
+    ) -> "FrameAccumulator":
+        """Add one `(..., H, W)` frame: a tensor, or anything that `as_frames` takes.
+
+        `mask` is bools that broadcast to it, where true means "use". `shifts` is `(down, right)`.
+        The frame may be overwritten as soon as this returns, on the same stream if it is on a GPU.
+        `narrow` says that a frame with `shifts` really is at most 4 pixels wide, not channels-last.
+        """
+        self._add(sources.one_frame(frame, mask, shifts, narrow, self._link))
+        return self
+
+    @never_compiled
+    def extend(
+        self,
+        source: Any,
+        mask: Any = None,
+        shifts: Any = None,
+        *,
+        progress: bool = False,
+        narrow: bool = False,
+    ) -> "FrameAccumulator":
+        """Add a `(T, ..., H, W)` tensor, array or memmap, or any iterable of frames.
+
+        `mask`, `shifts` and `narrow` are as for `accumulate_`. If an iterable raises or holds a bad
+        frame, none of its frames count. After Ctrl-C, those so far do.
+        Host frames are streamed, in bounded memory. `progress` shows a bar.
+        """
+        opened = open_source(source)
+        if opened.kind is not None:
+            stacks.check_stack_shape((opened.length or 1, *opened.kind.shape), opened.kind.dtype)
+            self._check_alike(*opened.kind)
+        is_whole = isinstance(opened, ArraySource)
+        staged = self if is_whole else FrameAccumulator(self._track, self._device)
+        try:
+            with (
+                contextlib.closing(
+                    sources.pieces(opened, mask, shifts, narrow, self._link)
+                ) as pieces,
+                progress_bar(opened.length, progress) as bar,
+            ):
+                for piece in pieces:
+                    staged._add(piece)
+                    if bar is not None:
+                        bar.update(len(piece.frames))
+        except Exception:
+            staged = self
+            raise
+        finally:  # Ctrl-C is how a live source ends, so it keeps the frames so far
+            if staged is not self and staged._tally is not None:
+                with staged._turn():
+                    self._absorb(staged._tally, staged._frames_device)
+        return self
+
+    @never_compiled
+    def merge(self, other: "FrameAccumulator") -> "FrameAccumulator":
+        """Add the frames of `other`, which may be on any device and stays as it is."""
+        if not isinstance(other, FrameAccumulator):
+            raise TypeError(
+                f"other must be a FrameAccumulator, got {type(other).__name__}; "
+                "load a state into one with load_state_dict"
+            )
+        with other._turn():
+            for name in self._track:
+                other._check_tracked(name, "the other accumulator")
+            tally = other._tally and other._tally.copy(self._device)
+        if tally is not None:
+            self._absorb(tally, None)
+        return self
+
+    def _check_tracked(self, name: str, owner: str) -> None:
+        def kept(track: Iterable[str]) -> set[str]:
+            return set(field_dtypes(torch.uint8, tuple(track), 0))
+
+        if not kept([name]) <= kept(self._track):
+            raise ValueError(f'{owner} tracks only {self._track}; create it with "{name}" in track')
+
+    @never_compiled
+    def _result(self, name: str, *arguments: int) -> Tensor:
+        with self._turn():
+            self._check_tracked(name, "this accumulator")
+            if self._tally is None:
+                raise ValueError(f"there is no {name} of no frames; call add or extend first")
+            self._tally.check_result_fits(name)
+            result: Tensor = getattr(self._tally, name)(*arguments)
+            return result.clone(memory_format=torch.contiguous_format)
+
+    @property
+    @never_compiled
+    def count(self) -> Tensor:
+        """The frames used, in int64: one number, or one for each pixel after a mask or shifts."""
+        with self._turn():
+            if self._tally is None:
+                return torch.zeros((), dtype=torch.int64, device=self._device)
+            return self._tally.count().clone(memory_format=torch.contiguous_format)
+
+    def sum(self) -> Tensor:
+        """Int64 for bool, 8- and 16-bit frames, and otherwise float64."""
+        return self._result("sum")
+
+    def mean(self) -> Tensor:
+        """Float32, or float64 for float64 frames. NaN where no frame was used."""
+        return self._result("mean")
+
+    def std(self, correction: int = 0) -> Tensor:
+        """As `mean`. The variance divides by `count - correction`."""
+        correction = checks.as_integer("correction", correction)
+        checks.check_correction(correction)
+        return self._result("std", correction)
+
+    def min(self) -> Tensor:
+        """In the frames' dtype. Its highest value where no frame was used."""
+        return self._result("min")
+
+    def max(self) -> Tensor:
+        """In the frames' dtype. Its lowest value where no frame was used."""
+        return self._result("max")
+
+    @never_compiled
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state on the CPU, which `torch.load` reads with `weights_only=True`."""
+        with self._turn():
+            return saved.save(self._track, self._tally)
+
+    @never_compiled
+    def load_state_dict(self, state: Mapping[str, Any]) -> "FrameAccumulator":
+        """Replace the frames and `track` with those of a state from any device."""
+        with self._turn():
+            self._track, self._tally = saved.load(state, self._device)
+            self._frames_device = None
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        stored = io.BytesIO()  # plain pickle cannot restore a uint16 tensor
+        torch.save(self.state_dict(), stored)
+        return {"device": str(self._device), "state": stored.getvalue()}
+
+    def __setstate__(self, pickled: Mapping[str, Any]) -> None:
+        device = torch.device(pickled["device"])
+        present = device.type == "cpu" or device.index < torch.cuda.device_count()
+        FrameAccumulator.__init__(self, device=device if present else None)
+        self.load_state_dict(torch.load(io.BytesIO(pickled["state"]), weights_only=True))
+
+    def __repr__(self) -> str:
+        frames = 0 if self._tally is None else self._tally.frames
+        return f'FrameAccumulator(track={self._track}, device="{self._device}", frames={frames})'
+
+
+FrameAccumulator.__module__ = "torchframes"  # the name that pickles store

@@ -1,0 +1,95 @@
+"""Turns what an accumulator is given into checked stacks on its device, of a bounded size."""
+
+import contextlib
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.frames import as_frames
+from ...ops.common import checks, stacks
+from ...streaming.chunks import stream, tune_for_kernels
+from ...streaming.link import Link
+from ...streaming.sizing import Sizing
+from ...streaming.sources import ArraySource, Source, to_mask
+from ...streaming.transfer import bring
+from .running_sums import CARRY_FRAMES
+
+VIEWED_BYTES = 2**32  # at a time, of frames that need no copy, so that Ctrl-C need not wait long
+
+
+class Piece(NamedTuple):
+    frames: Tensor
+    mask: Tensor | None
+    shifts: Tensor | None
+    origin: torch.device  # where the frames were given
+
+    @property
+    def uniform(self) -> bool:
+        return self.mask is None and self.shifts is None
+
+
+def _check(
+    frames: Tensor, mask: Tensor | None, shifts: Tensor | None, single: bool, narrow: bool
+) -> None:
+    """Mask and shifts may be on any device, since they are moved with the frames."""
+    stacks.check_stack(frames, None)
+    if mask is not None:
+        checks.check_mask(mask.to("meta"), frames[0].to("meta") if single else frames.to("meta"))
+    if shifts is not None:
+        stacks.check_shifts(shifts.to("meta"), frames.to("meta"), single, narrow)
+
+
+def _piece(link: Link, frames: Tensor, mask: Any, shifts: Any, origin: torch.device) -> Piece:
+    return Piece(frames.resolve_neg(), None if mask is None else bring(link, mask), shifts, origin)
+
+
+def one_frame(frame: object, mask: Any, shifts: Any, narrow: bool, link: Link) -> Piece:
+    frames, mask, shifts = as_frames(frame)[None], to_mask(mask), stacks.as_shifts(shifts)
+    checks.refuse_gradient(frames.requires_grad, "an accumulator has")
+    _check(frames, mask, shifts, single=True, narrow=narrow)
+    return _piece(link, bring(link, frames), mask, shifts, frames.device)
+
+
+def _check_lengths(timed: dict[str, Tensor], count: int, at_end: bool) -> None:
+    for name, tensor in timed.items():
+        if len(tensor) < count or (at_end and len(tensor) > count):
+            raise ValueError(
+                f"{name} has the shape {tuple(tensor.shape)} but the source has "
+                f"{'' if at_end else 'at least '}{count} frames; it needs one entry for each frame"
+            )
+
+
+def pieces(
+    source: Source, mask: Any, shifts: Any, narrow: bool, link: Link
+) -> Generator[Piece, None, None]:
+    """An array is checked before the first piece. An iterable's fault may show after others."""
+    kind, mask, shifts = source.kind, to_mask(mask), stacks.as_shifts(shifts)
+    if kind is None:
+        return
+    checks.refuse_gradient(source.requires_grad, "an accumulator has")
+    is_whole = isinstance(source, ArraySource)
+    if is_whole:
+        outline = torch.empty((source.length or 0, *kind.shape), dtype=kind.dtype, device="meta")
+        _check(outline, mask, shifts, single=False, narrow=narrow)
+    timed = {} if shifts is None or shifts.dim() == 0 else {"shifts": shifts}
+    if mask is not None and mask.dim() > len(kind.shape) and len(mask) != 1:
+        timed["mask"] = mask
+    elif mask is not None:
+        mask = bring(link, mask)
+
+    viewed = min(CARRY_FRAMES, max(1, VIEWED_BYTES // max(1, kind.nbytes)))
+    sizing = Sizing(viewed if source.in_memory and source.is_on(link) else None, 0, None)
+    tune_for_kernels(sizing, source, link)
+    # An iterable is read in this thread, where Ctrl-C ends it with no frame lost.
+    sizing.ahead &= is_whole
+    with contextlib.closing(stream(source, link, sizing)) as arrivals:
+        for start, frames in arrivals:
+            _check_lengths(timed, start + len(frames), at_end=False)
+            own = {name: tensor[start : start + len(frames)] for name, tensor in timed.items()}
+            own_mask, own_shifts = own.get("mask", mask), own.get("shifts", shifts)
+            _check(frames, own_mask, own_shifts, single=False, narrow=narrow)
+            yield _piece(link, frames, own_mask, own_shifts, kind.device)
+    if not is_whole:
+        _check_lengths(timed, source.position, at_end=True)

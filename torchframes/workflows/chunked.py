@@ -1,0 +1,292 @@
+"""`chunked_tile_means` and `chunked_accumulate_`, which stream a host stack through a device."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from ..core.arguments import at_least
+from ..core.frames import as_frames
+from ..core.host_memory import check_fits, prefer_huge_pages
+from ..core.interop import is_viewable
+from ..ops.common import checks, registry, stacks
+from ..ops.temporal import accumulate
+from ..ops.temporal.overflow import OVERFLOW_CHOICES
+from ..ops.tiles import tile_ops as tiles
+from ..ops.tiles.tile_ops import Sizes
+from ..ops.tiles.tiling import Pair, as_pair
+from ..streaming import sources
+from ..streaming.chunks import stream, tune_for_kernels
+from ..streaming.link import open_link
+from ..streaming.mapping import map_source
+from ..streaming.sizing import Sizing
+from ..streaming.sources import is_array
+from .frame_file import FrameFile
+
+if TYPE_CHECKING:
+    Source = Any
+else:
+    Source = Tensor  # all that TorchScript takes
+
+ops = torch.ops.torchframes
+TAGS = (torch.Tag.cudagraph_unsafe,)  # they wait, and copy on the host
+
+
+def _check_chunk_frames(chunk_frames: int | None) -> None:
+    if chunk_frames is not None:
+        at_least(1, "chunk_frames", chunk_frames)
+
+
+def _is_stack(frames: object) -> bool:
+    """Whether the op can take it without a copy. The functions take other sources too."""
+    if isinstance(frames, (Tensor, Proxy)):
+        return True
+    if isinstance(frames, np.ndarray) and frames.ndim <= 2:  # one frame is cheap to copy
+        return True
+    # `chunks` keeps a memmap from filling memory.
+    return is_array(frames) and is_viewable(frames) and not isinstance(frames, np.memmap)
+
+
+def _open(source: Any) -> sources.Source:
+    opened = sources.open_source(source)
+    checks.refuse_gradient(opened.requires_grad, "an iterable has", ", or stack them")
+    return opened
+
+
+def _as_stack(frames: Any) -> Any:
+    return frames if isinstance(frames, (Tensor, Proxy)) else as_frames(frames)
+
+
+def _like(frames: Tensor, device: torch.device | str) -> Tensor:
+    """A stand-in for the frames on another device, for checks."""
+    checks.check_strided("frames", frames)
+    return frames.new_empty((), device=device).expand(frames.shape)
+
+
+# chunked_tile_means
+
+
+def _chunk_means(grid: Sizes, tile: Sizes, chunk: Tensor) -> Tensor:
+    stacks.check_stack_shape(chunk.shape, chunk.dtype)
+    return tiles.compute_means(chunk, grid, tile, narrow=True)  # the source has been checked
+
+
+def _source_means(
+    source: Any,
+    grid: Sizes,
+    tile: Sizes,
+    chunk_frames: int | None,
+    device: Any,
+    narrow: bool,
+    out: Any = None,
+) -> Tensor:
+    link, opened = open_link(device), _open(source)
+    sizing = Sizing(chunk_frames, 0, None)
+    if opened.kind is None and isinstance(source, FrameFile):
+        nothing = torch.empty(0, *source.shape, dtype=source.dtype, device="cpu")
+        return tiles.fake_means(nothing, grid, tile, narrow=True)
+    if opened.kind is not None:  # an array may be one colour image, but a file or list has frames
+        checks.check_channels_first(source.shape if is_array(source) else opened.kind.shape, narrow)
+    tune_for_kernels(sizing, opened, link, by_frame=True)
+    fn = functools.partial(_chunk_means, grid, tile)
+    means: Tensor = map_source(fn, opened, link, sizing, out, retry=True)
+    return means
+
+
+def _fake_means(
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    chunk_frames: int | None = None,
+    device: torch.device | None = None,
+    narrow: bool = False,
+) -> Tensor:
+    _check_chunk_frames(chunk_frames)
+    means = tiles.fake_means(frames, grid, tile, narrow=narrow)
+    return torch.empty_like(means, device="cpu") if frames.is_cuda else means
+
+
+def _means(
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    chunk_frames: int | None = None,
+    device: torch.device | None = None,
+    narrow: bool = False,
+) -> Tensor:
+    outline = _fake_means(_like(frames, "meta"), grid, tile, chunk_frames, device, narrow)
+    check_fits("the result", outline.nbytes, torch.device("cpu"))
+    out = prefer_huge_pages(torch.empty_like(outline, device="cpu"))
+    stack, rows = (frames[None], out[None]) if frames.dim() == 2 else (frames, out)
+    if len(stack):
+        _source_means(stack.detach(), grid, tile, chunk_frames, device, narrow=True, out=rows)
+    return out
+
+
+def _plain_means(
+    frames: Tensor,
+    grid: Sizes = None,
+    tile: Sizes = None,
+    chunk_frames: int | None = None,
+    device: torch.device | None = None,
+    narrow: bool = False,
+) -> Tensor:
+    _check_chunk_frames(chunk_frames)
+    return tiles.plain_means(frames, grid, tile, narrow=narrow).cpu()
+
+
+def _batched_means(
+    info: Any, dims: Sequence[int], frames: Tensor, *others: Any
+) -> tuple[Tensor, int]:
+    dim = 1 if frames.dim() > 3 else 0  # time stays first
+    sample_shape = frames.movedim(dims[0], 0).shape[1:]
+    checks.check_frames(sample_shape, frames.dtype)
+    checks.check_channels_first(sample_shape, narrow=any(others[4:]))
+    return ops.chunked_tile_means(frames.movedim(dims[0], dim), *others[:4], narrow=True), dim
+
+
+def _means_backward(
+    grads: Sequence[Tensor], results: Sequence[Tensor], frames: Tensor, *others: Any
+) -> Tensor:
+    return tiles.means_backward([grads[0].to(frames.device)], results, frames, *others[:2])
+
+
+registry.define(
+    "chunked_tile_means(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None,"
+    " int? chunk_frames=None, Device? device=None, bool narrow=False) -> Tensor",
+    compiled=_means,
+    plain=_plain_means,
+    fake=_fake_means,
+    batched=_batched_means,
+    backward=_means_backward,
+    linear=True,
+    tags=TAGS,
+)
+
+
+# chunked_accumulate_
+
+
+def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None, overflow: str) -> None:
+    """Adds to a copy, so that `total` stays as it was if the source fails or a sum overflows.
+
+    A float32 total is copied as float64, or it would be rounded again for every chunk.
+    """
+    sums = total.to(torch.float64 if total.dtype is torch.float32 else total.dtype, copy=True)
+    link, opened = open_link(total.device), _open(source)
+    sizing = Sizing(chunk_frames, 0, None)
+    tune_for_kernels(sizing, opened, link)
+    with contextlib.closing(stream(opened, link, sizing)) as arrivals:
+        for _, chunk in arrivals:
+            if chunk.dim() == total.dim():  # which `accumulate_` would take for one frame
+                raise ValueError(
+                    f"total has the shape {tuple(total.shape)}, but each frame of the source has "
+                    f"{tuple(chunk.shape[1:])}; they must match"
+                )
+            ops.accumulate_(sums, chunk, None, None, overflow)
+            del chunk  # so that the next takes its memory
+    total.copy_(sums)
+
+
+def _check_accumulate(
+    total: Tensor, frames: Tensor, chunk_frames: int | None = None, overflow: str = "raise"
+) -> Tensor:
+    _check_chunk_frames(chunk_frames)
+    return accumulate.check_accumulate(total, _like(frames, total.device), overflow=overflow)
+
+
+def _accumulate(
+    total: Tensor, frames: Tensor, chunk_frames: int | None = None, overflow: str = "raise"
+) -> None:
+    stack = frames.view(_check_accumulate(total, frames, chunk_frames, overflow).shape)
+    checks.overlap_check("total", total, frames=frames)(total, frames)
+    if frames.device == total.device:  # there is nothing to stream
+        ops.accumulate_(total, stack.detach(), None, None, overflow)
+    else:
+        _add_chunks(total, stack.detach(), chunk_frames, overflow)
+
+
+def _plain_accumulate(
+    total: Tensor, frames: Tensor, chunk_frames: int | None = None, overflow: str = "raise"
+) -> Tensor:
+    _check_chunk_frames(chunk_frames)
+    return accumulate.plain_accumulate(total, frames.to(total.device), overflow=overflow)
+
+
+def _batched_accumulate(
+    info: Any, dims: Sequence[int | None], total: Tensor, frames: Tensor, *others: Any
+) -> None:
+    total, frames, _ = accumulate.batch_addition(info, (*dims[:2], None), total, frames, None)
+    ops.chunked_accumulate_(total, frames, *others)
+
+
+registry.define_in_place(
+    "chunked_accumulate_(Tensor(a!) total, Tensor frames, int? chunk_frames=None,"
+    ' str overflow="raise")',
+    compiled=_accumulate,
+    plain=_plain_accumulate,
+    check=_check_accumulate,
+    batched=_batched_accumulate,
+    tags=TAGS,
+)
+
+
+def _accumulate_source(
+    total: Tensor, source: Any, chunk_frames: int | None, overflow: str
+) -> Tensor:
+    checks.overlap_check("total", total)(total)
+    _add_chunks(total, source, chunk_frames, overflow)
+    return total
+
+
+def chunked_tile_means(
+    frames: Source,
+    grid: Pair = None,
+    tile: Pair = None,
+    chunk_frames: int | None = None,
+    device: torch.device | None = None,
+    narrow: bool = False,
+) -> Tensor:
+    """`tile_means` of a host stack of any size. The result is on the host, and safe to read.
+
+    Args:
+        frames: `(T, ..., H, W)`. Outside TorchScript, any source that `chunks` takes.
+        grid, tile, narrow: As for `tile_means`.
+        chunk_frames: The frames that go to the device at a time. By default up to 256 MiB of them.
+        device: Where they go. The default is CUDA where there is one, and otherwise the CPU.
+    """
+    grids, tiles = as_pair("grid", grid), as_pair("tile", tile)
+    if not torch.jit.is_scripting():
+        checks.check_flag("narrow", narrow)
+        if not _is_stack(frames):
+            return _source_means(frames, grids, tiles, chunk_frames, device, narrow)
+        frames = _as_stack(frames)
+    means: Tensor = torch.ops.torchframes.chunked_tile_means(
+        frames, grids, tiles, chunk_frames, device, narrow
+    )
+    return means
+
+
+def chunked_accumulate_(
+    total: Tensor, frames: Source, chunk_frames: int | None = None, overflow: str = "raise"
+) -> Tensor:
+    """`accumulate_` of a host stack of any size, streamed to `total`'s device. Returns `total`.
+
+    Outside TorchScript, `frames` may be any source that `chunks` takes. They may be overwritten as
+    soon as this returns. `overflow` is as for `accumulate_`.
+    """
+    if not torch.jit.is_scripting():
+        checks.check_tensors(total=total)
+        checks.check_choice("overflow", overflow, OVERFLOW_CHOICES)
+        if not _is_stack(frames):
+            return _accumulate_source(total, frames, chunk_frames, overflow)
+        frames = _as_stack(frames)
+    result: Tensor = torch.ops.torchframes.chunked_accumulate_(
+        total, frames, chunk_frames, overflow
+    )
+    return result

@@ -1,0 +1,48 @@
+"""`open_frames`: a path as a source of frames."""
+
+from typing import Any
+
+from ..core.arguments import at_least
+from ..io.opening import EXTENSIONS, open_reader
+from ..io.palettes import PALETTES
+from ..io.reader import MAX_FRAME_BYTES
+from .frame_file import FrameFile
+
+
+def open_frames(
+    path: Any,
+    *,
+    start: int | None = None,
+    stop: int | None = None,
+    step: int | None = None,
+    format: str | None = None,
+    max_frame_bytes: int = MAX_FRAME_BYTES,
+    palette: str | None = None,
+    **options: Any,
+) -> FrameFile:
+    """A source that yields one tensor a frame, read lazily and at its full bit depth.
+
+    Args:
+        path: A file, a folder or a glob of images, or for raw frames a pipe, an open binary file
+            or "-". It is never taken as a URL.
+        start, stop, step: The frames to read, as in a slice.
+        format: The default follows the extension, then the content, and is "raw" with `shape`.
+        max_frame_bytes: A larger frame is refused before anything is allocated for it.
+        palette: "colors" or "indices". A PNG, GIF, BMP or video whose palette is not plain grey
+            needs it. It has no effect on other files, or on an animated PNG or GIF.
+        options: Those of the format, which docs/files.md lists. None leaves one at its default.
+
+    Raises:
+        OSError: The file cannot be opened.
+        ValueError: It is damaged, or the options do not fit it. Reading raises this too.
+        ImportError: Its format needs `pip install 'torchframes[io]'`.
+    """
+    if format is not None and format not in EXTENSIONS:
+        raise ValueError(f"format must be one of {', '.join(EXTENSIONS)}, got {format!r}")
+    if palette is not None and palette not in PALETTES:
+        raise ValueError(f"palette must be 'colors' or 'indices', got {palette!r}")
+    options["palette"] = palette
+    limit = at_least(1, "max_frame_bytes", max_frame_bytes)
+    given = {name: value for name, value in options.items() if value is not None}
+    frames: FrameFile = FrameFile(open_reader(path, format, limit, **given))[start:stop:step]
+    return frames

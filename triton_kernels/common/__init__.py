@@ -1,0 +1,1 @@
+"""What all GPU kernels share: launching, running moments and sorting."""

@@ -1,0 +1,129 @@
+"""The mode filter's kernel and plan. `cpu_kernels.mode_filter` has the same planner."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from torchframes.core.layout import (
+    ceil_div,
+    is_transposed,
+    merge_dims,
+    power_of_two,
+    stack_dims,
+    value_range,
+)
+
+from ..common.launch import as_constants, await_earlier_kernels, describe_device, kernel
+from ..common.planes import PlaneLaunch, own_block, plane_start
+from .voting import count_labels, sort_windows
+
+COUNTED = -1
+
+
+@dataclass(frozen=True)
+class Form:
+    """Everything but the dtype that the kernel is compiled for."""
+
+    radius: int  # of windows that are sorted, or COUNTED
+    rows: int
+    cols: int
+    slots: int  # at least the values that a thread sorts
+    dense: bool  # whether a row's pixels are next to each other
+    ignores: bool
+    has_minimum: bool
+    lowest: int
+    highest: int  # 1 for bools, which are read as bytes, of which any but 0 is true
+
+
+class Shape(NamedTuple):
+    radius: int
+    rows: int
+    cols: int
+    warps: int
+    registers: int | None = None
+
+
+@kernel
+def filter_frames(
+    out: tl.tensor,
+    frames: tl.tensor,
+    frames_offset: tl.int64,
+    out_offset: tl.int64,
+    blocks: tl.uint32,
+    inners: tl.uint32,
+    col_blocks: tl.uint32,
+    radius: tl.int32,
+    min_count: tl.int32,
+    voting_bits: tl.int64,
+    ignore: tl.int64,
+    height: tl.int64,
+    width: tl.int64,
+    frames_outer: tl.int64,
+    frames_inner: tl.int64,
+    frames_rows: tl.int64,
+    frames_cols: tl.int64,
+    out_outer: tl.int64,
+    out_inner: tl.int64,
+    out_rows: tl.int64,
+    out_cols: tl.int64,
+    FORM: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    block, plane = own_block(blocks, inners)
+    band = block // col_blocks.to(tl.uint32)
+    top = band.to(tl.int64) * FORM.rows
+    left = (block - band * col_blocks.to(tl.uint32)).to(tl.int64) * FORM.cols
+    frames += plane_start(plane, frames_offset, frames_outer, frames_inner)
+    frame = frames, height, width, frames_rows, 1 if FORM.dense else frames_cols
+    target = out + plane_start(plane, out_offset, out_outer, out_inner), out_rows, out_cols
+    rules = voting_bits, min_count, ignore
+
+    await_earlier_kernels(ARCH)
+    if FORM.radius < 0:
+        count_labels(frame, target, top, left, radius, rules, FORM)
+    else:
+        sort_windows(frame, target, top, left, rules, FORM)
+
+
+def choose_shape(radius: int, itemsize: int) -> Shape:
+    if radius <= (2 if itemsize == 8 else 3):  # beyond which sorting is slow to run and to compile
+        return Shape(radius, 4 if radius < 3 and itemsize < 8 else 2, 128, 4)
+    side = max(16, power_of_two(2 * radius))
+    return Shape(COUNTED, side, side, *{16: (1,), 32: (4, 128), 64: (8,)}[side])
+
+
+def plan_mode_filter(
+    frames: Tensor, radius: int, bitshift: int, min_count: int, ignore: int | None
+) -> Callable[[Tensor, Tensor], None]:
+    """`run(out, frames)` fills a contiguous `out` of the frames' shape and dtype."""
+    *batch, rows, cols = stack_dims(frames, None, torch.empty(frames.shape, device="meta"))
+    if is_transposed(rows, cols):
+        rows, cols = cols, rows
+    radius = min(radius, max(rows.size, cols.size) - 1)
+    shape = choose_shape(radius, frames.itemsize)
+    options = cols.frames == 1, ignore is not None, min_count > 1
+    side = 2 * max(0, shape.radius) + 1
+    slots = power_of_two((shape.rows + side - 1) * side)
+    form = Form(*shape[:3], slots, *options, *map(int, value_range(frames.dtype)))
+    col_blocks = ceil_div(cols.size, shape.cols)
+    arguments = {
+        "col_blocks": col_blocks,
+        "radius": radius,
+        "min_count": min_count,
+        "voting_bits": -1 << bitshift,
+        "ignore": ignore or 0,
+        "height": rows.size,
+        "width": cols.size,
+        "frames_rows": rows.frames,
+        "frames_cols": cols.frames,
+        "out_rows": rows.out,
+        "out_cols": cols.out,
+        "FORM": as_constants(form),
+        "ARCH": describe_device(frames.device).arch,
+    }
+    blocks = col_blocks * ceil_div(rows.size, shape.rows)
+    return PlaneLaunch(filter_frames, merge_dims(batch), blocks, arguments, *shape[3:]).run

@@ -1,0 +1,216 @@
+"""Medians and clipped means of long stacks, by halving the range in which a median lies.
+
+Values are compared as integer keys of the same order. The keys of the first frames stay in
+registers, and any others are read again for each halving.
+"""
+
+import triton
+import triton.language as tl
+
+from .series import (
+    INFINITY,
+    clip_bounds,
+    halfway,
+    mad_to_std,
+    read,
+    standard_deviation,
+    step_for_zero,
+    with_slack,
+)
+
+LARGEST = tl.constexpr(1.7976931348623157e308)
+
+
+@triton.jit
+def _highest_key(keys: tl.tensor) -> tl.tensor:
+    return tl.full((), keys.dtype.get_int_max_value(), keys.dtype)
+
+
+@triton.jit
+def _flip_negative(bits: tl.tensor) -> tl.tensor:
+    """Between a float's bits and its key, either way."""
+    return tl.where(bits < 0, bits ^ _highest_key(bits), bits)
+
+
+@triton.jit
+def _read_within(
+    stack: tl.tuple, first: tl.tensor, bounds: tl.tuple, FORM: tl.constexpr
+) -> tl.tuple:
+    values, use = read(stack, first, FORM)
+    if bounds is not None:
+        wide = values.to(tl.float64)
+        use &= (wide >= bounds[0][:, None]) & (wide <= bounds[1][:, None])
+    return values, use
+
+
+@triton.jit
+def _keys(
+    stack: tl.tuple, first: tl.tensor, bounds: tl.tuple, centre: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """Of the values, or of their distances from `centre`. NaN and unused ones get the highest."""
+    keys, use = _read_within(stack, first, bounds, FORM)
+    if centre is not None and FORM.narrow:
+        keys = tl.abs(2 * keys - (2 * centre).to(tl.int32)[:, None])
+    elif centre is not None:
+        keys = tl.abs(keys.to(tl.float64) - centre[:, None]).to(tl.int64, bitcast=True)
+    elif keys.dtype.is_floating():
+        bits = keys.to(tl.int64 if keys.dtype == tl.float64 else tl.int32, bitcast=True)
+        keys = tl.where(keys == keys, _flip_negative(bits), _highest_key(bits))
+    return tl.where(use, keys, _highest_key(keys)), use
+
+
+@triton.jit
+def _value(key: tl.tensor, centre: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    if centre is not None and FORM.narrow:
+        value = key.to(tl.float64) * 0.5
+    elif centre is not None or FORM.highest == float("inf"):
+        value = _flip_negative(key).to(
+            tl.float64 if key.dtype == tl.int64 else tl.float32, bitcast=True
+        )
+    else:
+        value = key
+    return value.to(tl.float64)
+
+
+@triton.jit
+def _extent(keys: tl.tensor, use: tl.tensor) -> tl.tuple:
+    """The count, the lowest and the highest. One past the highest key wraps to the lowest."""
+    return (
+        tl.sum(use.to(tl.int32), 1),
+        tl.min(keys, 1),
+        tl.max(tl.where(use, keys, _highest_key(keys) + 1), 1),
+    )
+
+
+@triton.jit
+def _count_to(keys: tl.tensor, pivot: tl.tensor) -> tl.tensor:
+    return tl.sum((keys <= pivot[:, None]).to(tl.int32), 1)
+
+
+@triton.jit
+def _around(keys: tl.tensor, pivot: tl.tensor) -> tl.tuple:
+    """How many keys are up to the pivot, the last of them, and the next."""
+    count, _, below = _extent(keys, keys <= pivot[:, None])
+    return count, below, tl.min(tl.where(keys > pivot[:, None], keys, _highest_key(keys)), 1)
+
+
+@triton.jit
+def bisected_median(
+    stack: tl.tuple, bounds: tl.tuple, centre: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    """Of the values within any `bounds`, or of their distances from a `centre`."""
+    held, use = _keys(stack, 0, bounds, centre, FORM)
+    count, low, high = _extent(held, use)
+    if FORM.streams:
+        for first in range(FORM.slots, stack[2], FORM.slots):
+            keys, used = _keys(stack, first, bounds, centre, FORM)
+            more, lowest, highest = _extent(keys, used)
+            count, low, high = count + more, tl.minimum(low, lowest), tl.maximum(high, highest)
+    last = _value(high, centre, FORM)
+    has_median, wanted = (count > 0) & (last == last), (count + 1) >> 1
+
+    while tl.max((low < high).to(tl.int32)) > 0:
+        pivot = (low & high) + ((low ^ high) >> 1)
+        reached = _count_to(held, pivot)
+        if FORM.streams:
+            for first in range(FORM.slots, stack[2], FORM.slots):
+                reached += _count_to(_keys(stack, first, bounds, centre, FORM)[0], pivot)
+        # A pivot with just the wanted number up to it ends the search.
+        is_open = low < high
+        low = tl.where(is_open & (reached <= wanted), pivot + (reached < wanted), low)
+        high = tl.where(is_open & (reached >= wanted), pivot, high)
+
+    reached, below, above = _around(held, low)
+    if FORM.streams:
+        for first in range(FORM.slots, stack[2], FORM.slots):
+            more, last_below, first_above = _around(
+                _keys(stack, first, bounds, centre, FORM)[0], low
+            )
+            reached += more
+            below, above = tl.maximum(below, last_below), tl.minimum(above, first_above)
+    above = tl.where(reached > count >> 1, below, above)
+    middle = halfway(_value(below, centre, FORM), _value(above, centre, FORM))
+    return tl.where(has_median, middle, float("nan"))
+
+
+@triton.jit
+def _total(stack: tl.tuple, bounds: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+    """The count and the sum of the values within bounds."""
+    count, total = tl.zeros((FORM.pixels,), tl.int32), tl.zeros((FORM.pixels,), tl.float64)
+    for first in range(0, stack[2], FORM.slots):
+        values, use = _read_within(stack, first, bounds, FORM)
+        count += tl.sum(use.to(tl.int32), 1)
+        total += tl.sum(tl.where(use, values, 0).to(tl.int32 if FORM.narrow else tl.float64), 1)
+    return count, total
+
+
+@triton.jit
+def _tighter(bounds: tl.tuple, lower: tl.tensor, upper: tl.tensor) -> tl.tuple:
+    """A new bound of NaN stays, and leaves nothing."""
+    return tl.where(bounds[0] > lower, bounds[0], lower), tl.where(
+        bounds[1] < upper, bounds[1], upper
+    )
+
+
+@triton.jit
+def _offsets(
+    stack: tl.tuple, first: tl.tensor, bounds: tl.tuple, centre: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    """Each value's difference from `centre`, or 0 if it is not within bounds."""
+    values, use = _read_within(stack, first, bounds, FORM)
+    return tl.where(use, values.to(tl.float64) - centre[:, None], 0.0)
+
+
+@triton.jit
+def _least_distance(
+    stack: tl.tuple, bounds: tl.tuple, centre: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """The least distance above 0, and whether two values share it."""
+    least, sharing = tl.zeros_like(centre) + INFINITY, tl.zeros((FORM.pixels,), tl.int32)
+    for first in range(0, stack[2], FORM.slots):
+        distances = tl.abs(_offsets(stack, first, bounds, centre, FORM))
+        least = tl.minimum(least, tl.min(tl.where(distances > 0, distances, INFINITY), 1))
+    most = with_slack(least, centre, FORM)[:, None]
+    for first in range(0, stack[2], FORM.slots):
+        distances = tl.abs(_offsets(stack, first, bounds, centre, FORM))
+        sharing += tl.sum(((distances > 0) & (distances <= most)).to(tl.int32), 1)
+    return least, sharing > 1
+
+
+@triton.jit
+def _deviation(
+    stack: tl.tuple, bounds: tl.tuple, centre: tl.tensor, count: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    if FORM.deviation == "std":
+        total, squares = tl.zeros_like(centre), tl.zeros_like(centre)
+        for first in range(0, stack[2], FORM.slots):
+            offsets = _offsets(stack, first, bounds, centre, FORM)
+            total, squares = total + tl.sum(offsets, 1), squares + tl.sum(offsets * offsets, 1)
+        deviation = standard_deviation(total, squares, count)
+    else:
+        mad = bisected_median(stack, bounds, centre, FORM)
+        if FORM.deviation == "step":  # noqa: SIM102  # this one is decided at compile time
+            if tl.max((mad == 0).to(tl.int32)) > 0:
+                least, is_shared = _least_distance(stack, bounds, centre, FORM)
+                mad = step_for_zero(mad, least, is_shared, centre, FORM)
+        deviation = mad_to_std(mad)
+    return deviation
+
+
+@triton.jit
+def bisected_clipped_mean(
+    stack: tl.tuple, sigma: tl.tensor, iterations: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    largest = tl.full((FORM.pixels,), LARGEST, tl.float64)
+    lower, upper = -largest, largest
+    never_clipped = lower, upper
+    kept, _ = _total(stack, never_clipped, FORM)
+    while iterations > 0:
+        centre = bisected_median(stack, never_clipped, None, FORM)
+        deviation = _deviation(stack, never_clipped, centre, kept, FORM)
+        lower, upper = clip_bounds(centre, deviation, sigma)
+        never_clipped = _tighter(never_clipped, lower, upper)
+        left = _total(stack, never_clipped, FORM)[0]
+        iterations, kept = tl.where(tl.max(kept - left) > 0, iterations - 1, 0), left
+    count, total = _total(stack, _tighter((-largest, largest), lower, upper), FORM)
+    return total / count.to(tl.float64)

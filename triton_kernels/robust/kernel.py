@@ -1,0 +1,179 @@
+"""The kernel and plans of the median and the clipped mean. `cpu_kernels.robust` has the same."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from torchframes.core.layout import (
+    UNIT,
+    WARP,
+    ceil_div,
+    largest_step,
+    merge_dims,
+    power_of_two,
+    relative_rounding,
+    stack_dims,
+    sums_exactly,
+    value_range,
+)
+
+from ..common.launch import as_constants, await_earlier_kernels, describe_device, float_bits, kernel
+from ..common.planes import PlaneLaunch, own_block, plane_start
+from .bisection import bisected_clipped_mean, bisected_median
+from .in_registers import sorted_clipped_mean, sorted_median
+
+Run = Callable[[Tensor, Tensor, Tensor | None], None]
+
+LONGEST_EXACT = 32  # frames, up to which each length has a kernel of its own
+SORTED_BYTES = 256  # of a thread's registers
+HELD_BYTES = 128  # of keys, in each thread that bisects
+MOST_SLOTS = 1024
+
+
+@dataclass(frozen=True)
+class Form:
+    """Everything but the dtype that the kernel is compiled for."""
+
+    clips: bool
+    deviation: str  # "std", "mad", or "step" for a MAD that the data's step replaces where it is 0
+    rounding: float  # see `relative_rounding`
+    largest_step: float
+    pixels: int
+    slots: int  # frames that are read at a time
+    sorted: int  # how many of those are sorted, or 0 to bisect
+    halvings: int  # that find a place among them
+    is_full: bool  # whether there are just that many frames
+    streams: bool  # whether there are more frames than slots
+    masked: bool
+    narrow: bool
+    highest: float  # 1 for bools, which are read as bytes, of which any but 0 is true
+
+
+class Shape(NamedTuple):
+    pixels: int
+    slots: int
+    sorted: int
+    warps: int
+    registers: int | None = None
+
+
+@kernel
+def reduce_series(
+    out: tl.tensor,
+    frames: tl.tensor,
+    mask: tl.tensor,
+    frames_offset: tl.int64,
+    mask_offset: tl.int64,
+    out_offset: tl.int64,
+    blocks: tl.uint32,
+    inners: tl.uint32,
+    sigma_bits: tl.int64,
+    iterations: tl.int32,
+    length: tl.int32,
+    width: tl.int64,
+    frames_time: tl.int64,
+    frames_outer: tl.int64,
+    frames_inner: tl.int64,
+    frames_cols: tl.int64,
+    mask_time: tl.int64,
+    mask_outer: tl.int64,
+    mask_inner: tl.int64,
+    mask_cols: tl.int64,
+    out_outer: tl.int64,
+    out_inner: tl.int64,
+    out_cols: tl.int64,
+    FORM: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    block, plane = own_block(blocks, inners)
+    col = block.to(tl.int64) * FORM.pixels + tl.arange(0, FORM.pixels)
+    seen = tl.minimum(col, width - 1)  # so that no load needs a mask for it
+    starts = plane_start(plane, frames_offset, frames_outer, frames_inner) + seen * frames_cols
+    view = frames, starts, frames_time.to(tl.int64)
+    mask_view = view
+    if FORM.masked:
+        starts = plane_start(plane, mask_offset, mask_outer, mask_inner) + seen * mask_cols
+        mask_view = mask, starts, mask_time.to(tl.int64)
+    stack = view, mask_view, tl.cast(FORM.sorted, tl.int32) if FORM.is_full else length
+    sigma = sigma_bits.to(tl.int64).to(tl.float64, bitcast=True)
+
+    await_earlier_kernels(ARCH)
+    if FORM.clips and FORM.sorted > 0:
+        result = sorted_clipped_mean(stack, sigma, iterations, FORM)
+    elif FORM.clips:
+        result = bisected_clipped_mean(stack, sigma, iterations, FORM)
+    elif FORM.sorted > 0:
+        result = sorted_median(stack, FORM)
+    else:
+        result = bisected_median(stack, None, None, FORM)
+    places = out + plane_start(plane, out_offset, out_outer, out_inner) + col * out_cols
+    tl.store(places, result.to(out.dtype.element_ty), col < width)
+
+
+def choose_shape(length: int, dtype: torch.dtype, clips: bool) -> Shape:
+    size = max(4, dtype.itemsize)
+    if length * size <= SORTED_BYTES:
+        count = length if length <= LONGEST_EXACT else 8 * ceil_div(length, 8)
+        warps = 1 if clips else 4
+        return Shape(WARP * warps, power_of_two(count), count, warps)
+    slots = min(MOST_SLOTS, power_of_two(length))
+    pixels = 16 if slots <= 256 else 8
+    registers = None
+    if size == 4 and length <= slots:  # ptxas would take so many that too few programs run at once
+        registers = 64 if not clips else 96 if sums_exactly(dtype) else 168
+    return Shape(pixels, slots, 0, max(1, pixels * slots * size // WARP // HELD_BYTES), registers)
+
+
+def _plan(
+    frames: Tensor, mask: Tensor | None, sigma: float, iterations: int, deviation: str | None
+) -> Run:
+    time, *space = stack_dims(frames, mask, torch.empty(frames.shape[1:], device="meta"))
+    dims = list(merge_dims(space)) or [UNIT]
+    cols = min(dims, key=lambda dim: (-min(dim.size, WARP), dim.frames))
+    dims.remove(cols)
+    shape = choose_shape(time.size, frames.dtype, iterations > 0)
+    form = Form(
+        clips=iterations > 0,
+        deviation=deviation or "step",
+        rounding=relative_rounding(frames.dtype),
+        largest_step=largest_step(frames.dtype),
+        pixels=shape.pixels,
+        slots=shape.slots,
+        sorted=shape.sorted,
+        halvings=shape.sorted.bit_length(),
+        is_full=time.size == shape.sorted,
+        streams=time.size > shape.slots,
+        masked=mask is not None,
+        narrow=sums_exactly(frames.dtype),
+        highest=value_range(frames.dtype)[1],
+    )
+    arguments = {
+        "sigma_bits": float_bits(sigma),
+        "iterations": iterations,
+        "length": time.size,
+        "width": cols.size,
+        "frames_time": time.frames,
+        "frames_cols": cols.frames,
+        "mask_time": time.mask,
+        "mask_cols": cols.mask,
+        "out_cols": cols.out,
+        "FORM": as_constants(form),
+        "ARCH": describe_device(frames.device).arch,
+    }
+    blocks = ceil_div(cols.size, shape.pixels)
+    return PlaneLaunch(reduce_series, dims, blocks, arguments, shape.warps, shape.registers).run
+
+
+def plan_median(frames: Tensor, mask: Tensor | None) -> Run:
+    """`run(out, frames, mask)` fills a contiguous `out`. The planned mask has the frames' shape."""
+    return _plan(frames, mask, 0.0, 0, None)
+
+
+def plan_clipped_mean(
+    frames: Tensor, mask: Tensor | None, sigma: float, iterations: int, deviation: str | None
+) -> Run:
+    return _plan(frames, mask, sigma, iterations, deviation)

@@ -1,0 +1,83 @@
+"""What both ways to a median share: reading each pixel's series, and the arithmetic on it.
+
+A `stack` is the frames' view, the mask's view, and the number of frames. A view
+is a pointer, each pixel's offset from it, and the stride of time.
+"""
+
+import triton
+import triton.language as tl
+
+from torchframes.core import layout
+
+from ..common.launch import side_by_side
+
+MAD_TO_STD = tl.constexpr(layout.MAD_TO_STD)
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _load(view: tl.tuple, times: tl.tensor, use: tl.tensor) -> tl.tensor:
+    return tl.load(view[0] + side_by_side(times.to(tl.int64) * view[2], view[1][None, :]), use)
+
+
+@triton.jit
+def read(stack: tl.tuple, first: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """A row of values for each pixel, from frame `first`, in 32 or 64 bits, and which are used."""
+    frames, mask, length = stack
+    times = first + tl.arange(0, FORM.slots)[:, None]
+    use = tl.broadcast_to(times < length, (FORM.slots, FORM.pixels))
+    values = _load(frames, times, use)
+    if FORM.masked:
+        use &= _load(mask, times, use) != 0
+    if FORM.highest == 1:
+        values = values != 0
+    if values.dtype.primitive_bitwidth < 32:
+        values = values.to(tl.float32 if values.dtype.is_floating() else tl.int32)
+    return tl.trans(values), tl.trans(use)
+
+
+@triton.jit
+def halfway(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    low, high = low.to(tl.float64), high.to(tl.float64)
+    return tl.where(low == high, low, (low + high) * 0.5)
+
+
+@triton.jit
+def standard_deviation(total: tl.tensor, squares: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """From sums of the differences from the median, which is too near the mean to cancel."""
+    spread = squares - total * total / count.to(tl.float64)
+    spread = tl.where(spread >= 0, spread, INFINITY)  # if the squares overflowed
+    return tl.sqrt(spread / count.to(tl.float64))
+
+
+@triton.jit
+def with_slack(least: tl.tensor, centre: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """The largest distance from `centre` that equals `least` but for the frames' rounding."""
+    return least + (tl.abs(centre) + least) * FORM.rounding
+
+
+@triton.jit
+def step_for_zero(
+    mad: tl.tensor, least: tl.tensor, is_shared: tl.tensor, centre: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    """A MAD of 0 becomes the least distance above 0, if two values share that.
+
+    Otherwise it becomes 1 for integers, and stays 0 for floats.
+    """
+    is_small = (least <= tl.full((), FORM.largest_step, tl.float64)) | (centre == 0)
+    step = tl.where(
+        is_shared & is_small & (least < INFINITY), least, 0.0 if FORM.rounding > 0 else 1.0
+    )
+    return tl.where(mad == 0, step, mad)
+
+
+@triton.jit
+def mad_to_std(mad: tl.tensor) -> tl.tensor:
+    return mad * tl.full((), MAD_TO_STD, tl.float64)
+
+
+@triton.jit
+def clip_bounds(centre: tl.tensor, deviation: tl.tensor, sigma: tl.tensor) -> tl.tuple:
+    # `abs` keeps the product from being fused with the sums, which would round them differently.
+    reach = tl.abs(deviation * sigma)
+    return centre - reach, centre + reach
