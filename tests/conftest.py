@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import backends
-import links
+import late_devices
 import processes
 import pytest
 import torch
@@ -31,12 +31,17 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail, instead of skipping, without a CUDA GPU"
     )
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
     parser.addoption("--stress", action="store_true", help="compare all the drawn cases, not a few")
     parser.addoption("--stress-run", type=int, default=0, help="draw another set of cases")
     parser.addoption("--seeds", help="compare only these drawn cases, with commas between them")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
     if torch.cuda.is_available():
         for item in items:
             if "triton" in str(getattr(item, "callspec", None) and item.callspec.id):
@@ -74,6 +79,6 @@ def backend(request, monkeypatch):
     yield from backends.activate(request.param, monkeypatch)
 
 
-@pytest.fixture(params=links.NAMES)
+@pytest.fixture(params=late_devices.NAMES)
 def late(request, monkeypatch):
-    yield from links.activate(request.param, monkeypatch)
+    yield from late_devices.activate(request.param, monkeypatch)

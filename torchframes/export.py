@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .ops.common.registry import plain_forms
+from .ops.common.registry import references
 
 __all__ = ["decompositions"]
 
@@ -14,4 +14,4 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     The result converts to ONNX, or to an AOTInductor package, that needs nothing of this library.
     It is slower than the kernels and holds 64-bit copies of the frames.
     """
-    return dict(plain_forms)
+    return dict(references)

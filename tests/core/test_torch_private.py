@@ -14,7 +14,7 @@ from processes import ROOT, environment, run_python
 import torchframes
 from torchframes.core import torch_private
 from torchframes.ops.common import registry
-from torchframes.streaming.link import open_link
+from torchframes.streaming.device_transfer import open_transfer
 
 PACKAGE = ROOT / "torchframes"
 NAMES = re.findall(r'_find\("(.+?)"\)', (PACKAGE / "core" / "torch_private.py").read_text())
@@ -210,10 +210,10 @@ def test_a_chunk_that_fn_has_changed_is_never_tried_again(late):
 @pytest.mark.cuda
 def test_a_child_forked_after_cuda_takes_the_cpu():
     torch.ones(1, device="cuda")
-    assert open_link(None).device.type == "cuda"
+    assert open_transfer(None).device.type == "cuda"
     if not (child := os.fork()):
         try:
-            os._exit(open_link(None).device.type != "cpu")
+            os._exit(open_transfer(None).device.type != "cpu")
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
@@ -230,7 +230,7 @@ def test_the_fallback_for_nested_containers_agrees_with_torch():
 
 def test_written_arguments_are_those_that_torch_finds():
     schema = "f(Tensor a, int[2] b=[1, 2], Tensor(a!)? c=None, Tensor(b!)? d=None) -> Tensor(a!)"
-    for text in schema, *(str(op._schema) for op in registry.plain_forms):
+    for text in schema, *(str(op._schema) for op in registry.references):
         arguments = enumerate(torch._C.parse_schema(text).arguments)
         assert registry._written_arguments(text) == [i for i, a in arguments if a.is_write]
 
@@ -260,7 +260,7 @@ print(driver._is_in_use(0), len(driver.fence()))
 @pytest.mark.cuda
 def test_a_lane_restores_the_device_and_its_stream():
     index = torch.cuda.device_count() - 1  # another than the current one, if there are two
-    lane, before = open_link(index).upload, torch.cuda.current_stream(index)
+    lane, before = open_transfer(index).upload, torch.cuda.current_stream(index)
     with lane.entered():
         assert (torch.cuda.current_device(), torch.cuda.current_stream()) == (index, lane.stream)
     assert (torch.cuda.current_device(), torch.cuda.current_stream(index)) == (0, before)

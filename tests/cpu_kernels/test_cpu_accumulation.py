@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from backends import from_tensors
 from test_cpu_threads import run_python
 
 import torchframes
@@ -61,7 +62,9 @@ def test_totals(kernels, dtype, total_dtype):
     for random, frames, mask, shifts, landed in cases(dtype):
         before = random.integers(0, 99, landed.shape[1:]).astype(total_dtype)
         total = scattered(before, random)
-        run = kernels.plan_add(total, frames, mask, shifts is not None, False, total_dtype == "i4")
+        run = from_tensors(kernels.plan_add)(
+            total, frames, mask, shifts is not None, False, total_dtype == "i4"
+        )
         assert not run(total, frames, mask, shifts, 0.0)
         np.testing.assert_array_equal(total, before + landed.filled(0).sum(0))
 
@@ -75,7 +78,7 @@ def test_moments(kernels, dtype):
         lowest, highest = value_range(frames.dtype)
         low, high = (torch.full_like(count, end, dtype=frames.dtype) for end in (highest, lowest))
         state = count, pivot if frames.is_floating_point() else None, total, squares, low, high
-        run = kernels.plan_moments(state, frames, mask, shifts is not None)
+        run = from_tensors(kernels.plan_moments)(state, frames, mask, shifts is not None)
         for _ in range(2):
             run(state, frames, mask, shifts)
         around = (landed - pivot.numpy()).filled(0)
@@ -89,7 +92,7 @@ def test_moments(kernels, dtype):
 def stats_of(kernels, frames, mask=None):
     dtypes = torch.float32, torch.float32, frames.dtype, frames.dtype, torch.int64
     outs = [torch.empty(frames.shape[1:], dtype=dtype) for dtype in dtypes]
-    kernels.plan_stats(outs, frames, mask, 0)(outs, frames, mask)
+    from_tensors(kernels.plan_stats)(outs, frames, mask, 0)(outs, frames, mask)
     return outs
 
 
@@ -110,7 +113,7 @@ def test_window_means(kernels, dtype):
     for random, frames, _, _, landed in cases(dtype, shifts=False, masks=False):
         size = int(random.integers(len(frames))) + 1
         out = torch.empty(len(frames) - size + 1, *frames.shape[1:])
-        kernels.plan_window_mean(out, frames, size)(out, frames)
+        from_tensors(kernels.plan_window_mean)(out, frames, size)(out, frames)
         windows = np.lib.stride_tricks.sliding_window_view(landed.data, size, 0)
         np.testing.assert_array_equal(out, windows.mean(-1).astype(np.float32))
 
@@ -151,7 +154,7 @@ def test_a_window_mean_halfway_between_two_floats_rounds_to_even(kernels):
     size = 49 * 512  # multiplying by its reciprocal would break some ties the other way
     bright = torch.arange(size).view(-1, 1, 1) < torch.arange(49, size, 2 * 49 * 3)
     frames, out = (bright + 65534).to(torch.uint16), torch.empty(1, *bright.shape[1:])
-    kernels.plan_window_mean(out, frames, size)(out, frames)
+    from_tensors(kernels.plan_window_mean)(out, frames, size)(out, frames)
     np.testing.assert_array_equal(out[0], frames.numpy().mean(0).astype(np.float32))
 
 

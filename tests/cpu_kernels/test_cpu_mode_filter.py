@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+from backends import from_tensors
 from PIL import Image, ImageFilter
 from skimage.filters import rank
 from test_cpu_accumulation import scattered
@@ -18,7 +19,7 @@ DTYPES = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64"
 
 def filtered(frames, radius, bitshift=0, min_count=1, ignore=None):
     frames = torch.as_tensor(frames)
-    run = cpu_kernels.load("mode").plan_mode_filter
+    run = from_tensors(cpu_kernels.load("mode").plan_mode_filter)
     guarded = torch.full((frames.numel() * frames.itemsize + 256,), 77, dtype=torch.uint8)
     out = guarded[128:-128].view(frames.dtype).view(frames.shape)
     run(frames, radius, bitshift, min_count, ignore)(out, frames)
@@ -167,7 +168,7 @@ def test_one_plan_serves_many_threads(radius, monkeypatch):
     expected = filtered(stack, radius)
     monkeypatch.setattr(cpu_kernels.load("common.threads"), "MIN_SHARE", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    run = cpu_kernels.load("mode").plan_mode_filter(stack[0], radius, 0, 1, None)
+    run = from_tensors(cpu_kernels.load("mode").plan_mode_filter)(stack[0], radius, 0, 1, None)
     out = torch.empty_like(stack)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(run, out, stack))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import robust_oracle
 import torch
+from backends import from_tensors
 from robust_oracle import check_clipped_mean, check_median, noisy_frames
 from test_cpu_accumulation import SHAPES, scattered
 
@@ -23,7 +24,9 @@ class Planners:
         guarded = torch.full((frames[0].numel() + 128,), 7, dtype=dtype)
         out = guarded[64:-64].view(frames.shape[1:])
         expanded = None if mask is None else mask.expand(frames.shape)
-        getattr(cpu_kernels.load("robust"), name)(frames, expanded, *options)(out, frames, mask)
+        from_tensors(getattr(cpu_kernels.load("robust"), name))(frames, expanded, *options)(
+            out, frames, mask
+        )
         assert (guarded[:64] == 7).all()
         assert (guarded[-64:] == 7).all()
         return out
@@ -127,7 +130,7 @@ def test_same_bits_in_strips_and_on_threads(kernels, monkeypatch):
 
     monkeypatch.setattr(cpu_kernels.load("common.threads"), "MIN_SHARE", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    run = cpu_kernels.load("robust").plan_clipped_mean(frames, None, 3.0, 5, None)
+    run = from_tensors(cpu_kernels.load("robust").plan_clipped_mean)(frames, None, 3.0, 5, None)
     outs = torch.zeros(8, *whole.shape, dtype=whole.dtype)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda index: run(outs[index], frames * 2**index, None), range(8)))
@@ -140,7 +143,7 @@ def test_scratch_holds_one_pixel_of_a_very_long_stack(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     series = noisy_frames((100_001, 1, 1))
     frames, out = series.expand(-1, 2, 4), torch.empty(2, 4)
-    run = cpu_kernels.load("robust").plan_clipped_mean(frames, None, 3.0, 5, None)
+    run = from_tensors(cpu_kernels.load("robust").plan_clipped_mean)(frames, None, 3.0, 5, None)
     run(out, frames, None)
     tracemalloc.start()
     try:

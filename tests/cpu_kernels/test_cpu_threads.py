@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from backends import from_tensors
 
 from torchframes import cpu_kernels
 from torchframes.core.layout import Tiling
@@ -21,13 +22,18 @@ PRELUDE = """
 import ctypes, mmap, os, signal, sys, threading, traceback
 import numpy, torch
 from torchframes import cpu_kernels
-from torchframes.core.layout import Tiling
+from torchframes.core.layout import TensorSpec, Tiling
+
+def from_tensors(plan):
+    of = TensorSpec.of
+    return lambda frames, _, tiles, outs, n: plan(of(frames), None, tiles, [*map(of, outs)], n)
 
 def mean_of_frame(value):
     height = 2 * cpu_kernels.load("common.threads").MIN_SHARE // 1024  # enough for two threads
     frame, out = torch.from_numpy(numpy.full((height, 1024), value, "u1")), torch.empty(1, 1)
     tilings = Tiling(1, height), Tiling(1, 1024)
-    cpu_kernels.load("tiles").reduce_tiles(frame, None, tilings, [out], 0)
+    plan = from_tensors(cpu_kernels.load("tiles").plan_tile_stats)
+    plan(frame, None, tilings, [out], 0)(frame, None, [out])
     return out.item()
 
 def bytes_before_a_locked_page(pages):
@@ -87,7 +93,9 @@ def test_every_thread_count_gives_the_same_bits(shape, grid, set_threads, monkey
     for threads in (1, 2, 3, 7):
         set_threads(threads)
         outs = [torch.full((*shape[:-2], *grid), threads, dtype=dtype) for dtype in dtypes]
-        cpu_kernels.load("tiles").reduce_tiles(frames, None, tilings, outs, 0)
+        from_tensors(cpu_kernels.load("tiles").plan_tile_stats)(frames, None, tilings, outs, 0)(
+            frames, None, outs
+        )
         results.append([out.numpy().tobytes() for out in outs])
     assert outs[4].sum() == frames.numel()
     assert all(result == results[0] for result in results)

@@ -6,18 +6,18 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import links
+import late_devices
 import numpy as np
 import pytest
 import torch
-from links import linger, tagged
+from late_devices import linger, tagged
 from oracle import random_frames
 from processes import run_python
 
 import torchframes
 from torchframes import chunks, map_chunks
-from torchframes.streaming import link, sizing, sources
-from torchframes.streaming.chunks import stream
+from torchframes.streaming import device_transfer, sizing, sources
+from torchframes.streaming.chunks import stream_chunks
 from torchframes.streaming.memory import pool
 
 FRAMES = random_frames((23, 12, 40), torch.int16)
@@ -45,7 +45,7 @@ class Miscounted(list):
 
 SOURCES = {
     "tensor": lambda _: FRAMES,
-    "pinned": lambda _: links.pinned_copy(FRAMES),
+    "pinned": lambda _: late_devices.pinned_copy(FRAMES),
     "pinned and pitched": lambda _: torchframes.pinned_empty(
         FRAMES.shape, torch.int16, row_alignment=128
     ).copy_(FRAMES),
@@ -60,7 +60,7 @@ SOURCES = {
     "wrong length": lambda _: Miscounted(FRAMES),
     "no length": lambda _: Uncounted(FRAMES),
     "reused buffer": lambda _: one_buffer(torch.empty_like(FRAMES[0])),
-    "reused pinned buffer": lambda _: one_buffer(links.pinned_copy(FRAMES[0])),
+    "reused pinned buffer": lambda _: one_buffer(late_devices.pinned_copy(FRAMES[0])),
 }
 
 
@@ -96,8 +96,8 @@ def test_short_sources(late, kind, count, lengths):
 
 
 def test_our_own_consumers_slice_data_on_the_device(device):
-    frames, target = FRAMES.to(device), link.open_link(device)
-    found = stream(sources.open_source(frames), target, sizing.Sizing(9, 0, None))
+    frames, target = FRAMES.to(device), device_transfer.open_transfer(device)
+    found = stream_chunks(sources.open_source(frames), target, sizing.Sizing(9, 0, None))
     assert [chunk.data_ptr() for _, chunk in found] == [frames[i].data_ptr() for i in (0, 9, 18)]
 
 
@@ -136,7 +136,7 @@ def test_a_chunk_that_is_dropped_late_is_not_overwritten_early(late, kind):
 @pytest.mark.cuda
 @pytest.mark.parametrize("pinned", [False, True])
 def test_on_a_side_stream_with_a_source_that_the_gpu_has_just_written(pinned, monkeypatch):
-    source = links.pinned_copy(tagged(60) * 0)
+    source = late_devices.pinned_copy(tagged(60) * 0)
     view, frames = torchframes.device_view(source), tagged(60).cuda()
     torch.cuda.synchronize()
     monkeypatch.setattr(torch.cuda, "synchronize", None)
@@ -147,7 +147,7 @@ def test_on_a_side_stream_with_a_source_that_the_gpu_has_just_written(pinned, mo
 
 
 def test_a_pinned_source_may_change_after_an_early_break(late):
-    source = links.pinned_copy(tagged(40))
+    source = late_devices.pinned_copy(tagged(40))
     arrivals = chunks(source, chunk_frames=4, device=late)
     first = next(arrivals)
     arrivals.close()
@@ -169,7 +169,7 @@ def test_a_slow_consumer_holds_the_reader_back(late):
         assert chunk[0, 0, 0] == 5 * index
         if index == 3:
             break
-    links.assert_all_returned()
+    late_devices.assert_all_returned()
     assert 20 < next(numbers) <= 26
 
 
@@ -218,7 +218,7 @@ def test_fn_may_change_chunks_of_a_read_only_file(late, tmp_path):
 
 WRITABLE = {
     "tensor": lambda path, device: FRAMES.clone(),
-    "pinned": lambda path, device: links.pinned_copy(FRAMES),
+    "pinned": lambda path, device: late_devices.pinned_copy(FRAMES),
     "array": lambda path, device: FRAMES.numpy().copy(),
     "memmap": lambda path, device: np.load(memmap(path).filename, mmap_mode="r+"),
     "list": lambda path, device: list(FRAMES.numpy().copy()),
@@ -363,7 +363,7 @@ def test_a_failing_fn(late, ctrl_c):
     with pytest.raises(KeyboardInterrupt if ctrl_c else ZeroDivisionError) as raised:
         map_chunks(fn, tagged(100), chunk_frames=5, device=late)
     assert ctrl_c or "frames 10 to 14" in raised.value.__notes__[0]
-    links.assert_all_returned()
+    late_devices.assert_all_returned()
     assert torch.equal(map_chunks(fn, tagged(10), device=late), tagged(10))
 
 

@@ -5,7 +5,7 @@ import mmap
 import threading
 import time
 
-import links
+import late_devices
 import numpy as np
 import oracle
 import pytest
@@ -137,7 +137,7 @@ def test_memory_is_not_reused_while_the_gpu_reads_it(kind):
     view.clone()
     wait()
     with torch.cuda.stream(side):
-        copy = links.linger(view, 0.5).clone()
+        copy = late_devices.linger(view, 0.5).clone()
     del view
     assert pinned_bytes() >= (0 if kind == "torch's" else 2**22)
     assert not side.query()
@@ -283,7 +283,7 @@ def test_an_old_driver_keeps_memory_that_a_side_stream_still_reads(monkeypatch):
 
     monkeypatch.setattr(driver, "_library", OldLibrary)
     with torch.cuda.stream(side):
-        links.linger(torch.empty(1, device="cuda"), 0.3)
+        late_devices.linger(torch.empty(1, device="cuda"), 0.3)
     for event in driver.fence():
         event.synchronize()
     assert side.query()

@@ -15,22 +15,22 @@ import time
 import types
 import weakref
 
-import links
+import late_devices
 import numpy as np
 import pytest
 import torch
-from links import linger, tagged
+from late_devices import linger, tagged
 from processes import run_python
 from torch.testing._internal.two_tensor import TwoTensor
 
 from torchframes import Pipeline
-from torchframes.streaming import copiers, link, relay, transfer
+from torchframes.streaming import copiers, device_transfer, relay, staging
 from torchframes.streaming import futures as results
 
 
 def send_tagged(pipe, thread, count, own_stream):
     """Frames from one reused buffer, with some results outstanding. Gives the wrong tags."""
-    frame = links.pinned_copy(tagged(1)[0]) if thread % 2 else tagged(1)[0]
+    frame = late_devices.pinned_copy(tagged(1)[0]) if thread % 2 else tagged(1)[0]
     waiting, wrong = collections.deque(), []
     with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
         for tag in range(thread * count, (thread + 1) * count):
@@ -89,8 +89,8 @@ def in_a_crowd(pipe, call):
 def test_a_relayed_frame_is_like_any_other(late, kind):
     frame = {
         "strided": lambda: tagged(9)[:, ::2],
-        "pinned": lambda: links.pinned_copy(tagged(9)),
-        "zero copy": lambda: links.pinned_copy(tagged(9)),
+        "pinned": lambda: late_devices.pinned_copy(tagged(9)),
+        "zero copy": lambda: late_devices.pinned_copy(tagged(9)),
         "empty": lambda: tagged(0),
         "large": lambda: tagged(9, (700, 700)),
     }.get(kind, lambda: tagged(9))()
@@ -120,7 +120,7 @@ def test_a_relayed_fn_sees_its_callers_modes_and_reports_to_it(late):
         outcome(1)
     assert outcome(3) == (False, False, False)
     pipe.close()
-    assert links.our_threads() == []
+    assert late_devices.our_threads() == []
 
 
 def test_the_relay_ends_however_short_its_polls(late, monkeypatch):
@@ -130,7 +130,7 @@ def test_the_relay_ends_however_short_its_polls(late, monkeypatch):
     for frame in tagged(50):
         future = in_a_crowd(pipe, functools.partial(pipe.submit, frame))
         assert torch.equal(future.result(), -frame)
-    links.assert_all_returned()
+    late_devices.assert_all_returned()
 
 
 def test_a_relayed_fn_sees_context_variables(late):
@@ -140,7 +140,7 @@ def test_a_relayed_fn_sees_context_variables(late):
 
 
 def test_ctrl_c_withdraws_a_frame_that_waits_for_the_relay(late):
-    if not link.open_link(late).stages:
+    if not device_transfer.open_transfer(late).stages:
         pytest.skip("the CPU has no relay")
     seen, entered, leave = [], threading.Event(), threading.Event()
     pipe = Pipeline(lambda x: (seen.append(len(x)), entered.set(), leave.wait(9)), device=late)
@@ -249,7 +249,7 @@ def test_ctrl_c_in_a_download_loses_nothing(late, monkeypatch):
     future = Pipeline(torch.neg, device=late).submit(torch.ones(2**19))
     if not future.done():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            patch.setattr(transfer.Piece, "start_emptying", interrupt)
+            patch.setattr(staging.Piece, "start_emptying", interrupt)
             future.result()
     assert future.result().unique().item() == -1
 
@@ -274,17 +274,17 @@ def test_ctrl_c_and_dropped_futures_leave_nothing_behind(late):
         pipe.submit(frame)
     with pytest.raises(KeyboardInterrupt):
         pipe.submit(torch.ones(1))
-    links.assert_all_returned()
+    late_devices.assert_all_returned()
     assert pipe.submit(torch.ones(2)).result().tolist() == [1, 1]
     pipe.close()
-    assert links.our_threads() == []
+    assert late_devices.our_threads() == []
     with pytest.raises(RuntimeError, match="closed"):
         pipe.submit(torch.ones(2))
 
 
 def test_zero_copy_reads_a_pinned_frame_in_place(late):
     pipe = Pipeline(lambda x: (x.data_ptr(), linger(x).max()), device=late)
-    pinned, pageable = links.pinned_copy(tagged(4)[3]), tagged(4)[3]
+    pinned, pageable = late_devices.pinned_copy(tagged(4)[3]), tagged(4)[3]
     assert pipe.submit(pinned, zero_copy=True).result() == (pinned.data_ptr(), 3)
     future = pipe.submit(pageable, zero_copy=True)
     pageable.fill_(0)

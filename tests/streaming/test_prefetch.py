@@ -4,11 +4,11 @@ import collections
 import dataclasses
 import time
 
-import links
+import late_devices
 import numpy as np
 import pytest
 import torch
-from links import linger, tagged
+from late_devices import linger, tagged
 from torchvision import tv_tensors
 
 import torchframes
@@ -45,7 +45,7 @@ def test_prefetch_keeps_the_nesting(late):
 
 def test_prefetch_from_a_loader_that_reuses_its_batch_and_then_fails(late):
     def loader():
-        batch = links.pinned_copy(tagged(1))
+        batch = late_devices.pinned_copy(tagged(1))
         yield from (batch.fill_(i) for i in range(9))
         raise OSError("gone")
 

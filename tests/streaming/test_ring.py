@@ -2,11 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import links
+import late_devices
 import numpy as np
 import pytest
 import torch
-from links import linger, tagged
+from late_devices import linger, tagged
 
 from torchframes import FrameRing
 from torchframes.core import host_memory
@@ -16,7 +16,7 @@ from torchframes.core import host_memory
 @pytest.mark.parametrize("size", [1, 4])
 def test_a_ring_gives_the_last_frames_in_recycled_memory(late, size, pinned):
     ring, frames, storages, means = FrameRing(size, device=late), tagged(11), set(), []
-    buffer = links.pinned_copy(frames[0]) if pinned else frames[0].clone()
+    buffer = late_devices.pinned_copy(frames[0]) if pinned else frames[0].clone()
     for count, frame in enumerate(frames, 1):
         ring.push(buffer.copy_(frame))
         buffer.fill_(-1)
@@ -69,6 +69,7 @@ def test_a_ring_far_larger_than_memory_is_refused(late):
 
 def test_a_ring_that_linux_would_grant_is_held_to_the_containers_limit(monkeypatch):
     monkeypatch.setattr(host_memory, "_container_limits", lambda: [2**20])
+    monkeypatch.setattr(host_memory, "ALWAYS_FITS", 0)
     FrameRing(128, device="cpu").push(tagged(1)[0])
     with pytest.raises(MemoryError, match=r"needs 1,056,768 bytes.*has 1,048,576"):
         FrameRing(129, device="cpu").push(tagged(1)[0])

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import links
+import late_devices
 import numpy as np
 import pytest
 import torch
@@ -11,7 +11,7 @@ from processes import run_python
 
 import torchframes
 from torchframes import map_chunks
-from torchframes.streaming import copiers, link
+from torchframes.streaming import copiers, device_transfer
 from torchframes.streaming.memory import pool
 
 
@@ -69,10 +69,10 @@ def test_large_frames_go_up_and_come_back(late, kind, monkeypatch):
 
 
 def test_a_pinned_out_is_right_although_results_are_freed_early(late):
-    source = links.pinned_copy(links.tagged(90)).to(late)
+    source = late_devices.pinned_copy(late_devices.tagged(90)).to(late)
     out = torchframes.pinned_empty(source.shape, source.dtype)
     map_chunks(torch.neg, source, chunk_frames=3, device=late, out=out)
-    assert torch.equal(out.clone(), -links.tagged(90))
+    assert torch.equal(out.clone(), -late_devices.tagged(90))
 
 
 def test_autograd_notices_that_out_has_changed(late):
@@ -85,7 +85,7 @@ def test_autograd_notices_that_out_has_changed(late):
 
 def test_an_accumulator_takes_a_pinned_frame_before_it_changes(late):
     frame, accumulator = (
-        links.pinned_copy(links.tagged(1)[0]),
+        late_devices.pinned_copy(late_devices.tagged(1)[0]),
         torchframes.FrameAccumulator(device=late),
     )
     for value in range(20):
@@ -94,7 +94,7 @@ def test_an_accumulator_takes_a_pinned_frame_before_it_changes(late):
 
 
 def test_chunks_halve_when_they_and_their_overlap_do_not_fit(late, monkeypatch):
-    kind = type(link.open_link(late))
+    kind = type(device_transfer.open_transfer(late))
     empty = kind.empty
 
     def scarce(self, shape, *others):
@@ -103,7 +103,7 @@ def test_chunks_halve_when_they_and_their_overlap_do_not_fit(late, monkeypatch):
         return empty(self, shape, *others)
 
     monkeypatch.setattr(kind, "empty", scarce)
-    frames = links.tagged(50)
+    frames = late_devices.tagged(50)
     found = map_chunks(lambda x: x[1:] - x[:-1], iter(frames), overlap=1, device=late)
     assert torch.equal(found, frames.diff(dim=0))
     with pytest.raises(torch.OutOfMemoryError, match="lower overlap"):
@@ -112,9 +112,11 @@ def test_chunks_halve_when_they_and_their_overlap_do_not_fit(late, monkeypatch):
 
 @pytest.mark.cuda
 def test_lanes_that_go_through_torch_alone(monkeypatch):
-    monkeypatch.setattr(link, "DriverLane", link.CudaLane)
-    plain = link.CudaLink(torch.device("cuda", 0))
-    monkeypatch.setattr(link, "_link", lambda device: plain)
-    frames = links.tagged(40)
-    assert torch.equal(map_chunks(lambda x: -links.linger(x), frames, chunk_frames=3), -frames)
+    monkeypatch.setattr(device_transfer, "DriverStream", device_transfer.CudaStream)
+    plain = device_transfer.CudaTransfer(torch.device("cuda", 0))
+    monkeypatch.setattr(device_transfer, "_transfer", lambda device: plain)
+    frames = late_devices.tagged(40)
+    assert torch.equal(
+        map_chunks(lambda x: -late_devices.linger(x), frames, chunk_frames=3), -frames
+    )
     assert torch.equal(torchframes.Pipeline(torch.neg).submit(frames).result(), -frames)

@@ -12,8 +12,8 @@ import pytest
 
 import torchframes
 from torchframes import cpu_kernels
-from torchframes.ops.common import prepared
-from torchframes.streaming import link, transfer
+from torchframes.ops.common import plan_cache
+from torchframes.streaming import device_transfer, staging
 
 from . import cases
 
@@ -24,12 +24,12 @@ def launches_of(seed):
     arguments, _ = case.op.send(dict(case.arguments), "cpu", case.draw)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_kernels, "load", backends.gpu_kernels)
-        patch.setattr(prepared, "calls", {})
+        patch.setattr(plan_cache, "calls", {})
         # Uploaded chunks are dense, however the frames lie. Their values do not matter.
-        uploading = link.Link(case.arguments["frames"].device)
+        uploading = device_transfer.DeviceTransfer(case.arguments["frames"].device)
         uploading.stages = True
-        patch.setattr(link, "_link", lambda device: uploading)
-        patch.setattr(transfer, "_stage", lambda *_: None)
+        patch.setattr(device_transfer, "_transfer", lambda device: uploading)
+        patch.setattr(staging, "_stage", lambda *_: None)
         return launches.recorded(functools.partial(getattr(torchframes, seed.op), **arguments))
 
 

@@ -1,26 +1,31 @@
 """Runs the ops on each implementation, from CPU tensors, keeping their strides and offsets."""
 
-import functools
 import inspect
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import torchframes
 from torchframes import cpu_kernels
-from torchframes.ops.common import prepared, registry
+from torchframes.core.layout import TensorSpec
+from torchframes.ops.common import plan_cache, registry
 from torchframes.ops.tiles import tiling
 
 # "triton" plans for an idle GPU and "triton-crowded" for a full one, whatever the input's size.
 # Without a GPU both run in Triton's interpreter.
-NAMES = ["cpu", "plain", "triton", "triton-crowded"]
+NAMES = ["cpu", "reference", "triton", "triton-crowded"]
 
 
 def storage_bytes(tensor):
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def from_tensors(planner):
+    """The same planner, taking tensors in place of their specs."""
+    return lambda *arguments: planner(*tree_map_only(torch.Tensor, TensorSpec.of, arguments))
 
 
 def _pairs(grid, tile):
@@ -56,9 +61,9 @@ class Backend:
 
     def _run(self, name, *arguments, **keywords):
         arguments = self._moved(arguments)
-        if self.name == "plain":
+        if self.name == "reference":
             op = getattr(torch.ops.torchframes, name).default
-            return registry.plain_forms[op](*arguments, *keywords.values())
+            return registry.references[op](*arguments, *keywords.values())
         if self.device == "cuda":  # the first launch of a plan takes another path
             first = _take(getattr(torchframes, name)(*arguments, **keywords))
         results = getattr(torchframes, name)(*arguments, **keywords)
@@ -68,7 +73,7 @@ class Backend:
 
     def _run_in_place(self, name, target, *arguments):
         """Changes `target`, and whatever else in its storage the op changes."""
-        if self.name == "plain":
+        if self.name == "reference":
             target.copy_(self._run(f"_{name}copy", target, *arguments))
             return target
         copies = [move(target, self.device) for _ in range(2 if self.device == "cuda" else 1)]
@@ -103,8 +108,8 @@ class Backend:
         return call
 
     def accumulator(self, **options):
-        if self.name == "plain":
-            pytest.skip("an accumulator has no plain form")
+        if self.name == "reference":
+            pytest.skip("an accumulator has no reference")
         return torchframes.FrameAccumulator(device=self.device, **options)
 
     @property
@@ -113,7 +118,7 @@ class Backend:
 
     def skip_if_slow(self):
         if self.name != "cpu" and self.device == "cpu":
-            pytest.skip("too large for the interpreter and the plain form")
+            pytest.skip("too large for the interpreter and the reference")
 
 
 def _hurry_interpreter(monkeypatch):
@@ -206,10 +211,8 @@ def use_triton(monkeypatch, crowded):
     )
     monkeypatch.setattr(accumulation, "describe_device", lambda device: pretended_for_stacks)
     monkeypatch.setattr(tuning, "SHORTEST_PART", 4)
-    # Caches of their own keep these plans from other tests.
-    fresh = functools.lru_cache(tiles._plan.__wrapped__)
-    monkeypatch.setattr(tiles, "_plan", fresh)
-    monkeypatch.setattr(prepared, "calls", {})
+    # A cache of their own keeps these plans from other tests.
+    monkeypatch.setattr(plan_cache, "calls", {})
     return device
 
 
@@ -218,8 +221,8 @@ def activate(name, monkeypatch):
     device = use_triton(monkeypatch, crowded=name != "triton") if triton else "cpu"
     # This mode has `torch.empty` give NaN or the largest integer, so unwritten results show.
     if device == "cpu":
-        monkeypatch.setattr(prepared, "quick_empty", {})
-        monkeypatch.setattr(prepared, "calls", {})
+        monkeypatch.setattr(plan_cache, "quick_empty", {})
+        monkeypatch.setattr(plan_cache, "calls", {})
     torch._C._set_deterministic_algorithms(True)
     yield Backend(name, device)
     torch._C._set_deterministic_algorithms(False)

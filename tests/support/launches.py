@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 import triton
+from backends import from_tensors
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
@@ -30,7 +31,6 @@ def recorded(call, arch=90):
     found, device = [], launch.Device(arch, 132, 50 * 2**20)
     with (
         mock.patch.object(launch.Launch, "run", lambda *run: found.append(run[:2])),
-        mock.patch.object(tiles, "_plan", tiles._plan.__wrapped__),
         contextlib.ExitStack() as stack,
     ):
         for planner in PLANNERS:
@@ -44,7 +44,12 @@ def planned(frames, arch=90, with_stats=False, mask=None, **pair):
     tilings, shape = tiling.resolve(frames.shape, frames.dtype, pair.get("grid"), pair.get("tile"))
     outs = stats.empty_stats(frames, shape)[: 5 if with_stats else 1]
     mask = None if mask is None else mask.expand(frames.shape)
-    return recorded(lambda: tiles.reduce_tiles(frames, mask, tilings, outs, 0), arch)
+    return recorded(
+        lambda: from_tensors(tiles.plan_tile_stats)(frames, mask, tilings, outs, 0)(
+            frames, mask, outs
+        ),
+        arch,
+    )
 
 
 def specialisation(call, tensors):

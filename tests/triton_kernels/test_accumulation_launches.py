@@ -7,6 +7,7 @@ import oracle
 import pytest
 import stack_oracle
 import torch
+from backends import from_tensors
 from oracle import random_frames
 from processes import run_python
 
@@ -30,7 +31,7 @@ def adding(frames, total=torch.int32, mask=None, shifted=False, blend=False):
     total = empty(frames.shape[1:], total) if isinstance(total, torch.dtype) else total
     shifts = empty((len(frames), 2), torch.int64) if shifted else None
     mask = None if mask is None else empty(mask, torch.bool).expand(frames.shape)
-    plan = accumulation.plan_add
+    plan = from_tensors(accumulation.plan_add)
     options = shifted, blend, not total.is_floating_point()
     return lambda: plan(total, frames, mask, *options)(total, frames, mask, shifts, 0.5)
 
@@ -38,18 +39,20 @@ def adding(frames, total=torch.int32, mask=None, shifted=False, blend=False):
 def describing(frames, mask=None):
     outs = stats.empty_stats(frames, frames.shape[1:])
     mask = None if mask is None else empty(mask, torch.bool).expand(frames.shape)
-    return lambda: accumulation.plan_stats(outs, frames, mask, 0)(outs, frames, mask)
+    return lambda: from_tensors(accumulation.plan_stats)(outs, frames, mask, 0)(outs, frames, mask)
 
 
 def windowing(frames, size):
     out = empty((len(frames) - size + 1, *frames.shape[1:]), stats.mean_dtype(frames.dtype))
-    return lambda: accumulation.plan_window_mean(out, frames, size)(out, frames)
+    return lambda: from_tensors(accumulation.plan_window_mean)(out, frames, size)(out, frames)
 
 
 def tracking(frames):
     state = [empty(frames.shape[1:], torch.int64), *[empty(frames.shape[1:], torch.float64)] * 3]
     state += [None, empty(frames.shape[1:], frames.dtype)]
-    return lambda: accumulation.plan_moments(state, frames, None, False)(state, frames, None, None)
+    return lambda: from_tensors(accumulation.plan_moments)(state, frames, None, False)(
+        state, frames, None, None
+    )
 
 
 def compile_every_job(target):

@@ -3,6 +3,7 @@
 import oracle
 import pytest
 import torch
+from backends import from_tensors
 from processes import run_python
 
 pytest.importorskip("triton")
@@ -22,7 +23,7 @@ def empty(shape, dtype):
 
 def filtering(dtype, radius, *rules, step=1):
     frames = empty((1080, 1920), dtype)[:, ::step]
-    plan = mode_filter.plan_mode_filter
+    plan = from_tensors(mode_filter.plan_mode_filter)
     return lambda: plan(frames, radius, *(rules or (0, 1, None)))(frames, frames)
 
 
@@ -30,7 +31,7 @@ def stacking(dtype, count, *clipping, masked=False):
     frames = empty((count, 480, 640), dtype)
     out = empty(frames.shape[1:], stats.mean_dtype(dtype))
     mask = empty(frames.shape, torch.bool) if masked else None
-    plan = robust.plan_clipped_mean if clipping else robust.plan_median
+    plan = from_tensors(robust.plan_clipped_mean) if clipping else from_tensors(robust.plan_median)
     return lambda: plan(frames, mask, *clipping)(out, frames, mask)
 
 

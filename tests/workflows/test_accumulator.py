@@ -2,7 +2,7 @@
 
 import itertools
 
-import links
+import late_devices
 import numpy as np
 import oracle
 import pytest
@@ -196,7 +196,7 @@ def test_kinds_of_source(late, name, tmp_path, monkeypatch):
 
 
 def test_pinned_frames_may_change_at_once_and_a_long_run_shows_progress(late, capsys):
-    accumulator, buffer = FrameAccumulator(device=late), links.pinned_copy(FRAMES[0])
+    accumulator, buffer = FrameAccumulator(device=late), late_devices.pinned_copy(FRAMES[0])
     for frame in FRAMES[:4]:
         accumulator.add(buffer.copy_(frame))
     assert_accumulated(accumulator.extend(FRAMES[4:], progress=True), FRAMES)

@@ -1,12 +1,12 @@
 """`chunked_tile_means` and `chunked_accumulate_`."""
 
-import links
+import late_devices
 import numpy as np
 import oracle
 import pytest
 import scripting
 import torch
-from links import linger
+from late_devices import linger
 from oracle import random_frames
 from processes import run_saved_model
 
@@ -17,7 +17,7 @@ ops = torch.ops.torchframes
 FRAMES = random_frames((11, 12, 20), torch.uint16)
 SOURCES = {
     "tensor": lambda: FRAMES,
-    "pinned": lambda: links.pinned_copy(FRAMES),
+    "pinned": lambda: late_devices.pinned_copy(FRAMES),
     "array": FRAMES.numpy,
     "big-endian": lambda: FRAMES.numpy().astype(">u2"),
     "iterator": lambda: iter(FRAMES),
@@ -49,7 +49,7 @@ def test_any_source_and_chunk_size_gives_the_same_bits(late, name, chunk_frames)
 
 
 def test_pinned_frames_may_change_at_once(late):
-    frames = links.pinned_copy(FRAMES)
+    frames = late_devices.pinned_copy(FRAMES)
     chunked_accumulate_(zeros(late), frames).cpu()  # a first call is slow
     total = chunked_accumulate_(linger(zeros(late), 0.1), frames)
     frames.fill_(0)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import robust_oracle
 import torch
-from links import pinned_copy
+from late_devices import pinned_copy
 from processes import run_python
 from robust_oracle import noisy_frames
 from stack_oracle import landed

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 import torch
 
 from .. import __version__
-from ..streaming.link import open_link
+from ..streaming.device_transfer import open_transfer
 from ..workflows.frame_file import FrameFile
 from . import inputs, text
 from .messages import naming, print_report
@@ -45,7 +45,7 @@ def _version(package: str) -> str | None:
 
 
 def _installation() -> dict[str, object]:
-    device = open_link(None).device
+    device = open_transfer(None).device
     rows: dict[str, object] = {
         "torchframes": __version__,
         "python": platform.python_version(),

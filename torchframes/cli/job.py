@@ -15,11 +15,11 @@ from tqdm import tqdm
 from ..io.errors import FileError
 from ..io.reader import Array
 from ..io.writers.output import Output, creating
-from ..streaming.chunks import frames_of, stream, tune_for_kernels
-from ..streaming.link import open_link
+from ..streaming.chunks import frames_of, stream_chunks, tune_for_kernels
+from ..streaming.device_transfer import open_transfer
 from ..streaming.sizing import Sizing
 from ..streaming.sources import open_source
-from ..streaming.transfer import AT_ONCE, Download
+from ..streaming.staging import AT_ONCE, Download
 from ..workflows.frame_file import FrameFile
 from . import values
 from .messages import naming
@@ -80,18 +80,21 @@ class Job:
         if is_live:
             room = min(LIVE_CHUNK_BYTES, (self.memory_limit or sys.maxsize) // 2)
             chunk_frames = max(1, min(LIVE_CHUNK_FRAMES, room // frames._frame_bytes))
-        sizing, link = Sizing(chunk_frames, 0, self.memory_limit), open_link(self.ranks.device)
+        sizing, transfer = (
+            Sizing(chunk_frames, 0, self.memory_limit),
+            open_transfer(self.ranks.device),
+        )
         opened = open_source(source)
         if is_live:
             sizing.ahead = False
         else:
-            tune_for_kernels(sizing, opened, link, by_frame)
-        yield from frames_of(stream(opened, link, sizing))
+            tune_for_kernels(sizing, opened, transfer, by_frame)
+        yield from frames_of(stream_chunks(opened, transfer, sizing))
 
     def downloaded(self, results: Iterable[Tensor]) -> Iterator[Array]:
         """Each is waited for only once the next is queued, so that a GPU always has work."""
-        link = open_link(self.ranks.device)
-        if not link.stages:
+        transfer = open_transfer(self.ranks.device)
+        if not transfer.stages:
             yield from map(Tensor.numpy, results)
             return
         waiting: collections.deque[tuple[Tensor, Download]] = collections.deque()
@@ -103,7 +106,7 @@ class Job:
         try:
             for result in results:
                 copy = torch.empty(result.shape, dtype=result.dtype, device="cpu")
-                waiting.append((copy, Download(link.current(), copy, result.contiguous())))
+                waiting.append((copy, Download(transfer.current(), copy, result.contiguous())))
                 waiting[-1][1].queue(AT_ONCE)
                 if len(waiting) > 1:
                     yield oldest()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from .. import distributed
 from ..io.reader import Array
-from ..streaming.link import open_link
+from ..streaming.device_transfer import open_transfer
 from ..workflows.accumulator.frame_accumulator import FrameAccumulator
 from .messages import naming
 
@@ -34,11 +34,11 @@ class Ranks:
     @classmethod
     def find(cls, asked_device: str | None) -> "Ranks":
         if not {"WORLD_SIZE", "RANK", "LOCAL_RANK"} <= os.environ.keys():
-            return cls(open_link(asked_device).device)
+            return cls(open_transfer(asked_device).device)
         count, rank, local = (int(os.environ[n]) for n in ("WORLD_SIZE", "RANK", "LOCAL_RANK"))
         gpus = torch.cuda.device_count() if asked_device in (None, "cuda") else 0
         # Named outright, since opening the default GPU would leave a context there.
-        device = open_link(local % gpus if gpus else asked_device).device
+        device = open_transfer(local % gpus if gpus else asked_device).device
         # Machines cannot see each other's GPUs, and all must choose alike.
         is_one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", count)) == count
         has_own_gpu = device.type == "cuda" and is_one_machine and count <= max(1, gpus)

@@ -13,8 +13,8 @@ from .. import distributed
 from ..io.reader import Array
 from ..ops.alignment.shifts import Reference
 from ..ops.robust import averages
-from ..streaming.link import open_link
-from ..streaming.transfer import bring
+from ..streaming.device_transfer import open_transfer
+from ..streaming.staging import bring
 from ..workflows import fill_values
 from ..workflows.accumulator.frame_accumulator import FrameAccumulator
 from ..workflows.frame_file import FrameFile
@@ -39,7 +39,7 @@ class Placing:
 
     def __init__(self, job: Job, files: Sequence[FrameFile], flags: Namespace) -> None:
         self.fill = fill_values.as_fill(flags.ignore, files[0].dtype)
-        self._link, self._aligns = open_link(job.ranks.device), flags.align
+        self._transfer, self._aligns = open_transfer(job.ranks.device), flags.align
         self._farthest = torch.zeros((), dtype=torch.int64, device=job.ranks.device)
         self._reference: Reference | None = None
         if flags.align and job.ranks.count > 1:  # one process meets that frame first anyway
@@ -48,7 +48,7 @@ class Placing:
     def _find_reference(self, files: Sequence[FrameFile]) -> None:
         for frames in files:
             for frame in frames[:1]:
-                self._reference = self._as_reference(bring(self._link, frame))
+                self._reference = self._as_reference(bring(self._transfer, frame))
                 return
 
     def _as_reference(self, frame: Tensor) -> Reference:
@@ -136,8 +136,8 @@ def _shared_shifts(job: Job, files: Sequence[FrameFile], placing: Placing) -> Te
 
 
 def _kept_shifts(job: Job, stack: Stack, placing: Placing) -> Tensor:
-    link = open_link(job.ranks.device)
-    blocks = (bring(link, block) for block in stack.sources)
+    transfer = open_transfer(job.ranks.device)
+    blocks = (bring(transfer, block) for block in stack.sources)
     found: list[Any] = [placing.shifts(block, placing.mask(block)) for block in blocks]
     return torch.cat(found)
 
@@ -149,7 +149,7 @@ def in_strips(job: Job, files: Sequence[FrameFile], flags: Namespace) -> Stacked
     if flags.align and not is_live:
         shifts = _shared_shifts(job, files, placing)
     stack = Stack([f if f._reader.is_repeatable else job.live_end.frames(f) for f in files])
-    if stack.kind is None:
+    if stack.spec is None:
         return None
     clipping = flags.sigma or SIGMA, flags.iterations or ITERATIONS, flags.deviation
     reduce = averages.frame_median if flags.stat == "median" else reduction.clipping(*clipping)
@@ -162,14 +162,16 @@ def in_strips(job: Job, files: Sequence[FrameFile], flags: Namespace) -> Stacked
             bar.total = total
             bar.update(frames)
 
-        work = reduction.Strips(stack, open_link(ranks.device), job.memory_limit, show, ranks.count)
+        work = reduction.Strips(
+            stack, open_transfer(ranks.device), job.memory_limit, show, ranks.count
+        )
         if is_live:
             stored = sum(len(frames) for frames in files if frames._reader.is_repeatable)
             job.live_end.most_frames = work._most_kept - stored
         if flags.align and is_live:
             work.survey()
             shifts = _kept_shifts(job, work.stack, placing)
-        landing = Landing(stack.kind, None, shifts, flags.ignore, narrow=True)
+        landing = Landing(stack.spec, None, shifts, flags.ignore, narrow=True)
         own = work.reduce(reduce, landing, rows)
     image = _from_all(own.movedim(-2, 0)).movedim(0, -2).contiguous().numpy()
     return Stacked(image, work.stack.length or 0, None, placing.farthest())

@@ -1,6 +1,8 @@
 """How tensors lie in memory, reduced to the few dimensions that a kernel walks."""
 
+import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -81,15 +83,64 @@ Placement = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int, b
 
 
 def placement(tensor: torch.Tensor) -> Placement:
-    """All that a plan may know of a tensor.
-
-    The last two are its address within a wide load, and whether its storage is ragged: whether it
-    starts or ends in the middle of one.
-    """
+    """The fields of the tensor's `TensorSpec` as a plain tuple, which is quicker to build."""
     storage = tensor.untyped_storage()
     ragged = (storage.data_ptr() | storage.nbytes()) % WIDEST_LOAD != 0
     address = tensor.data_ptr() % WIDEST_LOAD
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address, ragged
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """All that a launch plan may know of a tensor. It can be written down without having one.
+
+    Its methods have the names and meanings of a tensor's.
+    """
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    address: int = 0  # of the first element, modulo WIDEST_LOAD
+    ragged: bool = False  # whether the storage starts or ends in the middle of a widest load
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "TensorSpec":
+        shape, *rest = placement(tensor)
+        return cls(tuple(shape), *rest)  # type: ignore[arg-type]
+
+    def new_empty(self, shape: Sequence[int], dtype: torch.dtype) -> "TensorSpec":
+        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return TensorSpec(tuple(shape), strides, dtype, self.device)
+
+    def narrow(self, dim: int, start: int, length: int) -> "TensorSpec":
+        shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
+        address = self.address + start * self.strides[dim] * self.itemsize
+        return replace(self, shape=shape, address=address % WIDEST_LOAD)
+
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
+
+    def is_contiguous(self) -> bool:
+        dense = self.new_empty(self.shape, self.dtype).strides
+        dims = zip(self.shape, self.strides, dense, strict=True)
+        return all(size == 1 or stride == wanted for size, stride, wanted in dims)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+
+def optional_placement(tensor: torch.Tensor | None) -> Placement | None:
+    return None if tensor is None else placement(tensor)
+
+
+def mask_spec(mask: torch.Tensor | None, frames: torch.Tensor) -> TensorSpec | None:
+    """Plans take a mask in the frames' shape."""
+    return None if mask is None else TensorSpec.of(mask.expand(frames.shape))
 
 
 def dims_of(
@@ -102,10 +153,12 @@ def dims_of(
     return [Dim(*column) for column in columns]
 
 
-def stack_dims(frames: torch.Tensor, mask: torch.Tensor | None, out: torch.Tensor) -> list[Dim]:
+def stack_dims(frames: TensorSpec, mask: TensorSpec | None, out: TensorSpec) -> list[Dim]:
     """`mask` has the frames' shape. `out` has that shape too, or one frame's."""
     mask_strides = None if mask is None else mask.stride()
-    return dims_of(frames.shape, frames.stride(), mask_strides, (0, *out.stride())[-frames.dim() :])
+    return dims_of(
+        frames.shape, frames.stride(), mask_strides, (0, *out.strides)[-len(frames.shape) :]
+    )
 
 
 def is_transposed(rows: Dim, cols: Dim) -> bool:

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from .link import Link
+from .device_transfer import DeviceTransfer
 from .memory.driver import reset_after_fork
-from .memory.pool import Mark
+from .memory.pool import Event
 
 Item = TypeVar("Item")
 
@@ -37,13 +37,13 @@ def in_callers_mode() -> Callable[[], contextlib.AbstractContextManager[Any]]:
 
 
 def run_ahead(
-    items: Generator[Item, None, None], link: Link, depth: int, stop: threading.Event
+    items: Generator[Item, None, None], transfer: DeviceTransfer, depth: int, stop: threading.Event
 ) -> Generator[Item, None, None]:
     """An item is begun only when the device has done its work on the one `depth` before it.
 
     So a slow consumer, or a slow GPU, holds the thread back. `stop` is set at the end.
     """
-    tickets: queue.SimpleQueue[Mark | None] = queue.SimpleQueue()
+    tickets: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
     made: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
     mode = in_callers_mode()
 
@@ -65,7 +65,7 @@ def run_ahead(
 
     # The first tickets follow the caller's earlier work, which may write the source.
     for _ in range(depth):
-        tickets.put(link.current().mark())
+        tickets.put(transfer.current().record_event())
     thread = threading.Thread(target=work, name="torchframes-reader", daemon=True)
     thread.start()
     _readers[thread] = end
@@ -77,6 +77,6 @@ def run_ahead(
             if arrived[1] is not None:
                 raise arrived.pop()
             yield arrived.pop(0)  # which is then the consumer's alone to free
-            tickets.put(link.current().mark())
+            tickets.put(transfer.current().record_event())
     finally:
         end()

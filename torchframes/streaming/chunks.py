@@ -9,12 +9,20 @@ import torch
 from torch import Tensor
 
 from .ahead import run_ahead
-from .lanes import Lane
-from .link import DeviceLike, Link, open_link, refuse_capture
-from .memory.pool import Mark
+from .device_transfer import DeviceLike, DeviceTransfer, open_transfer, refuse_capture
+from .memory.pool import Event
 from .sizing import CACHED_CHUNK_BYTES, LARGE_CHUNK_BYTES, Sizing
-from .sources import SMALL_FRAME, ArraySource, IteratedSource, Kind, Source, open_source, to_frame
-from .transfer import is_direct
+from .sources import (
+    SMALL_FRAME,
+    ArraySource,
+    FrameSpec,
+    IteratedSource,
+    Source,
+    open_source,
+    to_frame,
+)
+from .staging import is_direct
+from .streams import Stream
 
 SUMMED_FRAMES = 8  # at a time if they fit, since totals are read and written for each chunk
 
@@ -49,23 +57,25 @@ def _noting_position(source: Source) -> Iterator[None]:
 
 
 def _borrowed(
-    source: IteratedSource, kind: Kind, link: Link, sizing: Sizing
+    source: IteratedSource, spec: FrameSpec, transfer: DeviceTransfer, sizing: Sizing
 ) -> Generator[Chunk, None, None]:
     """On the CPU: single frames where they lie, or several in one recycled tensor."""
     stop = threading.Event()
     with _noting_position(source):
-        if sizing.frames == 1 and kind.device == link.device:
+        if sizing.frames == 1 and spec.device == transfer.device:
             for frame in source.take(torch.inf, stop):
                 yield Chunk(source.position, to_frame(frame)[None])
             return
-        frames = _allocate(source, kind, link, sizing, [])
+        frames = _allocate(source, spec, transfer, sizing, [])
         while source.most_left():
             start = source.position
-            source.read(link, link.current(), frames, stop)
+            source.read(transfer, transfer.current(), frames, stop)
             yield Chunk(start, frames[: source.position - start])
 
 
-def _allocate(source: Source, kind: Kind, link: Link, sizing: Sizing, tail: list[Tensor]) -> Tensor:
+def _allocate(
+    source: Source, spec: FrameSpec, transfer: DeviceTransfer, sizing: Sizing, tail: list[Tensor]
+) -> Tensor:
     """A chunk, and the first time also the tensor that takes the overlap from one to the next."""
     while True:
         kept = min(sizing.overlap, source.position)
@@ -73,17 +83,17 @@ def _allocate(source: Source, kind: Kind, link: Link, sizing: Sizing, tail: list
         try:
             with torch.inference_mode(False):  # so that it counts its changes
                 if sizing.overlap and not tail:
-                    shape = min(sizing.overlap, count), *kind.shape
-                    tail.append(link.empty(shape, kind.dtype, source.order))
-                return link.empty((count, *kind.shape), kind.dtype, source.order)
+                    shape = min(sizing.overlap, count), *spec.shape
+                    tail.append(transfer.empty(shape, spec.dtype, source.order))
+                return transfer.empty((count, *spec.shape), spec.dtype, source.order)
         except torch.OutOfMemoryError as error:
             sizing.shrink(count, error)
 
 
 def _fill(
     source: Source,
-    link: Link,
-    lane: Lane,
+    transfer: DeviceTransfer,
+    stream: Stream,
     frames: Tensor,
     tail: list[Tensor],
     stop: threading.Event,
@@ -92,96 +102,103 @@ def _fill(
     first, failure = source.position, None
     kept = len(tail[0]) if tail and first else 0
     if kept:
-        lane.copy(frames[:kept], tail[0])
+        stream.copy(frames[:kept], tail[0])
     try:
-        source.read(link, lane, frames[kept:], stop)
+        source.read(transfer, stream, frames[kept:], stop)
     except BaseException as error:
         failure = error
     frames = frames[: kept + source.position - first]
     if tail and len(frames) > len(tail[0]):  # a copy, since the consumer may change its chunk
-        lane.copy(tail[0], frames[-len(tail[0]) :])
+        stream.copy(tail[0], frames[-len(tail[0]) :])
     return Chunk(first - kept, frames), failure
 
 
 def _uploads(
-    source: Source, kind: Kind, link: Link, lane: Lane, sizing: Sizing, stop: threading.Event
-) -> Generator[tuple[Chunk, Mark], None, None]:
+    source: Source,
+    spec: FrameSpec,
+    transfer: DeviceTransfer,
+    stream: Stream,
+    sizing: Sizing,
+    stop: threading.Event,
+) -> Generator[tuple[Chunk, Event], None, None]:
     tail: list[Tensor] = []
     ready = None
     try:
         with _noting_position(source):
             while source.most_left() and not stop.is_set():
                 first = source.position
-                with lane.entered():
-                    frames = _allocate(source, kind, link, sizing, tail)
-                    chunk, failure = _fill(source, link, lane, frames, tail, stop)
-                ready, parcel = lane.mark(), [chunk]
+                with stream.entered():
+                    frames = _allocate(source, spec, transfer, sizing, tail)
+                    chunk, failure = _fill(source, transfer, stream, frames, tail, stop)
+                ready, parcel = stream.record_event(), [chunk]
                 del chunk, frames
                 if source.position > first:
                     yield parcel.pop(), ready
                 if failure is not None:
                     raise failure
     finally:
-        if ready is not None and kind.device.type == "cpu":  # the device may be reading the source
+        if ready is not None and spec.device.type == "cpu":  # the device may be reading the source
             ready.synchronize()
 
 
 def _arrivals(
-    source: Source, kind: Kind, link: Link, sizing: Sizing
+    source: Source, spec: FrameSpec, transfer: DeviceTransfer, sizing: Sizing
 ) -> Generator[Chunk, None, None]:
     stop = threading.Event()
     # Frames on a GPU are written by the caller's stream, and are quick to copy.
-    if sizing.ahead and kind.device.type == "cpu":
-        made = _uploads(source, kind, link, link.upload, sizing, stop)
-        uploads = run_ahead(made, link, sizing.depth, stop)
+    if sizing.ahead and spec.device.type == "cpu":
+        made = _uploads(source, spec, transfer, transfer.upload, sizing, stop)
+        uploads = run_ahead(made, transfer, sizing.depth, stop)
     else:
-        uploads = _uploads(source, kind, link, link.current(), sizing, stop)
+        uploads = _uploads(source, spec, transfer, transfer.current(), sizing, stop)
 
-    def arrive(upload: tuple[Chunk, Mark]) -> Chunk:
-        (chunk, ready), lane = upload, link.current()
-        lane.wait(ready)
-        lane.hold(chunk.frames)
+    def arrive(upload: tuple[Chunk, Event]) -> Chunk:
+        (chunk, ready), stream = upload, transfer.current()
+        stream.wait(ready)
+        stream.hold(chunk.frames)
         return chunk
 
     with contextlib.closing(uploads):
         yield from map(arrive, uploads)
 
 
-def stream(
-    source: Source, link: Link, sizing: Sizing, copies: int = 1
+def stream_chunks(
+    source: Source, transfer: DeviceTransfer, sizing: Sizing, copies: int = 1
 ) -> Generator[Chunk, None, None]:
     """Chunks ready for the current stream. Close it to end the thread that reads ahead."""
-    if source.kind is None:
+    if source.spec is None:
         return _slices(source, sizing)
     sizing.most_bytes //= source.spread
-    sizing.fit(link, source.kind.nbytes, copies)
-    if source.is_on(link):
+    sizing.fit(transfer, source.spec.nbytes, copies)
+    if source.is_on(transfer):
         return _slices(source, sizing)
     if sizing.may_borrow and isinstance(source, IteratedSource):
-        return _borrowed(source, source.kind, link, sizing)
-    refuse_capture(link, "streaming")
-    return _arrivals(source, source.kind, link, sizing)
+        return _borrowed(source, source.spec, transfer, sizing)
+    refuse_capture(transfer, "streaming")
+    return _arrivals(source, source.spec, transfer, sizing)
 
 
-def tune_for_kernels(sizing: Sizing, source: Source, link: Link, by_frame: bool = False) -> None:
+def tune_for_kernels(
+    sizing: Sizing, source: Source, transfer: DeviceTransfer, by_frame: bool = False
+) -> None:
     """For a consumer that is quick, never blocks and only reads.
 
     `by_frame` is whether it costs no more to take the frames one at a time.
     """
-    if source.kind is None or not isinstance(source, ArraySource):
-        if by_frame and not link.stages and source.kind is not None:
-            is_small = source.kind.nbytes < SMALL_FRAME
+    if source.spec is None or not isinstance(source, ArraySource):
+        if by_frame and not transfer.stages and source.spec is not None:
+            is_small = source.spec.nbytes < SMALL_FRAME
             sizing.most_bytes, sizing.may_borrow = CACHED_CHUNK_BYTES * is_small, True
         return
-    if link.stages:
+    if transfer.stages:
         sizing.most_bytes = LARGE_CHUNK_BYTES
     elif not by_frame:
-        batch = min(LARGE_CHUNK_BYTES, SUMMED_FRAMES * source.kind.nbytes)
+        batch = min(LARGE_CHUNK_BYTES, SUMMED_FRAMES * source.spec.nbytes)
         sizing.most_bytes = max(sizing.most_bytes, batch)
     # Staging already overlaps the upload. Pinned frames need the thread's lane to overlap a kernel.
-    is_long = (source.length or 0) * source.kind.nbytes > LARGE_CHUNK_BYTES
-    needs_lane = is_long and link.stages and is_direct(link, source.view(0, 2))
-    sizing.ahead = needs_lane or not source.in_memory
+    is_long = (source.length or 0) * source.spec.nbytes > LARGE_CHUNK_BYTES
+    needs_stream = is_long and transfer.stages and is_direct(transfer, source.view(0, 2))
+    sizing.ahead = needs_stream or not source.in_memory
 
 
 def frames_of(arrivals: Generator[Chunk, None, None]) -> Generator[Tensor, None, None]:
@@ -209,5 +226,5 @@ def chunks(
         device: The default is CUDA where there is one, and otherwise the CPU.
         memory_limit: Bytes of the device for the chunk in hand and those on their way.
     """
-    sizing, link = Sizing(chunk_frames, overlap, memory_limit), open_link(device)
-    return frames_of(stream(open_source(source, copied=True), link, sizing))
+    sizing, transfer = Sizing(chunk_frames, overlap, memory_limit), open_transfer(device)
+    return frames_of(stream_chunks(open_source(source, copied=True), transfer, sizing))

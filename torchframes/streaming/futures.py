@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .lanes import Lane
-from .link import Link
-from .memory.pool import Mark
+from .device_transfer import DeviceTransfer
+from .memory.pool import Event
+from .staging import Download, is_plain, snapshot
+from .streams import Stream
 from .threads import start_thread
-from .transfer import Download, is_plain, snapshot
 
 SMALL_RESULT = 2**20  # bytes; a larger one leaves the compute stream before it is downloaded
 POLL_SECONDS = 1e-3
@@ -29,25 +29,25 @@ class Result(Future[Any]):
         self.set_running_or_notify_cancel()
         self._fetching = threading.Lock()
         self.fetched = False
-        self.computed: Mark | None = None
+        self.computed: Event | None = None
         self.downloads: list[Download] = []
         self.is_small = True  # so that its bytes are on the host once it is computed
         self.value: Any = None
         self.error: BaseException | None = None
 
-    def expect(self, link: Link, lane: Lane, result: Tensor) -> Tensor:
-        """The host tensor that will hold what `lane` computes."""
+    def expect(self, transfer: DeviceTransfer, stream: Stream, result: Tensor) -> Tensor:
+        """The host tensor that will hold what `stream` computes."""
         target = torch.empty(result.shape, dtype=result.dtype, device="cpu")
-        if not link.must_download(result):
+        if not transfer.must_download(result):
             return target.copy_(result)
         if result.nbytes > SMALL_RESULT:
             self.is_small = False
-            self.downloads.append(Download(link.download, target, snapshot(link, result)))
+            self.downloads.append(Download(transfer.download, target, snapshot(transfer, result)))
         else:
             # Memory that is not torch's may be the host's, from which a copy waits for the lane.
             is_own = is_plain(result) and result.untyped_storage().resizable()
-            plain = result if is_own else snapshot(link, result)
-            self.downloads.append(Download(lane, target, plain))
+            plain = result if is_own else snapshot(transfer, result)
+            self.downloads.append(Download(stream, target, plain))
             self.downloads[-1].queue()
         return target
 

@@ -12,13 +12,13 @@ from torch import Tensor
 from ..core.host_memory import release_pages
 from ..core.torch_private import version
 from .ahead import in_callers_mode
-from .chunks import Chunk, note, stream
-from .link import DeviceLike, Link, open_link
-from .memory.pool import Mark
+from .chunks import Chunk, note, stream_chunks
+from .device_transfer import DeviceLike, DeviceTransfer, open_transfer
+from .memory.pool import Event
 from .results import Results
 from .sizing import Sizing
 from .sources import Source, open_source
-from .transfer import Download, copy_now, is_direct, snapshot
+from .staging import Download, copy_now, is_direct, snapshot
 
 COPIES = 2  # a chunk, and a result as large
 
@@ -34,25 +34,25 @@ def progress_bar(length: int | None, shown: bool) -> Any:
 class _Writer:
     """Downloads results in a thread, in order, with a bounded number waiting."""
 
-    def __init__(self, link: Link) -> None:
-        self._link, self._mode = link, in_callers_mode()
+    def __init__(self, transfer: DeviceTransfer) -> None:
+        self._transfer, self._mode = transfer, in_callers_mode()
         self._thread = ThreadPoolExecutor(1, "torchframes-writer")
-        self._writes: collections.deque[Future[Mark | None]] = collections.deque()
-        self._last_direct: Mark | None = None
+        self._writes: collections.deque[Future[Event | None]] = collections.deque()
+        self._last_direct: Event | None = None
 
     def _download(
-        self, target: Tensor, results: list[Tensor], done: Mark, mapped: Any
-    ) -> Mark | None:
+        self, target: Tensor, results: list[Tensor], done: Event, mapped: Any
+    ) -> Event | None:
         """A direct copy is only queued, so that the next can follow it with no gap."""
-        lane, result = self._link.download, results.pop()
+        stream, result = self._transfer.download, results.pop()
         done.synchronize()
-        if is_direct(self._link, target):
-            with self._mode(), lane.entered():
-                lane.copy(target, result)
-            lane.hold(result)
-            self._last_direct = lane.mark()
+        if is_direct(self._transfer, target):
+            with self._mode(), stream.entered():
+                stream.copy(target, result)
+            stream.hold(result)
+            self._last_direct = stream.record_event()
             return self._last_direct
-        download = Download(lane, target, result)
+        download = Download(stream, target, result)
         try:
             with self._mode():
                 download.finish()
@@ -62,8 +62,8 @@ class _Writer:
         return None
 
     def write(self, target: Tensor, result: Tensor, mapped: Any) -> None:
-        if self._link.must_download(result) and target.is_cpu:
-            arguments = target, [result], self._link.current().mark(), mapped
+        if self._transfer.must_download(result) and target.is_cpu:
+            arguments = target, [result], self._transfer.current().record_event(), mapped
             try:
                 self._writes.append(self._thread.submit(self._download, *arguments))
             except RuntimeError:  # Python is exiting, and starts no more threads
@@ -121,14 +121,14 @@ def _rows_to_come(rows: int, numbers: range, length: int | None, overlap: int) -
 def map_source(
     fn: Callable[[Tensor], Any],
     source: Source,
-    link: Link,
+    transfer: DeviceTransfer,
     sizing: Sizing,
     out: Any = None,
     progress: bool = False,
     retry: bool = False,
 ) -> Any:
     results = Results(out)
-    if source.kind is None:
+    if source.spec is None:
         raise ValueError("the source has no frames, so there are no results to join")
 
     def write(numbers: range, returned: Any) -> None:
@@ -143,14 +143,14 @@ def map_source(
                     "out shares memory with the source, and would overwrite frames before they "
                     "are read; give it memory of its own"
                 )
-            writer.write(target, snapshot(link, result), mapped)
+            writer.write(target, snapshot(transfer, result), mapped)
         writer.wait(left=len(columns) * sizing.depth if sizing.depth > 1 else 0)
         if bar is not None:
             bar.update(numbers.stop - bar.n)
 
     with (
-        contextlib.closing(stream(source, link, sizing, COPIES)) as arrivals,
-        contextlib.closing(_Writer(link)) as writer,
+        contextlib.closing(stream_chunks(source, transfer, sizing, COPIES)) as arrivals,
+        contextlib.closing(_Writer(transfer)) as writer,
         progress_bar(source.length, progress) as bar,
     ):
         # Each is dropped before the next is made, which the memory limit counts on.
@@ -193,5 +193,5 @@ def map_chunks(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}; the source comes second")
-    sizing, link = Sizing(chunk_frames, overlap, memory_limit), open_link(device)
-    return map_source(fn, open_source(source, copied=True), link, sizing, out, progress, retry)
+    sizing, transfer = Sizing(chunk_frames, overlap, memory_limit), open_transfer(device)
+    return map_source(fn, open_source(source, copied=True), transfer, sizing, out, progress, retry)

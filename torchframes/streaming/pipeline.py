@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.arguments import at_least
 from ..core.torch_private import may_be_in_dispatch_mode
-from .link import DeviceLike, open_link, refuse_capture
+from .device_transfer import DeviceLike, open_transfer, refuse_capture
 from .relay import Relay
 from .sources import to_frame
 from .submission import Relayed, Submission, Work
@@ -42,7 +42,7 @@ class Pipeline:
         if not callable(fn):
             raise TypeError(f"fn must be a function, got {type(fn).__name__}")
         self._depth = at_least(1, "depth", depth)
-        self._work, self._relay = Work(fn, open_link(device)), Relay()
+        self._work, self._relay = Work(fn, open_transfer(device)), Relay()
         self._callers: set[object] = set()  # inside `submit`
 
     def submit(self, frame: Any, *, zero_copy: bool = False) -> Future[Any]:
@@ -56,7 +56,7 @@ class Pipeline:
         if work.outstanding.closed:
             raise RuntimeError("cannot submit to a Pipeline that has been closed")
         tensor = to_frame(frame)
-        refuse_capture(work.link, "a Pipeline")
+        refuse_capture(work.transfer, "a Pipeline")
         work.outstanding.make_room(self._depth)
         tensor, caller = tensor.detach() if tensor.requires_grad else tensor, object()
         try:
@@ -68,7 +68,7 @@ class Pipeline:
             self._callers.discard(caller)
 
     def _is_crowded(self, frame: Tensor) -> bool:
-        if len(self._callers) < 2 or not self._work.link.stages or not frame.is_cpu:
+        if len(self._callers) < 2 or not self._work.transfer.stages or not frame.is_cpu:
             return False
         return not self._work.is_inside() and not _has_thread_state(frame)
 

@@ -10,59 +10,64 @@ from torch import Tensor
 
 from .ahead import run_ahead
 from .containers import map_tensors
-from .link import DeviceLike, Link, open_link
-from .memory.pool import Mark
+from .device_transfer import DeviceLike, DeviceTransfer, open_transfer
+from .memory.pool import Event
 from .sizing import DEPTH
-from .transfer import upload
+from .staging import upload
 
 
-def _upload_batch(batch: Any, link: Link) -> tuple[Any, list[Tensor], Mark]:
-    lane, loaders_lane, moved = link.upload, link.current(), []
+def _upload_batch(batch: Any, transfer: DeviceTransfer) -> tuple[Any, list[Tensor], Event]:
+    stream, loaders_lane, moved = transfer.upload, transfer.current(), []
 
     def move(tensor: Tensor) -> Tensor:
         plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-        if link.has(tensor):
+        if transfer.has(tensor):
             with loaders_lane.entered():  # after the loader's work, and before it reuses the tensor
                 moved.append(tensor.clone())
         elif plain and tensor.is_cpu:
-            moved.append(torch.empty_like(tensor, device=link.device))
-            upload(link, lane, moved[-1], tensor.detach())
+            moved.append(torch.empty_like(tensor, device=transfer.device))
+            upload(transfer, stream, moved[-1], tensor.detach())
         else:
-            moved.append(tensor.to(link.device))
+            moved.append(tensor.to(transfer.device))
         return moved[-1]
 
-    with lane.entered():
+    with stream.entered():
         batch = map_tensors(move, batch)
-    return batch, moved, lane.mark()
+    return batch, moved, stream.record_event()
 
 
-def _uploads(batches: Iterator[Any], link: Link) -> Generator[tuple[Any, list[Tensor]], None, None]:
+def _uploads(
+    batches: Iterator[Any], transfer: DeviceTransfer
+) -> Generator[tuple[Any, list[Tensor]], None, None]:
     for batch in batches:
-        on_device, moved, ready = _upload_batch(batch, link)
+        on_device, moved, ready = _upload_batch(batch, transfer)
         # The loader may reuse a pinned batch, and the consumer then has nothing to wait for.
         ready.synchronize()
-        link.current().mark().synchronize()  # nor for what the loader queued itself
+        transfer.current().record_event().synchronize()  # nor for what the loader queued itself
         yield on_device, moved
 
 
 class _Prefetched:
-    def __init__(self, loader: Iterable[Any], link: Link) -> None:
-        self._loader, self._link = loader, link
+    def __init__(self, loader: Iterable[Any], transfer: DeviceTransfer) -> None:
+        self._loader, self._transfer = loader, transfer
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        link, batches = self._link, iter(self._loader)  # here, where workers and seeds are set up
-        if not link.stages:
+        transfer, batches = (
+            self._transfer,
+            iter(self._loader),
+        )  # here, where workers and seeds are set up
+        if not transfer.stages:
             for batch in batches:
-                yield map_tensors(lambda tensor: tensor.to(link.device, copy=True), batch)
+                yield map_tensors(lambda tensor: tensor.to(transfer.device, copy=True), batch)
             return
-        uploads = run_ahead(_uploads(batches, link), link, DEPTH, threading.Event())
+        uploads = run_ahead(_uploads(batches, transfer), transfer, DEPTH, threading.Event())
         with contextlib.closing(uploads):
             for batch, moved in uploads:
                 for tensor in moved:
-                    link.current().hold(tensor)
+                    transfer.current().hold(tensor)
                 yield batch
 
 
@@ -77,4 +82,4 @@ def prefetch(loader: Iterable[Any], device: DeviceLike = None) -> Iterable[Any]:
         raise TypeError(
             f"loader must be a DataLoader or another iterable, got {type(loader).__name__}"
         )
-    return _Prefetched(loader, open_link(device))
+    return _Prefetched(loader, open_transfer(device))

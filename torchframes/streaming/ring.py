@@ -8,10 +8,10 @@ from torch import Tensor
 from ..core.arguments import at_least
 from ..core.eager import never_compiled
 from ..core.host_memory import check_fits, prefer_huge_pages
-from .lanes import Lane
-from .link import DeviceLike, Turns, open_link
-from .sources import Kind, to_frame
-from .transfer import memory_order, upload
+from .device_transfer import DeviceLike, Turns, open_transfer
+from .sources import FrameSpec, to_frame
+from .staging import memory_order, upload
+from .streams import Stream
 
 
 class FrameRing:
@@ -22,13 +22,13 @@ class FrameRing:
 
     def __init__(self, size: int, *, device: DeviceLike = None) -> None:
         self._size = at_least(1, "size", size)
-        self._link = open_link(device)
-        self._turns = Turns(self._link, "a FrameRing")
-        self._kind: Kind | None = None
+        self._transfer = open_transfer(device)
+        self._turns = Turns(self._transfer, "a FrameRing")
+        self._spec: FrameSpec | None = None
         # Each frame is written twice, `size` apart, so that every window is one slice.
         self._slots: list[Tensor] = []
         self._pushed = 0
-        self._readers: list[Lane] = []  # that have taken a view since the last push
+        self._readers: list[Stream] = []  # that have taken a view since the last push
 
     def __len__(self) -> int:
         """The frames in the window."""
@@ -37,10 +37,10 @@ class FrameRing:
     def _allocate(self, frame: Tensor) -> Tensor:
         count = 2 * self._size
         what = f"a FrameRing of {self._size:,} frames of {frame.nbytes:,} bytes, each stored twice,"
-        check_fits(what, count * frame.nbytes, self._link.device)
+        check_fits(what, count * frame.nbytes, self._transfer.device)
         order = memory_order(frame[None], 1)
         with torch.inference_mode(False):
-            return self._link.empty((count, *frame.shape), frame.dtype, order)
+            return self._transfer.empty((count, *frame.shape), frame.dtype, order)
 
     @never_compiled
     def push(self, frame: Any) -> None:
@@ -50,20 +50,20 @@ class FrameRing:
             MemoryError: The first frame shows that the ring is larger than the device's memory.
         """
         tensor = to_frame(frame).detach()
-        with self._turns.take(self._slots.copy) as lane:
-            if self._kind is None:
+        with self._turns.take(self._slots.copy) as stream:
+            if self._spec is None:
                 self._slots[:] = [self._allocate(tensor)]
-                self._kind = Kind.of(tensor)
-            self._kind.check(Kind.of(tensor), f"frame {self._pushed}")
+                self._spec = FrameSpec.of(tensor)
+            self._spec.check(FrameSpec.of(tensor), f"frame {self._pushed}")
             while self._readers:
-                if (reader := self._readers.pop()) != lane:
-                    lane.wait(reader.mark())
+                if (reader := self._readers.pop()) != stream:
+                    stream.wait(reader.record_event())
             first, second = self._slots[0][self._pushed % self._size :: self._size]
-            in_use = upload(self._link, lane, first, tensor)
-            lane.copy(second, first)
+            in_use = upload(self._transfer, stream, first, tensor)
+            stream.copy(second, first)
             self._pushed += 1
         if in_use:
-            lane.mark(spin=True).synchronize()
+            stream.record_event(spin=True).synchronize()
 
     @never_compiled
     def window(self, *, copy: bool = True) -> Tensor:
@@ -73,13 +73,13 @@ class FrameRing:
         instead, for a thread that does all the pushing itself. Do not write to that view. The next
         `push` changes it, after the work that is already queued on it.
         """
-        with self._turns.take(self._slots.copy) as lane:
+        with self._turns.take(self._slots.copy) as stream:
             if not self._pushed:
                 raise ValueError("the ring has no frames yet; call push(frame) first")
             stop = (self._pushed - 1) % self._size + self._size + 1
             window = self._slots[0][stop - len(self) : stop]
             if copy:
                 return prefer_huge_pages(torch.empty_like(window)).copy_(window)
-            if lane not in self._readers:
-                self._readers.append(lane)
+            if stream not in self._readers:
+                self._readers.append(stream)
             return window

@@ -3,7 +3,7 @@
 import torch
 
 from ..core.arguments import at_least
-from .link import Link
+from .device_transfer import DeviceTransfer
 
 CHUNK_BYTES = 2**26  # a millisecond of the link, beside which the calls for a chunk cost little
 LARGE_CHUNK_BYTES = 2**28  # for our own kernels, which need no memory beside the chunk
@@ -33,14 +33,14 @@ class Sizing:
                 f"got overlap={overlap} and chunk_frames={chunk_frames}"
             )
 
-    def fit(self, link: Link, frame_bytes: int, copies: int) -> None:
+    def fit(self, transfer: DeviceTransfer, frame_bytes: int, copies: int) -> None:
         """`copies` is how many tensors of a chunk's size there are for each chunk."""
         self._frame_bytes = size = max(1, frame_bytes)
         room = torch.inf if self._limit is None else self._limit
         # The consumer's chunk, those ahead of it, and the frames kept for the overlap.
         full_depth = copies * (DEPTH + 2)
         if self._automatic:
-            nbytes = min(self.most_bytes, link.free_bytes() / FREE_SHARE, room / full_depth)
+            nbytes = min(self.most_bytes, transfer.free_bytes() / FREE_SHARE, room / full_depth)
             self.frames = max(self.frames, int(nbytes // size))
         # With a depth of 1: the chunk in hand and the next, and any result and its copy.
         needed = ((2 * copies) * self.frames + self.overlap) * size

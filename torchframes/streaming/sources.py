@@ -14,17 +14,17 @@ from ..core.addresses import shares_memory
 from ..core.frames import as_frames
 from ..core.host_memory import read_in_huge_pages
 from ..core.interop import is_pil_image, is_viewable, to_tensor
-from .lanes import Lane
-from .link import Link
+from .device_transfer import DeviceTransfer
 from .memory.pool import pool
 from .pager import Pager
-from .transfer import memory_order, send, upload
+from .staging import memory_order, send, upload
+from .streams import Stream
 
 SMALL_FRAME = 2**20  # bytes; smaller ones share a staging buffer
 _END = object()
 
 
-class Kind(NamedTuple):
+class FrameSpec(NamedTuple):
     """What all the frames of a source have in common."""
 
     shape: tuple[int, ...]
@@ -32,14 +32,14 @@ class Kind(NamedTuple):
     device: torch.device
 
     @classmethod
-    def of(cls, frame: Tensor) -> "Kind":
+    def of(cls, frame: Tensor) -> "FrameSpec":
         return cls(tuple(frame.shape), frame.dtype, frame.device)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def check(self, other: "Kind", name: str) -> None:
+    def check(self, other: "FrameSpec", name: str) -> None:
         if other.shape != self.shape:
             raise ValueError(
                 f"{name} has the shape {other.shape}, but those before had {self.shape}; "
@@ -74,9 +74,9 @@ def to_mask(mask: Any) -> Tensor | None:
 
 
 class Source:
-    """`kind` is None if it has no frames, and `length` if their number is not known."""
+    """`spec` is None if it has no frames, and `length` if their number is not known."""
 
-    kind: Kind | None
+    spec: FrameSpec | None
     length: int | None
     order: list[int]  # of a stack's dimensions in memory
     requires_grad = False
@@ -84,7 +84,7 @@ class Source:
     spread = 1  # how many times a frame's bytes of a file are mapped to read it
     position = 0  # the frames read so far
 
-    def is_on(self, link: Link) -> bool:
+    def is_on(self, transfer: DeviceTransfer) -> bool:
         """Whether `view` gives frames on the device without a copy."""
         return False
 
@@ -102,7 +102,9 @@ class Source:
         """At least as many frames as are left, and 0 at the end."""
         raise NotImplementedError
 
-    def read(self, link: Link, lane: Lane, target: Tensor, stop: threading.Event) -> None:
+    def read(
+        self, transfer: DeviceTransfer, stream: Stream, target: Tensor, stop: threading.Event
+    ) -> None:
         """Queue the next frames into `target`, as many as there are, and advance `position`."""
         raise NotImplementedError
 
@@ -117,14 +119,14 @@ class ArraySource(Source):
         if self._data.ndim == 0:
             raise ValueError("a source needs a first dimension to cut along, but this is a scalar")
         self.length, sample = len(self._data), self.view(0, 2)
-        self.kind = Kind.of(sample[0]) if len(sample) else None
+        self.spec = FrameSpec.of(sample[0]) if len(sample) else None
         self.requires_grad = sample.requires_grad
         self.order = memory_order(sample, 1) if len(sample) else []
-        if not self.in_memory and self.kind is not None:
-            self.spread = max(1, abs(data.strides[0]) // max(1, self.kind.nbytes))
+        if not self.in_memory and self.spec is not None:
+            self.spread = max(1, abs(data.strides[0]) // max(1, self.spec.nbytes))
 
-    def is_on(self, link: Link) -> bool:
-        return self._lends and link.has(self.view(0, 0))
+    def is_on(self, transfer: DeviceTransfer) -> bool:
+        return self._lends and transfer.has(self.view(0, 0))
 
     def view(self, start: int, stop: int) -> Tensor:
         return to_tensor(self._data[start:stop])
@@ -136,15 +138,17 @@ class ArraySource(Source):
     def would_change(self, start: int, target: Tensor) -> bool:
         rest = self._data[start:]
         is_plain = type(target) is Tensor and (type(rest) is Tensor or isinstance(rest, np.ndarray))
-        is_near = self.kind is not None and self.kind.device == target.device
+        is_near = self.spec is not None and self.spec.device == target.device
         return is_plain and is_near and not target.is_meta and shares_memory(rest, target)
 
     def most_left(self) -> float:
         return len(self._data) - self.position
 
-    def read(self, link: Link, lane: Lane, target: Tensor, stop: threading.Event) -> None:
+    def read(
+        self, transfer: DeviceTransfer, stream: Stream, target: Tensor, stop: threading.Event
+    ) -> None:
         start, end = self.position, self.position + len(target)
-        if not upload(link, lane, target, self.view(start, end).detach()):
+        if not upload(transfer, stream, target, self.view(start, end).detach()):
             self.release(start, end)
         self.position = end
 
@@ -159,7 +163,7 @@ class IteratedSource(Source):
         self._frames = iter(frames)
         given: Any = next(self._frames, _END)
         first = None if given is _END else to_frame(given)
-        self.kind = None if first is None else Kind.of(first)
+        self.spec = None if first is None else FrameSpec.of(first)
         self.requires_grad = first is not None and first.requires_grad
         self.order = [] if first is None else memory_order(first[None], 1)
         # NumPy copies these with fewer calls than torch, and wakes no threads to slow a decoder.
@@ -176,10 +180,10 @@ class IteratedSource(Source):
 
     def _checked(self, frame: Any) -> Any:
         is_alike = type(frame) is np.ndarray and (frame.shape, frame.dtype) == self._array_kind
-        if is_alike or frame is _END or self.kind is None:
+        if is_alike or frame is _END or self.spec is None:
             return frame
         tensor = to_frame(frame).detach()
-        self.kind.check(Kind.of(tensor), f"frame {self.position}")
+        self.spec.check(FrameSpec.of(tensor), f"frame {self.position}")
         return tensor
 
     def take(self, count: float, stop: threading.Event) -> Iterator[Any]:
@@ -195,20 +199,22 @@ class IteratedSource(Source):
         for i, frame in enumerate(self.take(len(rows), stop)):
             (arrays if type(frame) is np.ndarray else rows)[i] = frame
 
-    def read(self, link: Link, lane: Lane, target: Tensor, stop: threading.Event) -> None:
-        if not link.stages and target.is_cpu:
+    def read(
+        self, transfer: DeviceTransfer, stream: Stream, target: Tensor, stop: threading.Event
+    ) -> None:
+        if not transfer.stages and target.is_cpu:
             self._copy_to(target, stop)
             return
-        first, host = self.position, self.kind is not None and self.kind.device.type == "cpu"
+        first, host = self.position, self.spec is not None and self.spec.device.type == "cpu"
         in_batches = self._by_numpy or target[0].nbytes < SMALL_FRAME
-        if link.stages and host and in_batches and target.numel() and target.is_contiguous():
-            while self._read_batch(lane, target[self.position - first :], stop):
+        if transfer.stages and host and in_batches and target.numel() and target.is_contiguous():
+            while self._read_batch(stream, target[self.position - first :], stop):
                 pass
         for frame in self.take(len(target) - self.position + first, stop):
-            if upload(link, lane, target[self.position - first], to_tensor(frame)):
-                lane.mark().synchronize()
+            if upload(transfer, stream, target[self.position - first], to_tensor(frame)):
+                stream.record_event().synchronize()
 
-    def _read_batch(self, lane: Lane, target: Tensor, stop: threading.Event) -> int:
+    def _read_batch(self, stream: Stream, target: Tensor, stop: threading.Event) -> int:
         """Frames go up together, as many as a buffer takes."""
         if len(target) == 0:
             return 0
@@ -217,9 +223,9 @@ class IteratedSource(Source):
             self._copy_to(buffer.holding(target[: buffer.size // size]), stop)
         finally:  # also the frames before one that failed
             try:
-                send(lane, target, 0, buffer, (self.position - first) * size)
+                send(stream, target, 0, buffer, (self.position - first) * size)
             finally:
-                pool.release(buffer, lane.mark())
+                pool.release(buffer, stream.record_event())
         return self.position - first
 
 

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from .ahead import in_callers_mode
 from .containers import map_tensors
+from .device_transfer import DeviceTransfer
 from .futures import Outstanding, Result
-from .link import Link
 from .memory.pinned import device_view, is_pinned
-from .memory.pool import Mark
+from .memory.pool import Event
 from .relay import Relay
-from .transfer import Piece, stage_first, upload
+from .staging import Piece, stage_first, upload
 
 HOLD_SECONDS = 1e-3  # for which the relay keeps a caller whose result may come, to wake it once
 PATIENCE_SECONDS = 0.02  # after which a caller leaves although the relay is in another's `fn`
@@ -26,8 +26,8 @@ PATIENCE_SECONDS = 0.02  # after which a caller leaves although the relay is in 
 class Work:
     """A function, and the lane on which it runs for one frame at a time."""
 
-    def __init__(self, fn: Callable[[Tensor], Any], link: Link) -> None:
-        self._fn, self.link, self._lane = fn, link, link.new_lane()
+    def __init__(self, fn: Callable[[Tensor], Any], transfer: DeviceTransfer) -> None:
+        self._fn, self.transfer, self._stream = fn, transfer, transfer.new_stream()
         self._calling = threading.RLock()
         self._thread: int | None = None
         self.outstanding = Outstanding()
@@ -36,15 +36,15 @@ class Work:
         """Whether this thread is in a call of the function."""
         return self._thread == threading.get_ident()
 
-    def call(self, frame: Tensor, uploaded: Mark | None, set_up: Mark, future: Result) -> None:
-        lane = self._lane
-        with self._calling, lane.entered():
-            lane.wait(set_up)
+    def call(self, frame: Tensor, uploaded: Event | None, set_up: Event, future: Result) -> None:
+        stream = self._stream
+        with self._calling, stream.entered():
+            stream.wait(set_up)
             if uploaded is not None:
-                lane.wait(uploaded)
-                lane.hold(frame)
+                stream.wait(uploaded)
+                stream.hold(frame)
             outer, self._thread = self._thread, threading.get_ident()
-            expect = functools.partial(future.expect, self.link, lane)
+            expect = functools.partial(future.expect, self.transfer, stream)
             try:
                 result = self._fn(frame)
                 is_single = isinstance(result, Tensor)  # for which a pytree takes too long
@@ -53,7 +53,7 @@ class Work:
                 future.error = error
             finally:
                 self._thread = outer
-                future.computed = lane.mark(spin=True)
+                future.computed = stream.record_event(spin=True)
                 del future, expect  # or an error's traceback would keep the frame in a cycle
 
 
@@ -61,29 +61,31 @@ class Submission:
     def __init__(self, work: Work, frame: Tensor, zero_copy: bool) -> None:
         self._work, self._frame = work, frame
         self._in_place = zero_copy and frame.is_cpu and is_pinned(frame)
-        self._callers_lane, self._mode = work.link.current(), in_callers_mode()
+        self._callers_stream, self._mode = work.transfer.current(), in_callers_mode()
         self._first: Piece | None = None
-        self._read: Mark | None = None  # by the device, straight from the caller's memory
+        self._read: Event | None = None  # by the device, straight from the caller's memory
         self._future: Result | None = None
         self._failure: BaseException | None = None
 
-    def _upload(self) -> tuple[Tensor, Mark | None]:
-        link, frame = self._work.link, self._frame
+    def _upload(self) -> tuple[Tensor, Event | None]:
+        transfer, frame = self._work.transfer, self._frame
         if self._in_place:
-            return device_view(frame) if link.device.type == "cuda" else frame, None
-        lane = link.upload if frame.is_cpu else self._callers_lane
-        with lane.entered():
-            on_device = link.empty_like(frame)
+            return device_view(frame) if transfer.device.type == "cuda" else frame, None
+        stream = transfer.upload if frame.is_cpu else self._callers_stream
+        with stream.entered():
+            on_device = transfer.empty_like(frame)
             first, self._first = self._first, None
-            is_direct = upload(link, lane, on_device, frame, first)
-        uploaded = lane.mark(spin=True)
+            is_direct = upload(transfer, stream, on_device, frame, first)
+        uploaded = stream.record_event(spin=True)
         self._read = uploaded if is_direct else None
         return on_device, uploaded
 
     def _launch(self) -> None:
         with self._mode():
             on_device, uploaded = self._upload()
-            set_up = self._callers_lane.mark(spin=True)  # which may have written `fn`'s state
+            set_up = self._callers_stream.record_event(
+                spin=True
+            )  # which may have written `fn`'s state
             self._future = Result()
             self._work.call(on_device, uploaded, set_up, self._future)
 
@@ -91,7 +93,7 @@ class Submission:
         """A new future has no callbacks, so any thread may finish it."""
         if self._future is None or self._future.fetched:
             return
-        if not (self._work.link.stages and self._work.outstanding.watch(self._future)):
+        if not (self._work.transfer.stages and self._work.outstanding.watch(self._future)):
             self._future.finish()
 
     def _run(self) -> None:
@@ -141,7 +143,7 @@ class Relayed(Submission):
             self._failure = self._failure or error
 
     def _stage(self) -> None:
-        self._first = stage_first(self._work.link, self._frame)
+        self._first = stage_first(self._work.transfer, self._frame)
 
     def begin(self) -> None:
         self._guarded(self._stage)

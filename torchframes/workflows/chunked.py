@@ -21,8 +21,8 @@ from ..ops.tiles import tile_ops as tiles
 from ..ops.tiles.tile_ops import Sizes
 from ..ops.tiles.tiling import Pair, as_pair
 from ..streaming import sources
-from ..streaming.chunks import stream, tune_for_kernels
-from ..streaming.link import open_link
+from ..streaming.chunks import stream_chunks, tune_for_kernels
+from ..streaming.device_transfer import open_transfer
 from ..streaming.mapping import map_source
 from ..streaming.sizing import Sizing
 from ..streaming.sources import is_array
@@ -85,16 +85,16 @@ def _source_means(
     narrow: bool,
     out: Any = None,
 ) -> Tensor:
-    link, opened = open_link(device), _open(source)
+    transfer, opened = open_transfer(device), _open(source)
     sizing = Sizing(chunk_frames, 0, None)
-    if opened.kind is None and isinstance(source, FrameFile):
+    if opened.spec is None and isinstance(source, FrameFile):
         nothing = torch.empty(0, *source.shape, dtype=source.dtype, device="cpu")
         return tiles.fake_means(nothing, grid, tile, narrow=True)
-    if opened.kind is not None:  # an array may be one colour image, but a file or list has frames
-        checks.check_channels_first(source.shape if is_array(source) else opened.kind.shape, narrow)
-    tune_for_kernels(sizing, opened, link, by_frame=True)
+    if opened.spec is not None:  # an array may be one colour image, but a file or list has frames
+        checks.check_channels_first(source.shape if is_array(source) else opened.spec.shape, narrow)
+    tune_for_kernels(sizing, opened, transfer, by_frame=True)
     fn = functools.partial(_chunk_means, grid, tile)
-    means: Tensor = map_source(fn, opened, link, sizing, out, retry=True)
+    means: Tensor = map_source(fn, opened, transfer, sizing, out, retry=True)
     return means
 
 
@@ -128,7 +128,7 @@ def _means(
     return out
 
 
-def _plain_means(
+def _reference_means(
     frames: Tensor,
     grid: Sizes = None,
     tile: Sizes = None,
@@ -137,7 +137,7 @@ def _plain_means(
     narrow: bool = False,
 ) -> Tensor:
     _check_chunk_frames(chunk_frames)
-    return tiles.plain_means(frames, grid, tile, narrow=narrow).cpu()
+    return tiles.reference_means(frames, grid, tile, narrow=narrow).cpu()
 
 
 def _batched_means(
@@ -160,7 +160,7 @@ registry.define(
     "chunked_tile_means(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None,"
     " int? chunk_frames=None, Device? device=None, bool narrow=False) -> Tensor",
     compiled=_means,
-    plain=_plain_means,
+    reference=_reference_means,
     fake=_fake_means,
     batched=_batched_means,
     backward=_means_backward,
@@ -178,10 +178,10 @@ def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None, overflow: 
     A float32 total is copied as float64, or it would be rounded again for every chunk.
     """
     sums = total.to(torch.float64 if total.dtype is torch.float32 else total.dtype, copy=True)
-    link, opened = open_link(total.device), _open(source)
+    transfer, opened = open_transfer(total.device), _open(source)
     sizing = Sizing(chunk_frames, 0, None)
-    tune_for_kernels(sizing, opened, link)
-    with contextlib.closing(stream(opened, link, sizing)) as arrivals:
+    tune_for_kernels(sizing, opened, transfer)
+    with contextlib.closing(stream_chunks(opened, transfer, sizing)) as arrivals:
         for _, chunk in arrivals:
             if chunk.dim() == total.dim():  # which `accumulate_` would take for one frame
                 raise ValueError(
@@ -211,11 +211,11 @@ def _accumulate(
         _add_chunks(total, stack.detach(), chunk_frames, overflow)
 
 
-def _plain_accumulate(
+def _reference_accumulate(
     total: Tensor, frames: Tensor, chunk_frames: int | None = None, overflow: str = "raise"
 ) -> Tensor:
     _check_chunk_frames(chunk_frames)
-    return accumulate.plain_accumulate(total, frames.to(total.device), overflow=overflow)
+    return accumulate.reference_accumulate(total, frames.to(total.device), overflow=overflow)
 
 
 def _batched_accumulate(
@@ -229,7 +229,7 @@ registry.define_in_place(
     "chunked_accumulate_(Tensor(a!) total, Tensor frames, int? chunk_frames=None,"
     ' str overflow="raise")',
     compiled=_accumulate,
-    plain=_plain_accumulate,
+    reference=_reference_accumulate,
     check=_check_accumulate,
     batched=_batched_accumulate,
     tags=TAGS,

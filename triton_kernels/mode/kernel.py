@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
 from torchframes.core.layout import (
+    TensorSpec,
     ceil_div,
     is_transposed,
     merge_dims,
@@ -97,10 +97,10 @@ def choose_shape(radius: int, itemsize: int) -> Shape:
 
 
 def plan_mode_filter(
-    frames: Tensor, radius: int, bitshift: int, min_count: int, ignore: int | None
+    frames: TensorSpec, radius: int, bitshift: int, min_count: int, ignore: int | None
 ) -> Callable[[Tensor, Tensor], None]:
     """`run(out, frames)` fills a contiguous `out` of the frames' shape and dtype."""
-    *batch, rows, cols = stack_dims(frames, None, torch.empty(frames.shape, device="meta"))
+    *batch, rows, cols = stack_dims(frames, None, frames.new_empty(frames.shape, frames.dtype))
     if is_transposed(rows, cols):
         rows, cols = cols, rows
     radius = min(radius, max(rows.size, cols.size) - 1)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchframes.core.layout import (
     UNIT,
     WARP,
+    TensorSpec,
     ceil_div,
     largest_step,
     merge_dims,
@@ -129,9 +130,13 @@ def choose_shape(length: int, dtype: torch.dtype, clips: bool) -> Shape:
 
 
 def _plan(
-    frames: Tensor, mask: Tensor | None, sigma: float, iterations: int, deviation: str | None
+    frames: TensorSpec,
+    mask: TensorSpec | None,
+    sigma: float,
+    iterations: int,
+    deviation: str | None,
 ) -> Run:
-    time, *space = stack_dims(frames, mask, torch.empty(frames.shape[1:], device="meta"))
+    time, *space = stack_dims(frames, mask, frames.new_empty(frames.shape[1:], frames.dtype))
     dims = list(merge_dims(space)) or [UNIT]
     cols = min(dims, key=lambda dim: (-min(dim.size, WARP), dim.frames))
     dims.remove(cols)
@@ -168,12 +173,16 @@ def _plan(
     return PlaneLaunch(reduce_series, dims, blocks, arguments, shape.warps, shape.registers).run
 
 
-def plan_median(frames: Tensor, mask: Tensor | None) -> Run:
+def plan_median(frames: TensorSpec, mask: TensorSpec | None) -> Run:
     """`run(out, frames, mask)` fills a contiguous `out`. The planned mask has the frames' shape."""
     return _plan(frames, mask, 0.0, 0, None)
 
 
 def plan_clipped_mean(
-    frames: Tensor, mask: Tensor | None, sigma: float, iterations: int, deviation: str | None
+    frames: TensorSpec,
+    mask: TensorSpec | None,
+    sigma: float,
+    iterations: int,
+    deviation: str | None,
 ) -> Run:
     return _plan(frames, mask, sigma, iterations, deviation)

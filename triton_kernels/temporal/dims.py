@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchframes.core.layout import MAX_PIXEL_STRIDE, UNIT, Dim, merge_dims, stack_dims
+from torchframes.core.layout import MAX_PIXEL_STRIDE, UNIT, Dim, TensorSpec, merge_dims, stack_dims
 
 FRAMES, MASK, OUT = 1, 2, 3  # the fields of `Dim` that hold their strides
 UNSHIFTED = -1
@@ -50,7 +50,7 @@ def spacing(dim: Dim, tensor: int) -> float:
 
 
 def describe_stack(
-    frames: torch.Tensor, mask: torch.Tensor | None, out: torch.Tensor, shifted: bool
+    frames: TensorSpec, mask: TensorSpec | None, out: TensorSpec, shifted: bool
 ) -> Walk:
     """`mask` has the frames' shape. `out` has one frame's, or a time dimension of its own."""
     time, *space = stack_dims(frames, mask, out)

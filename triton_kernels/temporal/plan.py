@@ -15,8 +15,8 @@ from torchframes.core.layout import (
     LONGEST_NARROW_SUM,
     WIDEST_LOAD,
     Dim,
+    TensorSpec,
     ceil_div,
-    placement,
     sums_exactly,
 )
 
@@ -33,12 +33,18 @@ NO_OUTS = (None,) * 6
 TENSORS = FRAMES, MASK, OUT
 
 
-def _describe(name: str, outs: Tensors, frames: Tensor, mask: Tensor | None, shifted: bool) -> Job:
+def _describe(
+    name: str,
+    outs: Sequence[TensorSpec | None],
+    frames: TensorSpec,
+    mask: TensorSpec | None,
+    shifted: bool,
+) -> Job:
     given = {FRAMES: [frames], OUT: [out for out in outs if out is not None]}
     if mask is not None:
         given[MASK] = [mask]
     memories = {
-        role: tuple(Memory(tensor.itemsize, *placement(tensor)[-2:]) for tensor in tensors)
+        role: tuple(Memory(tensor.itemsize, tensor.address, tensor.ragged) for tensor in tensors)
         for role, tensors in given.items()
     }
     walk = describe_stack(frames, mask, given[OUT][0], shifted)
@@ -98,27 +104,37 @@ def _through_scratch(job: Job, parts: int, itemsize: int) -> tuple[Job, Job, int
 
 
 def _describe_addition(
-    total: Tensor, frames: Tensor, mask: Tensor | None, shifted: bool, blend: bool, checked: bool
+    total: TensorSpec,
+    frames: TensorSpec,
+    mask: TensorSpec | None,
+    shifted: bool,
+    blend: bool,
+    checked: bool,
 ) -> Job:
     exact = sums_exactly(frames.dtype)
-    name = "blend" if blend else "add" if total.is_floating_point() and not exact else "sum"
+    name = "blend" if blend else "add" if total.dtype.is_floating_point and not exact else "sum"
     job = _describe(name, [total], frames, mask, shifted)
     if name != "sum":
         return job
-    may_wrap = not (checked or total.is_floating_point()) and total.itemsize <= 4
-    wide = not may_wrap and (not exact or len(frames) > LONGEST_NARROW_SUM)
+    may_wrap = not (checked or total.dtype.is_floating_point) and total.itemsize <= 4
+    wide = not may_wrap and (not exact or frames.shape[0] > LONGEST_NARROW_SUM)
     return job._replace(wide=wide, checked=checked)
 
 
 def plan_add(
-    total: Tensor, frames: Tensor, mask: Tensor | None, shifted: bool, blend: bool, checked: bool
+    total: TensorSpec,
+    frames: TensorSpec,
+    mask: TensorSpec | None,
+    shifted: bool,
+    blend: bool,
+    checked: bool,
 ) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], None]:
     """Add frames to `total`, or blend them into it. If `checked`, overflow fails an assertion."""
     job = _describe_addition(total, frames, mask, shifted, blend, checked)
     shape = choose_shape(job)
-    part_length = choose_part_length(job, shape, len(frames))
-    parts, rest = ceil_div(len(frames), part_length), NO_OUTS[1:]
-    fits = int(job.fits_float32(len(frames)))
+    part_length = choose_part_length(job, shape, frames.shape[0])
+    parts, rest = ceil_div(frames.shape[0], part_length), NO_OUTS[1:]
+    fits = int(job.fits_float32(frames.shape[0]))
     if parts == 1:
         whole = _Step(job, shape, part_length, fits_float32=fits)
 
@@ -197,7 +213,7 @@ def _plan_moments(
 
 
 def plan_moments(
-    state: Tensors, frames: Tensor, mask: Tensor | None, shifted: bool
+    state: Sequence[TensorSpec | None], frames: TensorSpec, mask: TensorSpec | None, shifted: bool
 ) -> Callable[[Tensors, Tensor, Tensor | None, Tensor | None], None]:
     """Add frames to those fields of `moments.Moments` that `state` keeps, all with one layout."""
     job = _describe("moments", state, frames, mask, shifted)
@@ -205,7 +221,7 @@ def plan_moments(
 
 
 def plan_stats(
-    outs: Sequence[Tensor], frames: Tensor, mask: Tensor | None, correction: int
+    outs: Sequence[TensorSpec], frames: TensorSpec, mask: TensorSpec | None, correction: int
 ) -> Callable[[Sequence[Tensor], Tensor, Tensor | None], None]:
     """Fill `(mean, std, min, max, count)`, which all have the same strides."""
     job = _describe("stats", outs, frames, mask, False)
@@ -213,14 +229,16 @@ def plan_stats(
     return lambda outs, frames, mask: run((*outs, None), frames, mask, None)
 
 
-def plan_window_mean(out: Tensor, frames: Tensor, size: int) -> Callable[[Tensor, Tensor], None]:
+def plan_window_mean(
+    out: TensorSpec, frames: TensorSpec, size: int
+) -> Callable[[Tensor, Tensor], None]:
     job = _describe("slide" if sums_exactly(frames.dtype) else "spans", [out], frames, None, False)
-    is_single = frames.is_floating_point() and frames.itemsize < 8
+    is_single = frames.dtype.is_floating_point and frames.itemsize < 8
     narrow = (is_single or job.fits_float32(size)) and size <= LONGEST_QUICK_WINDOW
     job = job._replace(window=size, wide=not narrow)
     job = with_groups_as_rows(job) if job.name == "spans" else job
     shape = choose_shape(job)
-    step = _Step(job, shape, choose_part_length(job, shape, len(out)))
+    step = _Step(job, shape, choose_part_length(job, shape, out.shape[0]))
     slots = step.launch.programs * step.form.rows * step.form.cols
     slots *= 1 if job.rows_are_groups else ceil_div(size, shape.unroll)
     has_groups = job.name == "spans" and size > shape.unroll

@@ -1,5 +1,5 @@
 """The GPU kernels of tile statistics."""
 
-from .plan import find_plan, reduce_tiles
+from .plan import plan_tile_stats
 
-__all__ = ["find_plan", "reduce_tiles"]
+__all__ = ["plan_tile_stats"]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,10 @@ import torch
 from torchframes.core.layout import (
     UNIT,
     Dim,
-    Placement,
+    TensorSpec,
     Tiling,
     ceil_div,
     describe,
-    placement,
     sums_exactly,
     value_range,
 )
@@ -22,6 +21,8 @@ from torchframes.core.layout import (
 from ..common.launch import Launch, as_constants, describe_device, fraction
 from . import gather_tuning, kernel, vector_tuning
 from .config import Cut, Job, Memory
+
+Run = Callable[[torch.Tensor, torch.Tensor | None, Sequence[torch.Tensor]], None]
 
 MAX_SLOTS = 2**31 - 2**10  # pieces in one launch, whose indices are 32-bit
 OUT_STRIDES = [f"out_{name}_stride" for name in ("outer", "inner", "channel", "row", "col")]
@@ -164,75 +165,82 @@ class Plan:
             self.merge.run((frames, partials, *outs, *unused))
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    frames: Placement,
-    mask: Placement | None,
+def _plan_in_slices(
+    frames: TensorSpec,
+    mask: TensorSpec | None,
     tilings: tuple[Tiling, Tiling],
-    out_strides: tuple[int, ...],
-    stats: bool,
+    outs: Sequence[TensorSpec],
     correction: int,
-) -> Plan | None:
-    """None if the batch is too much for one launch."""
-    shape, strides, dtype, device, address, ragged = frames
-    mask_strides = mask_address = None
-    if mask is not None:
-        _, mask_strides, _, _, mask_address, mask_ragged = mask
-        mask_address = None if mask_ragged else mask_address
-    layout = describe(shape, strides, mask_strides, out_strides)
+) -> Run:
+    """For a batch that is too much for one launch, take its shortest dimension in equal slices."""
+    size, dim = min((size, dim) for dim, size in enumerate(frames.shape[:-2]) if size > 1)
+    has_too_many_dims = (
+        len(
+            describe(
+                frames.shape,
+                frames.strides,
+                None if mask is None else mask.strides,
+                outs[0].strides,
+            ).batch
+        )
+        > 2
+    )
+    step = 1 if has_too_many_dims else ceil_div(size, 2)
+    slices = [(dim, start, min(step, size - start)) for start in range(0, size, step)]
+    plan = functools.cache(plan_tile_stats)  # most slices lie alike
+    runs = [
+        plan(
+            frames.narrow(*at),
+            mask and mask.narrow(*at),
+            tilings,
+            tuple(out.narrow(dim, 0, at[2]) for out in outs),
+            correction,
+        )
+        for at in slices
+    ]
+
+    def run(frames: torch.Tensor, mask: torch.Tensor | None, outs: Sequence[torch.Tensor]) -> None:
+        mask = None if mask is None else mask.expand(frames.shape)
+        for at, run_slice in zip(slices, runs, strict=True):
+            own_mask = None if mask is None else mask.narrow(*at)
+            run_slice(frames.narrow(*at), own_mask, [out.narrow(*at) for out in outs])
+
+    return run
+
+
+def plan_tile_stats(
+    frames: TensorSpec,
+    mask: TensorSpec | None,
+    tilings: tuple[Tiling, Tiling],
+    outs: Sequence[TensorSpec],
+    correction: int,
+) -> Run:
+    """`run(frames, mask, outs)` fills `(mean,)` or `(mean, std, min, max, count)`.
+
+    The outputs all have the same strides. `mask` has the frames' shape, and nothing is empty.
+    """
+    layout = describe(
+        frames.shape, frames.strides, None if mask is None else mask.strides, outs[0].strides
+    )
     rows, cols = tilings[::-1] if layout.transposed else tilings
-    memory = Memory(address, ragged, mask_address)
-    job = Job(layout, rows, cols, dtype, memory, mask is not None, stats, describe_device(device))
+    memory = Memory(
+        frames.address, frames.ragged, None if mask is None or mask.ragged else mask.address
+    )
+    job = Job(
+        layout,
+        rows,
+        cols,
+        frames.dtype,
+        memory,
+        mask is not None,
+        len(outs) > 1,
+        describe_device(frames.device),
+    )
     cut = vector_tuning.choose_cut(job)
     if cut is None:
         job = gather_tuning.with_channels(job)
         cut = gather_tuning.choose_cut(job)
     slots = job.tile_count * job.layout.channels.size * cut.row_parts * cut.col_parts
     if len(job.layout.batch) > 2 or slots > MAX_SLOTS:
-        return None
+        return _plan_in_slices(frames, mask, tilings, outs, correction)
     return Plan(job, cut, correction)
-
-
-def find_plan(
-    frames: torch.Tensor,
-    mask: torch.Tensor | None,
-    tilings: tuple[Tiling, Tiling],
-    outs: Sequence[torch.Tensor],
-    correction: int,
-) -> Plan | None:
-    """What `reduce_tiles` runs for tensors placed as these are, if one plan does it all."""
-    places = placement(frames), None if mask is None else placement(mask)
-    return _plan(*places, tilings, outs[0].stride(), len(outs) > 1, correction)
-
-
-def _reduce_in_slices(
-    frames: torch.Tensor,
-    mask: torch.Tensor | None,
-    tilings: tuple[Tiling, Tiling],
-    outs: Sequence[torch.Tensor],
-    correction: int,
-) -> None:
-    """Halve the shortest batch dimension, which ends in the fewest launches."""
-    _, dim = min((size, dim) for dim, size in enumerate(frames.shape[:-2]) if size > 1)
-    masks = (None, None) if mask is None else mask.chunk(2, dim)
-    halves = (tensor.chunk(2, dim) for tensor in (frames, *outs))
-    for half_mask, half, *half_outs in zip(masks, *halves, strict=True):
-        reduce_tiles(half, half_mask, tilings, half_outs, correction)
-
-
-def reduce_tiles(
-    frames: torch.Tensor,
-    mask: torch.Tensor | None,
-    tilings: tuple[Tiling, Tiling],
-    outs: Sequence[torch.Tensor],
-    correction: int,
-) -> None:
-    """Fill `(mean,)` or `(mean, std, min, max, count)`, which all have the same strides.
-
-    `mask` has the frames' shape. Nothing may be empty.
-    """
-    plan = find_plan(frames, mask, tilings, outs, correction)
-    if plan is None:
-        _reduce_in_slices(frames, mask, tilings, outs, correction)
-    else:
-        plan(frames, mask, outs)

@@ -18,7 +18,7 @@ DTYPES = [dtype for dtype in oracle.DTYPES if not dtype.is_floating_point]
 SORTED, COUNTED = 2, 5  # a radius for each of the GPU's ways
 
 
-@pytest.fixture(params=["cpu", "plain", "triton"])  # plans do not depend on how full a GPU is
+@pytest.fixture(params=["cpu", "reference", "triton"])  # plans do not depend on how full a GPU is
 def backend(request, monkeypatch):
     yield from backends.activate(request.param, monkeypatch)
 
@@ -35,7 +35,7 @@ def test_every_dtype_with_its_lowest_and_highest_label(backend, dtype, radius):
 
 @pytest.mark.parametrize("radius", [0, 1, 2, 3, 4, 8, 9, 16, 17, 32])
 def test_it_equals_scikit_image(backend, radius):
-    shape = (34, 36) if backend.name == "plain" else (21 if radius < 4 else 70, 133)
+    shape = (34, 36) if backend.name == "reference" else (21 if radius < 4 else 70, 133)
     frame = random_labels(shape, count=12, seed=radius)
     expected = skimage_mode(frame.numpy(), radius)
     np.testing.assert_array_equal(backend.mode_filter(frame, radius).numpy(), expected, strict=True)
@@ -44,8 +44,8 @@ def test_it_equals_scikit_image(backend, radius):
 @pytest.mark.parametrize("radius", [1, 3, 15, 32])
 def test_full_frames_of_noise_and_of_real_labels(backend, shared_data, radius):
     backend.skip_if_slow()
-    if backend.name == "plain":
-        pytest.skip("too large for the plain form")
+    if backend.name == "reference":
+        pytest.skip("too large for the reference")
     mask = np.array(Image.open(shared_data("stardist_mask2d.tif")))
     for frame in oracle.random_frames((300, 1921)).numpy(), mask.astype(np.uint8):
         expected = skimage_mode(frame, radius).astype(np.int64)

@@ -12,7 +12,7 @@ import torchframes
 STREAMED, LONG_ON_THE_CPU = 1030, 4100  # lengths that do not fit in registers, or a sorting network
 
 
-@pytest.fixture(params=["cpu", "plain", "triton"])
+@pytest.fixture(params=["cpu", "reference", "triton"])
 def backend(request, monkeypatch):
     yield from backends.activate(request.param, monkeypatch)
 

@@ -17,7 +17,7 @@ import torchframes
 SORTED, BISECTED = 13, 70  # a length for each of the GPU's ways
 
 
-@pytest.fixture(params=["cpu", "plain", "triton"])  # plans do not depend on how full a GPU is
+@pytest.fixture(params=["cpu", "reference", "triton"])  # plans do not depend on how full a GPU is
 def backend(request, monkeypatch):
     yield from backends.activate(request.param, monkeypatch)
 
@@ -157,7 +157,7 @@ def test_a_pixel_does_not_depend_on_its_neighbours_or_the_layout(backend, length
     frames = noisy_frames((length, 12, 101), torch.float64)
     whole = backend.clipped_mean(frames)
     np.testing.assert_allclose(whole, robust_oracle.clipped_mean(frames), rtol=1e-12)
-    if backend.name != "plain":
+    if backend.name != "reference":
         assert torch.equal(backend.clipped_mean(frames[:, 3:4, 7:50]), whole[3:4, 7:50])
         assert torch.equal(backend.clipped_mean(frames.mT.contiguous().mT), whole)
 

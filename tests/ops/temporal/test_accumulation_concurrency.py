@@ -9,7 +9,7 @@ import torch
 from processes import run_python
 
 import torchframes
-from torchframes.ops.common import prepared
+from torchframes.ops.common import plan_cache
 
 
 def test_a_first_call_adds_once_in_every_thread(device, tmp_path):
@@ -110,11 +110,11 @@ def test_a_graph_cannot_capture_an_accumulator():
 
 
 def test_ctrl_c_leaves_sum_and_count_agreeing(monkeypatch):
-    monkeypatch.setattr(prepared, "calls", {})
+    monkeypatch.setattr(plan_cache, "calls", {})
     frame, accumulator = torch.ones(4, 4), torchframes.FrameAccumulator("sum", "cpu")
     accumulator.add(frame)
-    ((key, kernel),) = prepared.calls.items()
-    prepared.calls[key] = lambda *args: (kernel(*args), signal.raise_signal(signal.SIGINT))
+    ((key, kernel),) = plan_cache.calls.items()
+    plan_cache.calls[key] = lambda *args: (kernel(*args), signal.raise_signal(signal.SIGINT))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

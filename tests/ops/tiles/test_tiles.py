@@ -193,7 +193,7 @@ def test_out_may_lie_in_the_row_padding(device):
     assert buffer.unique().tolist() == [3]
 
 
-def test_other_devices_run_the_plain_form():
+def test_other_devices_run_the_reference():
     op = torch.ops.torchframes.tile_means.default
     frames = random_frames((9, 9), torch.uint16)
     means = op.redispatch(torch.DispatchKeySet(torch.DispatchKey.XPU), frames, [2, 2])

@@ -12,6 +12,7 @@ from numba.core.types import int64
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...core.layout import TensorSpec
 from ..common.compiler import Kernel, NoConstants, inline
 from ..common.pointers import call, read
 from ..common.threads import run_shared
@@ -128,7 +129,7 @@ def _steps_for(plan: Plan) -> _Steps:
 
 
 def plan_mode_filter(
-    frames: Tensor, radius: int, bitshift: int, min_count: int, ignore: int | None
+    frames: TensorSpec, radius: int, bitshift: int, min_count: int, ignore: int | None
 ) -> Callable[[Tensor, Tensor], None]:
     """`run(out, frames)` fills a contiguous `out` of the frames' shape and dtype.
 

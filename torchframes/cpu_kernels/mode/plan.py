@@ -14,9 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ...core.layout import UNIT, Dim, ceil_div, merge_dims, power_of_two
+from ...core.layout import UNIT, Dim, TensorSpec, ceil_div, merge_dims, power_of_two
 from ..common.compiler import Constants
 from ..common.dtypes import pixel_of
 from ..common.vectors import Number
@@ -172,13 +171,13 @@ def _scratch(how: Labels, job: Job) -> tuple[Scratch, int]:
 
 
 def plan_tiles(
-    frames: Tensor, radius: int, bitshift: int, min_count: int, ignore: int | None
+    frames: TensorSpec, radius: int, bitshift: int, min_count: int, ignore: int | None
 ) -> Plan:
     how = _labels_of(frames.dtype)
     *leading, rows, cols = frames.shape
     *_, row_stride, col_stride = frames.stride()
     batch = merge_dims(
-        Dim(size, frames.stride(dim), 0, math.prod(frames.shape[dim + 1 :]))
+        Dim(size, frames.stride()[dim], 0, math.prod(frames.shape[dim + 1 :]))
         for dim, size in enumerate(leading)
     )
 

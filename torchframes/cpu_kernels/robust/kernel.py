@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...core.layout import ceil_div
+from ...core.layout import TensorSpec, ceil_div
 from ..common.compiler import Callback, Kernel, NoConstants
 from ..common.copies import Block, copier
 from ..common.pointers import address_of, call
@@ -140,16 +140,16 @@ def _axes(sizes: Sequence[int], strides: Sequence[int], order: Sequence[int]) ->
     return np.array(merged + [[1, 0]] * (2 - len(merged)), np.int64)
 
 
-def plan_patches(op: Op, settings: Settings, frames: Tensor, mask: Tensor | None) -> Run:
+def plan_patches(op: Op, settings: Settings, frames: TensorSpec, mask: TensorSpec | None) -> Run:
     """A function of a contiguous `out`, and `frames` and `mask` that lie as these do."""
     (count, *shape), (time, *strides) = frames.shape, frames.stride()
-    mask_time, *mask_strides = [0] * frames.dim() if mask is None else mask.stride()
+    mask_time, *mask_strides = [0] * len(frames.shape) if mask is None else mask.stride()
     out_strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     moving = (dim for dim in reversed(range(len(shape))) if shape[dim] > 1)
     order = sorted(moving, key=lambda dim: strides[dim] or math.inf)
 
     pixels, lanes = math.prod(shape), op.how.lanes
-    itemsize, result_size = frames.element_size(), op.how.result.bitwidth // 8
+    itemsize, result_size = frames.itemsize, op.how.result.bitwidth // 8
     # A mask that all frames share is one row, where rows are frames.
     mask_frames = 0 if mask is None else count if mask_time or op.by_pixel else 1
     pixel_bytes, unit = count * itemsize + mask_frames + result_size, 1 if op.by_pixel else lanes

@@ -62,7 +62,7 @@ def midpoint(low: Any, high: Any) -> Any:
 
 @primitive
 def gather(address: Any, rows: VectorType, pitch: Any, dtype: Any) -> tuple[Any, Emit]:
-    """Lane i is the element in column i of row `rows[i]`."""
+    """Stream i is the element in column i of row `rows[i]`."""
     result = VectorType(dtype.instance_type, rows.lanes)
 
     def emit(e: Emitter) -> Any:

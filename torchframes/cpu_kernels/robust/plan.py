@@ -10,9 +10,7 @@ in any part of a stack.
 
 from dataclasses import replace
 
-from torch import Tensor
-
-from ...core.layout import largest_step, relative_rounding
+from ...core.layout import TensorSpec, largest_step, relative_rounding
 from . import long_stacks, short_stacks
 from .clipping import DEVIATIONS, Clipping
 from .kernel import Op, Run, Settings, plan_patches
@@ -23,10 +21,10 @@ SHORT_MEDIAN = 320
 SHORT_CLIPPED_MEAN = 4096
 
 
-def plan_median(frames: Tensor, mask: Tensor | None) -> Run:
+def plan_median(frames: TensorSpec, mask: TensorSpec | None) -> Run:
     """`run(out, frames, mask)` fills a contiguous `out`."""
-    count, how = len(frames), keying_of(frames.dtype, clips=False)
-    cost = 4 * frames.element_size()
+    count, how = frames.shape[0], keying_of(frames.dtype, clips=False)
+    cost = 4 * frames.itemsize
     if count <= SHORT_MEDIAN:
         op = Op(short_stacks.find_medians, how, False, short_stacks.scratch_bytes(count), cost)
     else:
@@ -36,17 +34,21 @@ def plan_median(frames: Tensor, mask: Tensor | None) -> Run:
 
 
 def plan_clipped_mean(
-    frames: Tensor, mask: Tensor | None, sigma: float, iterations: int, deviation: str | None
+    frames: TensorSpec,
+    mask: TensorSpec | None,
+    sigma: float,
+    iterations: int,
+    deviation: str | None,
 ) -> Run:
     """`run(out, frames, mask)` fills a contiguous `out`."""
-    count, how = len(frames), keying_of(frames.dtype, clips=True)
+    count, how = frames.shape[0], keying_of(frames.dtype, clips=True)
     cost = 32
     if count <= SHORT_CLIPPED_MEAN:
         op = Op(
             short_stacks.find_clipped_means, how, False, short_stacks.scratch_bytes(count), cost
         )
     else:
-        scratch = long_stacks.sorting_bytes(count, frames.element_size())
+        scratch = long_stacks.sorting_bytes(count, frames.itemsize)
         op = Op(long_stacks.find_clipped_means, replace(how, group=1), True, scratch, cost)
     network = short_stacks.sorting_network(1 if op.by_pixel else count)
     limits = relative_rounding(frames.dtype), largest_step(frames.dtype)

@@ -12,6 +12,7 @@ import torch
 from numba.core import types
 from numpy.typing import NDArray
 
+from ...core.layout import TensorSpec
 from ..common.compiler import Kernel, NoConstants, inline
 from ..common.copies import Block
 from ..common.pointers import address_of, call, read, with_item, write
@@ -294,9 +295,9 @@ def _address(tensor: torch.Tensor | None, otherwise: int = 0) -> int:
 
 def plan_walk(
     op: Op,
-    targets: Targets,
-    frames: torch.Tensor,
-    mask: torch.Tensor | None,
+    targets: Sequence[TensorSpec | None],
+    frames: TensorSpec,
+    mask: TensorSpec | None,
     shifted: bool = False,
 ) -> Run:
     """A function of `(targets, frames, mask, shifts, argument)` that lie as these do.
@@ -304,7 +305,7 @@ def plan_walk(
     The targets all have the same strides. `argument` is handed to the op. The function returns
     whether the op set `Visit.alarm`.
     """
-    itemsizes = [0 if target is None else target.element_size() for target in targets]
+    itemsizes = [0 if target is None else target.itemsize for target in targets]
     strides = next(target for target in targets if target is not None).stride()
     walk, patches, scratch_bytes = plan_stack(op, itemsizes, strides, frames, mask, shifted)
 

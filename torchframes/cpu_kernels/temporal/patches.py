@@ -11,10 +11,9 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from ...core.layout import ceil_div
+from ...core.layout import TensorSpec, ceil_div
 from ..common.compiler import Callback
 from ..common.copies import copier
 from ..tiles.plan import CACHE_LINE
@@ -197,14 +196,14 @@ def plan_stack(
     op: Op,
     itemsizes: Sequence[int],
     target_strides: Sequence[int],
-    frames: torch.Tensor,
-    mask: torch.Tensor | None,
+    frames: TensorSpec,
+    mask: TensorSpec | None,
     shifted: bool,
 ) -> Plan:
     """`itemsizes` has one entry for each target, which is 0 if that is not kept."""
     (count, *shape), lanes = frames.shape, op.how.lanes
     frames_time, *frames_strides = frames.stride()
-    mask_time, *mask_strides = [0] * frames.dim() if mask is None else mask.stride()
+    mask_time, *mask_strides = [0] * len(frames.shape) if mask is None else mask.stride()
     passes = {_FRAMES: count, _TARGET: 2 * int(np.count_nonzero(itemsizes))}
     if mask is not None:
         passes[_MASK] = count if mask_time or shifted else 1
@@ -222,7 +221,7 @@ def plan_stack(
     group = min(count, GROUP_FRAMES)
     if interleaved:  # even groups, since a short last one could not be transposed in registers
         group = ceil_div(count, ceil_div(count, INTERLEAVED_GROUP_FRAMES))
-    pixels, itemsize = math.prod(shape), frames.element_size()
+    pixels, itemsize = math.prod(shape), frames.itemsize
     slab_bytes = itemsize * (_FRAMES in staged) + (_MASK in staged)
     area = PATCH_BYTES // (sum(itemsizes) + op.own_bytes + group * slab_bytes or 1)
     area = max(min(area, pixels // MIN_PATCHES), MIN_PATCH)

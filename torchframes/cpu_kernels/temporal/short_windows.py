@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from numba.core import types
 
+from ...core.layout import TensorSpec
 from ..common.compiler import Callback
 from ..common.dtypes import decode, pixel_of
 from ..common.pointers import store
@@ -33,9 +34,12 @@ def short_window_of(frames: torch.dtype) -> ShortWindow:
     return ShortWindow(pixel, LANES, types.int32 if pixel.exact else types.float64)
 
 
-def is_short(frames: torch.Tensor, size: int) -> bool:
+def is_short(frames: TensorSpec, size: int) -> bool:
     """Only for contiguous frames, since each window would stage them, or start each row, anew."""
-    is_cheap = frames.itemsize == 1 or size * frames[0].nbytes <= CACHED_BYTES
+    is_cheap = (
+        frames.itemsize == 1
+        or size * frames.narrow(0, 0, 1).numel() * frames.itemsize <= CACHED_BYTES
+    )
     return size <= LONGEST and frames.itemsize <= 4 and is_cheap and frames.is_contiguous()
 
 

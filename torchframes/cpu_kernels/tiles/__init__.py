@@ -1,5 +1,5 @@
 """The CPU kernels of tile statistics."""
 
-from .kernel import find_plan, reduce_tiles
+from .kernel import plan_tile_stats
 
-__all__ = ["find_plan", "reduce_tiles"]
+__all__ = ["plan_tile_stats"]

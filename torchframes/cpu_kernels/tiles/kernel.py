@@ -11,7 +11,7 @@ import torch
 from numba.core import types
 from numpy.typing import NDArray
 
-from ...core.layout import Tiling
+from ...core.layout import TensorSpec, Tiling
 from ..common.compiler import Kernel, inline
 from ..common.moments import (
     MOMENTS_BYTES,
@@ -178,14 +178,14 @@ def _reduce_units(
             frame_start, mask_start, out_start = _frame_offsets(walk.batch, frame)
 
 
-def find_plan(
-    frames: torch.Tensor,
-    mask: torch.Tensor | None,
+def plan_tile_stats(
+    frames: TensorSpec,
+    mask: TensorSpec | None,
     tilings: tuple[Tiling, Tiling],
-    outs: Sequence[torch.Tensor],
+    outs: Sequence[TensorSpec],
     correction: int,
 ) -> Callable[[torch.Tensor, torch.Tensor | None, Sequence[torch.Tensor]], None]:
-    """What `reduce_tiles` runs, for any frames, mask and outputs with the strides of these."""
+    """`run(frames, mask, outs)` fills `(mean,)` or `(mean, std, min, max, count)`."""
     how, walk, units, scratch_bytes, partial_bytes = plan_tiles(
         frames.dtype,
         frames.shape,
@@ -211,17 +211,3 @@ def find_plan(
             reduce_share(units, units)
 
     return run
-
-
-def reduce_tiles(
-    frames: torch.Tensor,
-    mask: torch.Tensor | None,
-    tilings: tuple[Tiling, Tiling],
-    outs: Sequence[torch.Tensor],
-    correction: int,
-) -> None:
-    """Fill `outs`: the mean alone, or mean, std, min, max and count, all with the same strides.
-
-    The frames are not empty, and `mask` is expanded to their shape. Nothing is checked here.
-    """
-    find_plan(frames, mask, tilings, outs, correction)(frames, mask, outs)

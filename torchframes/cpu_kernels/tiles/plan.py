@@ -3,7 +3,6 @@
 A *piece* is a tile, or part of a large one. A *unit* is a run of pieces side by side in one frame.
 """
 
-import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -131,7 +130,6 @@ def _axis(dim: Dim, tiling: Tiling, longest_piece: int) -> Axis:
     return Axis(*dim, tiling.tiles, whole, rest, ceil_div(tiling.largest, longest_piece))
 
 
-@functools.lru_cache(maxsize=1024)
 def plan_tiles(
     dtype: torch.dtype,
     shape: tuple[int, ...],

@@ -175,7 +175,7 @@ def _estimate(
     return shifts[0].clone() if is_single else shifts
 
 
-def _plain(
+def _reference(
     frames: Tensor,
     reference: Tensor,
     mask: Tensor | None = None,
@@ -220,7 +220,7 @@ registry.define(
     "_estimate_shifts(Tensor frames, Tensor reference, Tensor? mask=None,"
     " Tensor? reference_mask=None, bool narrow=False) -> Tensor",
     compiled=_estimate,
-    plain=_plain,
+    reference=_reference,
     fake=_fake,
     batched=_batched,
     backward=None,

@@ -35,7 +35,7 @@ _library = torch.library.Library("torchframes", "DEF")
 # Kernels take any strides, so the compiler need not copy an input into the layout it traced.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 
-plain_forms: dict[Any, Function] = {}
+references: dict[Any, Function] = {}
 
 
 @functools.cache
@@ -126,7 +126,7 @@ def define(
     schema: str,
     *,
     compiled: Function,
-    plain: Function,
+    reference: Function,
     fake: Function,
     batched: Function,
     backward: Function | None,
@@ -135,7 +135,7 @@ def define(
 ) -> None:
     """Register `torch.ops.torchframes.NAME`.
 
-    `compiled` serves CPU and CUDA tensors. `plain` is the same op in torch alone, for other
+    `compiled` serves CPU and CUDA tensors. `reference` is the same op in torch alone, for other
     devices, export, and forward-mode and `torch.func` differentiation. `batched` is the vmap rule.
     `backward(grads, results, *args)` gives the gradient of the first argument, where a gradient
     may be None and `results` is empty for an op with one result. A `linear` op's gets frames of
@@ -155,7 +155,7 @@ def define(
                 "use an op that returns a new tensor, or detach the arguments"
             )
         if may_be_in_torch_func() or _has_tangent(args):
-            return plain(*args)
+            return reference(*args)
         return _Recorded.apply(op, keyset, backward, linear, *args)
 
     def autograd(keyset: Any, *args: Any) -> Any:
@@ -173,28 +173,28 @@ def define(
 
     for key in KERNEL_KEYS:
         _library.impl(name, hide_from_compiler(compiled), key.name)
-    _library.impl(name, plain, "CompositeExplicitAutograd")
+    _library.impl(name, reference, "CompositeExplicitAutograd")
     _library.impl(name, hide_from_compiler(autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_vmap(op, _with_every_dim(batched, schema), lib=_library)
-    plain_forms[op] = plain
+    references[op] = reference
 
 
 def define_in_place(
     signature: str,
     *,
     compiled: Function,
-    plain: Function,
+    reference: Function,
     check: Function,
     batched: Function,
     tags: tuple[torch.Tag, ...] = (),
 ) -> None:
     """Register an op `NAME_` that changes and returns its first argument.
 
-    `compiled` and `batched` change it, `plain` gives its new value, and `check` raises what they
-    would. The compiler cannot take an op that returns an argument, and export cannot decompose one
-    that writes at all. So they trace `_NAME_into`, which returns nothing, and `_NAME_copy`, which
-    returns a new tensor. Saved models name all three.
+    `compiled` and `batched` change it, `reference` gives its new value, and `check` raises what
+    they would. The compiler cannot take an op that returns an argument, and export cannot decompose
+    one that writes at all. So they trace `_NAME_into`, which returns nothing, and `_NAME_copy`,
+    which returns a new tensor. Saved models name all three.
     """
     name, parameters = signature.split("_(")
 
@@ -221,7 +221,7 @@ def define_in_place(
     define(
         f"_{name}_into({parameters} -> ()",
         compiled=compiled,
-        plain=returning_nothing(lambda target, *args: target.copy_(plain(target, *args))),
+        reference=returning_nothing(lambda target, *args: target.copy_(reference(target, *args))),
         fake=returning_nothing(check),
         batched=lambda *args: (batched(*args), None),
         backward=None,
@@ -230,7 +230,7 @@ def define_in_place(
     define(
         f"_{name}_copy({parameters.replace('(a!)', '')} -> Tensor",
         compiled=on_copy,
-        plain=lambda *args: plain(*args).contiguous(),
+        reference=lambda *args: reference(*args).contiguous(),
         fake=fake_copy,
         batched=batched_copy,
         backward=None,

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ...core.layout import Placement, placement
 from . import checks, registry
 from .batching import batch_first, batch_mask
 from .checks import known, shown
@@ -21,10 +20,6 @@ LONGEST_SHIFTED_SIDE = 2**27  # GPU kernels place a frame, with up to 4 channels
 
 def kernels(frames: Tensor) -> ModuleType:
     return registry.kernels("temporal", frames)
-
-
-def optional_placement(tensor: Tensor | None) -> Placement | None:
-    return None if tensor is None else placement(tensor)
 
 
 def expand_mask(mask: Tensor | None, frames: Tensor) -> Tensor | None:
@@ -105,7 +100,7 @@ def shifts_for_kernels(shifts: Tensor | None, frames: Tensor) -> Tensor | None:
     return pageable.to(frames.device, non_blocking=True)
 
 
-def plain_shift(values: Tensor, use: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
+def reference_shift(values: Tensor, use: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
     """Move a stack's values, and where they are used, which has their shape."""
     moves = shifts.to(values.device, torch.int64).reshape(-1, *[1] * (values.dim() - 1), 2)
     for column, dim in enumerate((-2, -1)):
@@ -118,7 +113,7 @@ def plain_shift(values: Tensor, use: Tensor, shifts: Tensor) -> tuple[Tensor, Te
     return values, use
 
 
-def plain_use(frames: Tensor, mask: Tensor | None) -> Tensor:
+def used_pixels(frames: Tensor, mask: Tensor | None) -> Tensor:
     return (frames.new_ones((), dtype=torch.bool) if mask is None else mask).expand(frames.shape)
 
 

@@ -1,4 +1,4 @@
-"""What the statistics ops share: their result, its plain-torch form and its gradient."""
+"""What the statistics ops share: their result, its reference and its gradient."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -62,16 +62,18 @@ def _sum(values: Tensor, use: Tensor, dims: tuple[int, ...]) -> Tensor:
     return torch.where(use, values.to(_widest_float(values)), 0).sum(dims, keepdim=True)
 
 
-def plain_mean(values: Tensor, use: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def reference_mean(
+    values: Tensor, use: Tensor, dims: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
     """The mean over `dims` of `widen`ed frames of `dtype`, where `use` holds."""
     count = use.sum(dims, keepdim=True)
     return (_sum(values, use, dims) / count).squeeze(dims).to(mean_dtype(dtype))
 
 
-def plain_stats(
+def reference_stats(
     values: Tensor, use: Tensor, dims: tuple[int, ...], dtype: torch.dtype, correction: int
 ) -> tuple[Tensor, ...]:
-    """As `plain_mean`, for all of `Stats`. `use` has the shape of `values`."""
+    """As `reference_mean`, for all of `Stats`. `use` has the shape of `values`."""
     lowest, highest = value_range(dtype)
     count = use.sum(dims, keepdim=True)
     mean = _sum(values, use, dims) / count

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.layout import value_range
+from ...core.layout import TensorSpec, value_range
 from ...core.torch_private import can_skip_dispatch
-from ..common import checks, prepared, registry, stats
+from ..common import checks, plan_cache, registry, stats
 
 MAX_RADIUS = 32
 MORE_THAN_ANY_WINDOW = 2**15  # votes
@@ -59,9 +59,9 @@ def _prepare(
     settings = radius, bitshift, min(min_count, MORE_THAN_ANY_WINDOW), ignore
 
     def plan() -> Any:
-        return registry.kernels("mode", frames).plan_mode_filter(frames, *settings)
+        return registry.kernels("mode", frames).plan_mode_filter(TensorSpec.of(frames), *settings)
 
-    return prepared.filling(frames.shape, frames.dtype, frames, plan)
+    return plan_cache.filling(frames.shape, frames.dtype, frames, plan)
 
 
 def _filter(
@@ -74,7 +74,7 @@ def _filter(
 ) -> Tensor:
     settings = radius, bitshift, min_count, ignore, narrow
     key = "mode_filter", frames.shape, frames.stride(), frames.dtype, frames.device, settings
-    compute = prepared.calls.get(key) or prepared.remember(key, _prepare(frames, *settings))
+    compute = plan_cache.calls.get(key) or plan_cache.remember(key, _prepare(frames, *settings))
     modes: Tensor = compute(frames)
     return modes
 
@@ -87,7 +87,7 @@ def _windows(values: Tensor, radius: int) -> Tensor:
     return torch.cat([columns.narrow(-2, i, width) for i in range(side)], -1)
 
 
-def _plain(
+def _reference(
     frames: Tensor,
     radius: int = 1,
     bitshift: int = 0,
@@ -131,7 +131,7 @@ registry.define(
     "mode_filter(Tensor frames, int radius=1, int bitshift=0, int min_count=1, int? ignore=None,"
     " bool narrow=False) -> Tensor",
     compiled=_filter,
-    plain=_plain,
+    reference=_reference,
     fake=_fake,
     batched=_batched,
     backward=None,

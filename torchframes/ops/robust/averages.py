@@ -7,9 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.layout import MAD_TO_STD, largest_step, placement, relative_rounding
+from ...core.layout import (
+    MAD_TO_STD,
+    TensorSpec,
+    largest_step,
+    mask_spec,
+    optional_placement,
+    placement,
+    relative_rounding,
+)
 from ...core.torch_private import can_skip_dispatch
-from ..common import checks, prepared, registry, stacks, stats
+from ..common import checks, plan_cache, registry, stacks, stats
 
 MOST_ITERATIONS = 2**31 - 1  # of a kernel; each but the last clips a frame, so no stack takes more
 DEVIATIONS = (None, "mad", "std")
@@ -24,9 +32,9 @@ def _prepare(
 ) -> Callable[[Tensor, Tensor | None], Tensor]:
     def plan() -> Any:
         kernels = registry.kernels("robust", frames)
-        return getattr(kernels, planner)(frames, stacks.expand_mask(mask, frames), *settings)
+        return getattr(kernels, planner)(TensorSpec.of(frames), mask_spec(mask, frames), *settings)
 
-    return prepared.filling(frames.shape[1:], stats.mean_dtype(frames.dtype), frames, plan)
+    return plan_cache.filling(frames.shape[1:], stats.mean_dtype(frames.dtype), frames, plan)
 
 
 def _middle_frames(values: Tensor, use: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,7 +51,7 @@ def _middle_frames(values: Tensor, use: Tensor) -> tuple[Tensor, Tensor]:
     return order.gather(0, torch.where(count > 0, places, 0)), count[0] > 0
 
 
-def _plain_middle(values: Tensor, use: Tensor) -> Tensor:
+def _reference_middle(values: Tensor, use: Tensor) -> Tensor:
     places, has_any = _middle_frames(values, use)
     low, high = values.gather(0, places)
     same = places[0] == places[1]
@@ -54,24 +62,26 @@ def _plain_middle(values: Tensor, use: Tensor) -> Tensor:
 
 
 def _median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
-    key = "frame_median", placement(frames), stacks.optional_placement(mask)
-    compute = prepared.calls.get(key)
+    key = "frame_median", placement(frames), optional_placement(mask)
+    compute = plan_cache.calls.get(key)
     if compute is None:
         stacks.check_some_frames(frames, mask)
-        compute = prepared.remember(key, _prepare("plan_median", frames, mask))
+        compute = plan_cache.remember(key, _prepare("plan_median", frames, mask))
     medians: Tensor = compute(frames, mask)
     return medians
 
 
 def _numbers(frames: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """The values, and those that a median uses: none of a pixel that has a NaN."""
-    values, use = stats.widen_to_float(frames), stacks.plain_use(frames, mask)
+    values, use = stats.widen_to_float(frames), stacks.used_pixels(frames, mask)
     return values, use & ((use & values.isnan()).sum(0) == 0)
 
 
-def _plain_median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
+def _reference_median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
     stacks.check_some_frames(frames, mask)
-    return _plain_middle(*_numbers(frames, mask)).to(stats.mean_dtype(frames.dtype)).contiguous()
+    return (
+        _reference_middle(*_numbers(frames, mask)).to(stats.mean_dtype(frames.dtype)).contiguous()
+    )
 
 
 def _fake_median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -97,7 +107,7 @@ def _median_backward(
 registry.define(
     "frame_median(Tensor frames, Tensor? mask=None) -> Tensor",
     compiled=_median,
-    plain=_plain_median,
+    reference=_reference_median,
     fake=_fake_median,
     batched=_batched_median,
     backward=_median_backward,
@@ -129,16 +139,16 @@ def _clipped(
     deviation: str | None = None,
 ) -> Tensor:
     settings = sigma, min(iterations, MOST_ITERATIONS), deviation
-    key = "clipped_mean", placement(frames), stacks.optional_placement(mask), settings
-    compute = prepared.calls.get(key)
+    key = "clipped_mean", placement(frames), optional_placement(mask), settings
+    compute = plan_cache.calls.get(key)
     if compute is None:
         _fake_clipped(frames, sigma, iterations, mask, deviation)
-        compute = prepared.remember(key, _prepare("plan_clipped_mean", frames, mask, *settings))
+        compute = plan_cache.remember(key, _prepare("plan_clipped_mean", frames, mask, *settings))
     means: Tensor = compute(frames, mask)
     return means
 
 
-def _plain_step(distances: Tensor, kept: Tensor, centre: Tensor, dtype: torch.dtype) -> Tensor:
+def _reference_step(distances: Tensor, kept: Tensor, centre: Tensor, dtype: torch.dtype) -> Tensor:
     """What stands in for a MAD of 0: the least distance above 0, if two values are that far."""
     apart = torch.where(kept & (distances > 0), distances, torch.inf)
     least = apart.amin(0)
@@ -148,7 +158,7 @@ def _plain_step(distances: Tensor, kept: Tensor, centre: Tensor, dtype: torch.dt
     return torch.where(is_step, least, 0 if dtype.is_floating_point else 1)
 
 
-def _plain_deviation(
+def _reference_deviation(
     values: Tensor, kept: Tensor, centre: Tensor, dtype: torch.dtype, deviation: str | None
 ) -> Tensor:
     offsets = torch.where(kept, values - centre, 0)
@@ -156,9 +166,9 @@ def _plain_deviation(
         total, count = offsets.sum(0), kept.sum(0)
         spread = (offsets * offsets).sum(0) - total * total / count
         return (torch.where(spread >= 0, spread, torch.inf) / count).sqrt()
-    mad = _plain_middle(offsets.abs(), kept)
+    mad = _reference_middle(offsets.abs(), kept)
     if deviation is None:
-        mad = torch.where(mad == 0, _plain_step(offsets.abs(), kept, centre, dtype), mad)
+        mad = torch.where(mad == 0, _reference_step(offsets.abs(), kept, centre, dtype), mad)
     return mad * values.new_full((1,), MAD_TO_STD)
 
 
@@ -167,11 +177,11 @@ def _unclipped(
 ) -> Tensor:
     """Which values the mean is over."""
     values = stats.widen_to_float(frames.detach())
-    kept = finite = stacks.plain_use(frames, mask) & values.isfinite()
+    kept = finite = stacks.used_pixels(frames, mask) & values.isfinite()
     count = frames.shape[0]
     for _ in range(min(iterations, count) if isinstance(count, int) else iterations):
-        centre = _plain_middle(values, kept)
-        spread = _plain_deviation(values, kept, centre, frames.dtype, deviation)
+        centre = _reference_middle(values, kept)
+        spread = _reference_deviation(values, kept, centre, frames.dtype, deviation)
         # Constants are tensors, since an exporter may round a Python number to float32.
         reach = spread * values.new_full((1,), sigma)
         inside = (values >= centre - reach) & (values <= centre + reach)
@@ -179,7 +189,7 @@ def _unclipped(
     return finite & inside
 
 
-def _plain_clipped(
+def _reference_clipped(
     frames: Tensor,
     sigma: float = 3.0,
     iterations: int = 5,
@@ -188,7 +198,7 @@ def _plain_clipped(
 ) -> Tensor:
     _fake_clipped(frames, sigma, iterations, mask, deviation)
     use = _unclipped(frames, sigma, iterations, mask, deviation)
-    return stats.plain_mean(stats.widen(frames), use, (0,), frames.dtype).contiguous()
+    return stats.reference_mean(stats.widen(frames), use, (0,), frames.dtype).contiguous()
 
 
 def _fake_clipped(
@@ -233,7 +243,7 @@ registry.define(
     "clipped_mean(Tensor frames, float sigma=3.0, int iterations=5, Tensor? mask=None,"
     " str? deviation=None) -> Tensor",
     compiled=_clipped,
-    plain=_plain_clipped,
+    reference=_reference_clipped,
     fake=_fake_clipped,
     batched=_batched_clipped,
     backward=_clipped_backward,

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.layout import placement, value_range
+from ...core.layout import TensorSpec, mask_spec, placement, value_range
 from ...core.torch_private import can_skip_dispatch, increment_versions
-from ..common import checks, prepared, registry, stacks, stats
+from ..common import checks, plan_cache, registry, stacks, stats
 from ..common.batching import batch_first, batch_mask
 from ..common.checks import known, shown
 from .overflow import OVERFLOW_CHOICES, checked_sum, has_wrapped, is_checked, overflow_error
@@ -117,8 +117,8 @@ def _prepare(
     check_overlap = checks.overlap_check(name, total, frames=frames, mask=mask, shifts=shifts)
     if stack.numel() == 0:
         return lambda *_: None
-    mask = stacks.expand_mask(mask, stack)
-    run = stacks.kernels(stack).plan_add(total, stack, mask, shifts is not None, blend, checked)
+    specs = TensorSpec.of(total), TensorSpec.of(stack), mask_spec(mask, stack)
+    run = stacks.kernels(stack).plan_add(*specs, shifts is not None, blend, checked)
 
     def add(
         total: Tensor, frames: Tensor, mask: Tensor | None, shifts: Tensor | None, alpha: float
@@ -153,7 +153,7 @@ def add_frames(
         overflow,
         narrow,
     )
-    add = prepared.calls.get(key) or prepared.remember(
+    add = plan_cache.calls.get(key) or plan_cache.remember(
         key, _prepare(total, frames, mask, shifts, blend, overflow, narrow)
     )
     add(total, frames, mask, shifts, alpha or 0.0)
@@ -187,7 +187,7 @@ def check_accumulate(
     return _check(total, frames, mask, shifts, False, narrow)
 
 
-def plain_accumulate(
+def reference_accumulate(
     total: Tensor,
     frames: Tensor,
     mask: Tensor | None = None,
@@ -196,9 +196,9 @@ def plain_accumulate(
     narrow: bool = False,
 ) -> Tensor:
     stack = check_accumulate(total, frames, mask, shifts, overflow, narrow)
-    values, use = stats.widen(stack), stacks.plain_use(stack, mask)
+    values, use = stats.widen(stack), stacks.used_pixels(stack, mask)
     if shifts is not None:
-        values, use = stacks.plain_shift(values, use, shifts)
+        values, use = stacks.reference_shift(values, use, shifts)
     before = stats.widen(total)
     values = torch.where(use, values.to(before.dtype), 0)
     checked = is_checked(total.dtype, overflow)
@@ -235,7 +235,7 @@ registry.define_in_place(
     "accumulate_(Tensor(a!) total, Tensor frames, Tensor? mask=None, Tensor? shifts=None,"
     ' str overflow="raise", bool narrow=False)',
     compiled=add_frames,
-    plain=plain_accumulate,
+    reference=reference_accumulate,
     check=check_accumulate,
     batched=_batched_accumulate,
 )
@@ -258,12 +258,12 @@ def _check_running_mean(
     return _check(average, frames, mask, None, True)
 
 
-def _plain_running_mean(
+def _reference_running_mean(
     average: Tensor, frames: Tensor, alpha: float, mask: Tensor | None = None
 ) -> Tensor:
     """The closed form: each frame fades by `1 - alpha` for every one that is used after it."""
     stack = _check_running_mean(average, frames, alpha, mask)
-    before, use = stats.widen(average), stacks.plain_use(stack, mask)
+    before, use = stats.widen(average), stacks.used_pixels(stack, mask)
     used = use.to(before.dtype)
     count, fading = used.sum(0), before.new_full((), 1 - alpha)
     terms = alpha * fading ** (count - used.cumsum(0)) * stats.widen(stack).to(before.dtype)
@@ -285,7 +285,7 @@ def _batched_running_mean(
 registry.define_in_place(
     "running_mean_(Tensor(a!) average, Tensor frames, float alpha, Tensor? mask=None)",
     compiled=_running_mean,
-    plain=_plain_running_mean,
+    reference=_reference_running_mean,
     check=_check_running_mean,
     batched=_batched_running_mean,
 )

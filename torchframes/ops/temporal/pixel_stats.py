@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.layout import placement
+from ...core.layout import TensorSpec, mask_spec, optional_placement, placement
 from ...core.torch_private import can_skip_dispatch
-from ..common import checks, prepared, registry, stacks, stats
+from ..common import checks, plan_cache, registry, stacks, stats
 from ..common.checks import known, shown
 from ..common.stats import Stats
 
@@ -25,12 +25,12 @@ def _prepare_stats(
 ) -> Callable[[Tensor, Tensor | None], tuple[Tensor, ...]]:
     _check_stats(frames, mask, correction)
     shape, dtypes = frames.shape[1:], stats.stats_dtypes(frames.dtype)
-    allocators = [prepared.allocator(shape, dtype, frames.device) for dtype in dtypes]
+    allocators = [plan_cache.allocator(shape, dtype, frames.device) for dtype in dtypes]
     run = None
     if frames.numel():
-        examples = stats.empty_stats(frames.to("meta"), shape)
-        mask = stacks.expand_mask(mask, frames)
-        run = stacks.kernels(frames).plan_stats(examples, frames, mask, correction)
+        spec = TensorSpec.of(frames)
+        outs = [spec.new_empty(shape, dtype) for dtype in dtypes]
+        run = stacks.kernels(frames).plan_stats(outs, spec, mask_spec(mask, frames), correction)
 
     def compute(frames: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
         outs = tuple(allocate() for allocate in allocators)
@@ -42,20 +42,20 @@ def _prepare_stats(
 
 
 def _stats(frames: Tensor, mask: Tensor | None = None, correction: int = 0) -> tuple[Tensor, ...]:
-    key = "frame_stats", placement(frames), stacks.optional_placement(mask), correction
-    compute = prepared.calls.get(key) or prepared.remember(
+    key = "frame_stats", placement(frames), optional_placement(mask), correction
+    compute = plan_cache.calls.get(key) or plan_cache.remember(
         key, _prepare_stats(frames, mask, correction)
     )
     results: tuple[Tensor, ...] = compute(frames, mask)
     return results
 
 
-def _plain_stats(
+def _reference_stats(
     frames: Tensor, mask: Tensor | None = None, correction: int = 0
 ) -> tuple[Tensor, ...]:
     _check_stats(frames, mask, correction)
-    use = stacks.plain_use(frames, mask)
-    results = stats.plain_stats(stats.widen(frames), use, (0,), frames.dtype, correction)
+    use = stacks.used_pixels(frames, mask)
+    results = stats.reference_stats(stats.widen(frames), use, (0,), frames.dtype, correction)
     return tuple(result.contiguous() for result in results)
 
 
@@ -93,7 +93,7 @@ registry.define(
     "frame_stats(Tensor frames, Tensor? mask=None, int correction=0)"
     " -> (Tensor mean, Tensor std, Tensor min, Tensor max, Tensor count)",
     compiled=_stats,
-    plain=_plain_stats,
+    reference=_reference_stats,
     fake=_fake_stats,
     batched=_batched_stats,
     backward=_stats_backward,
@@ -124,20 +124,20 @@ def _prepare_window(frames: Tensor, size: int) -> Callable[[Tensor], Tensor]:
     shape, dtype = _check_window(frames, size), stats.mean_dtype(frames.dtype)
 
     def plan() -> Any:
-        example = torch.empty(shape, dtype=dtype, device="meta")
-        return stacks.kernels(frames).plan_window_mean(example, frames, size)
+        spec = TensorSpec.of(frames)
+        return stacks.kernels(frames).plan_window_mean(spec.new_empty(shape, dtype), spec, size)
 
-    return prepared.filling(shape, dtype, frames, plan)
+    return plan_cache.filling(shape, dtype, frames, plan)
 
 
 def _window(frames: Tensor, size: int) -> Tensor:
     key = "window_mean", placement(frames), size
-    compute = prepared.calls.get(key) or prepared.remember(key, _prepare_window(frames, size))
+    compute = plan_cache.calls.get(key) or plan_cache.remember(key, _prepare_window(frames, size))
     means: Tensor = compute(frames)
     return means
 
 
-def _plain_window(frames: Tensor, size: int) -> Tensor:
+def _reference_window(frames: Tensor, size: int) -> Tensor:
     """Sums of 1, 2, 4 ... frames, each from the last, joined by the bits of `size`."""
     count, sums = _check_window(frames, size)[0], stats.widen_to_float(frames)
     if not isinstance(count, int):  # a program with dynamic sizes can meet too short a stack
@@ -179,7 +179,7 @@ def _window_backward(
 registry.define(
     "window_mean(Tensor frames, SymInt size) -> Tensor",
     compiled=_window,
-    plain=_plain_window,
+    reference=_reference_window,
     fake=_fake_window,
     batched=_batched_window,
     backward=_window_backward,

@@ -1,17 +1,16 @@
 """`tile_means` and `tile_stats`."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core.layout import placement
+from ...core.layout import TensorSpec, mask_spec, placement
 from ...core.torch_private import can_skip_dispatch, increment_versions, is_exporting
-from ..common import checks, prepared, registry, stats
+from ..common import checks, plan_cache, registry, stats
 from ..common.batching import batch_first, batch_mask
-from ..common.stacks import expand_mask, optional_placement
 from ..common.stats import Stats
 from . import tiling
 from .tiling import Pair, Tilings, as_pair
@@ -48,48 +47,51 @@ def _check_out(out: Tensor, frames: Tensor, shape: Sequence[int]) -> None:
     checks.check_device("out", out, frames)
 
 
-_kernels = functools.partial(registry.kernels, "tiles")
-
-
-def _reduce(
-    frames: Tensor, mask: Tensor | None, outs: Sequence[Tensor], tilings: Tilings, correction: int
-) -> None:
-    if frames.numel():
-        _kernels(frames).reduce_tiles(frames, expand_mask(mask, frames), tilings, outs, correction)
-
-
 def _plan(
-    frames: Tensor, mask: Tensor | None, outs: Sequence[Tensor], tilings: Tilings, correction: int
-) -> prepared.Run:
-    """`run(frames, mask, outs)`, for any tensors that lie as these do."""
-    plan = None
-    if frames.numel():
-        plan = _kernels(frames).find_plan(
-            frames, expand_mask(mask, frames), tilings, outs, correction
-        )
-    return plan or functools.partial(_reduce, tilings=tilings, correction=correction)
-
-
-def _key(frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, narrow: bool) -> Hashable:
-    pairs = grid is not None and tuple(grid), tile is not None and tuple(tile)
-    return "tiles", placement(frames), optional_placement(mask), pairs, narrow
-
-
-def _prepare(
     frames: Tensor,
     grid: Sizes,
     tile: Sizes,
     mask: Tensor | None,
     narrow: bool,
-    results: int,
-    correction: int,
-) -> tuple[list[Callable[[], Tensor]], Callable[..., None]]:
+    correction: int | None,
+    out: Tensor | None,
+) -> Callable[[Tensor, Tensor | None, Tensor | None], Sequence[Tensor]]:
+    """Check the arguments, and return the work for any tensors that are laid out like them."""
     tilings, shape = _check(frames, grid, tile, mask, narrow)
-    checks.check_correction(correction)
-    dtypes = stats.stats_dtypes(frames.dtype)[:results]
-    allocators = [prepared.allocator(shape, dtype, frames.device) for dtype in dtypes]
-    outs = [torch.empty(shape, device="meta")] * results
-    return allocators, _plan(frames, mask, outs, tilings, correction)
+    checks.check_correction(correction or 0)
+    spec, dtypes = (
+        TensorSpec.of(frames),
+        stats.stats_dtypes(frames.dtype)[: 1 if correction is None else None],
+    )
+    if out is not None:
+        _check_out(out, frames, shape)
+        check_overlap = checks.overlap_check("out", out, frames=frames, mask=mask)
+    out_specs = (
+        [spec.new_empty(shape, dtype) for dtype in dtypes] if out is None else [TensorSpec.of(out)]
+    )
+    allocate, *allocate_others = [
+        plan_cache.allocator(shape, dtype, frames.device) for dtype in dtypes
+    ]
+    run = plan_cache.do_nothing
+    if frames.numel():
+        kernels = registry.kernels("tiles", frames)
+        run = kernels.plan_tile_stats(
+            spec, mask_spec(mask, frames), tilings, out_specs, correction or 0
+        )
+
+    def compute(frames: Tensor, mask: Tensor | None, out: Tensor | None) -> Sequence[Tensor]:
+        if out is None:
+            outs = [allocate()]
+            for allocate_other in allocate_others:
+                outs.append(allocate_other())
+        else:
+            check_overlap(out, frames, mask)
+            increment_versions((out,))
+            outs = [out]
+        run(frames, mask, outs)
+        return outs
+
+    return compute
 
 
 def _compute(
@@ -98,17 +100,24 @@ def _compute(
     tile: Sizes,
     mask: Tensor | None,
     narrow: bool,
-    results: int,
-    correction: int,
-) -> list[Tensor]:
-    """The first `results` of `Stats`: one, or all."""
-    key = _key(frames, grid, tile, mask, narrow), results, correction
-    allocators, run = prepared.calls.get(key) or prepared.remember(
-        key, _prepare(frames, grid, tile, mask, narrow, results, correction)
+    correction: int | None = None,
+    out: Tensor | None = None,
+) -> Sequence[Tensor]:
+    """The means alone or, with a `correction`, all the fields of `Stats`."""
+    key = (
+        "tiles",
+        placement(frames),
+        mask is not None and placement(mask),
+        out is not None and placement(out),
+        grid is not None and tuple(grid),
+        tile is not None and tuple(tile),
+        narrow,
+        correction,
     )
-    outs = [allocators[0]()] if results == 1 else [allocate() for allocate in allocators]
-    run(frames, mask, outs)
-    return outs
+    compute = plan_cache.calls.get(key) or plan_cache.remember(
+        key, _plan(frames, grid, tile, mask, narrow, correction, out)
+    )
+    return compute(frames, mask, out)
 
 
 def _gather(frames: Tensor, mask: Tensor | None, tilings: Tilings) -> tuple[Tensor, Tensor]:
@@ -143,10 +152,10 @@ def compute_means(
     mask: Tensor | None = None,
     narrow: bool = False,
 ) -> Tensor:
-    return _compute(frames, grid, tile, mask, narrow, 1, 0)[0]
+    return _compute(frames, grid, tile, mask, narrow)[0]
 
 
-def plain_means(
+def reference_means(
     frames: Tensor,
     grid: Sizes = None,
     tile: Sizes = None,
@@ -154,7 +163,9 @@ def plain_means(
     narrow: bool = False,
 ) -> Tensor:
     tilings, _ = _check(frames, grid, tile, mask, narrow)
-    return stats.plain_mean(*_gather(frames, mask, tilings), TILE_DIMS, frames.dtype).contiguous()
+    return stats.reference_mean(
+        *_gather(frames, mask, tilings), TILE_DIMS, frames.dtype
+    ).contiguous()
 
 
 def fake_means(
@@ -204,7 +215,7 @@ registry.define(
     "tile_means(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None, Tensor? mask=None,"
     " bool narrow=False) -> Tensor",
     compiled=compute_means,
-    plain=plain_means,
+    reference=reference_means,
     fake=fake_means,
     batched=_batched_means,
     backward=means_backward,
@@ -215,25 +226,10 @@ registry.define(
 # tile_means with `out`. Saved models call this op, so it may only gain arguments with defaults.
 
 
-def _prepare_into(
-    frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor, narrow: bool
-) -> tuple[prepared.Run, prepared.Run]:
-    tilings, shape = _check(frames, grid, tile, mask, narrow)
-    _check_out(out, frames, shape)
-    check_overlap = checks.overlap_check("out", out, frames=frames, mask=mask)
-    return check_overlap, _plan(frames, mask, (out,), tilings, 0)
-
-
 def _means_into(
     frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor, narrow: bool = False
 ) -> None:
-    key = _key(frames, grid, tile, mask, narrow), placement(out)
-    check_overlap, run = prepared.calls.get(key) or prepared.remember(
-        key, _prepare_into(frames, grid, tile, mask, out, narrow)
-    )
-    check_overlap(out, frames, mask)
-    increment_versions((out,))
-    run(frames, mask, (out,))
+    _compute(frames, grid, tile, mask, narrow, out=out)
 
 
 def _fake_means_into(
@@ -242,11 +238,11 @@ def _fake_means_into(
     _check_out(out, frames, _check(frames, grid, tile, mask, narrow)[1])
 
 
-def _plain_means_into(
+def _reference_means_into(
     frames: Tensor, grid: Sizes, tile: Sizes, mask: Tensor | None, out: Tensor, narrow: bool = False
 ) -> None:
     _fake_means_into(frames, grid, tile, mask, out, narrow)
-    out.copy_(plain_means(frames, grid, tile, mask, narrow))
+    out.copy_(reference_means(frames, grid, tile, mask, narrow))
 
 
 def _batched_means_into(
@@ -270,7 +266,7 @@ registry.define(
     "_tile_means_into(Tensor frames, SymInt[2]? grid, SymInt[2]? tile, Tensor? mask,"
     " Tensor(a!) out, bool narrow=False) -> ()",
     compiled=_means_into,
-    plain=_plain_means_into,
+    reference=_reference_means_into,
     fake=_fake_means_into,
     batched=_batched_means_into,
     backward=None,
@@ -288,10 +284,10 @@ def _stats(
     correction: int = 0,
     narrow: bool = False,
 ) -> tuple[Tensor, ...]:
-    return tuple(_compute(frames, grid, tile, mask, narrow, len(Stats._fields), correction))
+    return tuple(_compute(frames, grid, tile, mask, narrow, correction))
 
 
-def _plain_stats(
+def _reference_stats(
     frames: Tensor,
     grid: Sizes = None,
     tile: Sizes = None,
@@ -302,7 +298,9 @@ def _plain_stats(
     tilings, _ = _check(frames, grid, tile, mask, narrow)
     checks.check_correction(correction)
     values, use = _gather(frames, mask, tilings)
-    results = stats.plain_stats(values, use.expand_as(values), TILE_DIMS, frames.dtype, correction)
+    results = stats.reference_stats(
+        values, use.expand_as(values), TILE_DIMS, frames.dtype, correction
+    )
     return tuple(result.contiguous() for result in results)
 
 
@@ -354,7 +352,7 @@ registry.define(
     " int correction=0, bool narrow=False)"
     " -> (Tensor mean, Tensor std, Tensor min, Tensor max, Tensor count)",
     compiled=_stats,
-    plain=_plain_stats,
+    reference=_reference_stats,
     fake=_fake_stats,
     batched=_batched_stats,
     backward=_stats_backward,

@@ -23,7 +23,7 @@ LIMIT_SHARE = 4  # a buffer takes at most this part of the limit
 SMALLEST_SHARE = 64  # below this part of what was asked, unpinned memory is faster
 
 
-class Mark(Protocol):
+class Event(Protocol):
     """A point in a stream."""
 
     def query(self) -> bool: ...
@@ -36,7 +36,7 @@ class Buffer:
     memory: Tensor  # of bytes
     size: int
     region: Region | None
-    free_after: Mark | None = None
+    free_after: Event | None = None
 
     @property
     def is_pinned(self) -> bool:
@@ -131,7 +131,7 @@ class Pool:
             self.leased += 1
         return buffer
 
-    def release(self, buffer: Buffer, free_after: Mark | None) -> None:
+    def release(self, buffer: Buffer, free_after: Event | None) -> None:
         buffer.free_after = free_after
         with self._lock:
             self.leased -= 1

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ...core.eager import never_compiled
 from ...ops.common import checks, stacks
-from ...streaming.link import DeviceLike, Turns, open_link
+from ...streaming.device_transfer import DeviceLike, Turns, open_transfer
 from ...streaming.mapping import progress_bar
-from ...streaming.sources import ArraySource, Kind, open_source
+from ...streaming.sources import ArraySource, FrameSpec, open_source
 from . import saved, sources
-from .running_sums import Tally, field_dtypes
+from .running_sums import RunningSums, field_dtypes
 from .sources import Piece
 
 
@@ -55,11 +55,11 @@ class FrameAccumulator:
         self, track: str | Iterable[str] = saved.STATISTICS, device: DeviceLike = None
     ) -> None:
         self._track = saved.as_track(track)
-        self._link = open_link(device)
-        self._device = self._link.device
-        self._tally: Tally | None = None
+        self._transfer = open_transfer(device)
+        self._device = self._transfer.device
+        self._sums: RunningSums | None = None
         self._frames_device: torch.device | None = None
-        self._turns = Turns(self._link, "a FrameAccumulator")
+        self._turns = Turns(self._transfer, "a FrameAccumulator")
 
     @property
     def device(self) -> torch.device:
@@ -71,38 +71,40 @@ class FrameAccumulator:
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
-        with self._turns.take(lambda: self._tally or ()), _deferring_interrupts():
+        with self._turns.take(lambda: self._sums or ()), _deferring_interrupts():
             yield
 
     def _check_alike(
         self, shape: Sequence[int], dtype: torch.dtype, origin: torch.device | None
     ) -> None:
-        if self._tally is not None:
+        if self._sums is not None:
             before = self._frames_device or origin or self._device
-            kind = Kind(tuple(self._tally.layout.shape), self._tally.dtype, before)
-            kind.check(Kind(tuple(shape), dtype, origin or before), "the new frame")
+            spec = FrameSpec(tuple(self._sums.layout.shape), self._sums.dtype, before)
+            spec.check(FrameSpec(tuple(shape), dtype, origin or before), "the new frame")
 
     def _add(self, piece: Piece) -> None:
         frames = piece.frames
         with self._turn():
             self._check_alike(frames.shape[1:], frames.dtype, piece.origin)
-            tally = self._tally
-            if tally is None:  # the sums lie as the frames do, which is fastest
+            running_sums = self._sums
+            if running_sums is None:  # the sums lie as the frames do, which is fastest
                 layout = torch.empty_like(frames[0], device="meta")
-                tally = Tally(frames.dtype, self._track, layout, self._device)
-            tally = tally.with_room(len(frames), piece.uniform)
-            tally.add(frames, piece.mask, piece.shifts)
-            self._tally, self._frames_device = tally, piece.origin
+                running_sums = RunningSums(frames.dtype, self._track, layout, self._device)
+            running_sums = running_sums.with_room(len(frames), piece.uniform)
+            running_sums.add(frames, piece.mask, piece.shifts)
+            self._sums, self._frames_device = running_sums, piece.origin
 
-    def _absorb(self, tally: Tally, frames_device: torch.device | None) -> None:
+    def _absorb(self, running_sums: RunningSums, frames_device: torch.device | None) -> None:
         """Take over a tally on this device that nothing else holds."""
         with self._turn():
-            self._check_alike(tally.layout.shape, tally.dtype, frames_device)
-            if self._tally is None and tally.track == self._track:
-                self._tally = tally
+            self._check_alike(running_sums.layout.shape, running_sums.dtype, frames_device)
+            if self._sums is None and running_sums.track == self._track:
+                self._sums = running_sums
             else:
-                empty = Tally(tally.dtype, self._track, tally.layout, self._device)
-                self._tally = (self._tally or empty).merged(tally)
+                empty = RunningSums(
+                    running_sums.dtype, self._track, running_sums.layout, self._device
+                )
+                self._sums = (self._sums or empty).merged(running_sums)
             self._frames_device = frames_device or self._frames_device
 
     @never_compiled
@@ -115,7 +117,7 @@ class FrameAccumulator:
         The frame may be overwritten as soon as this returns, on the same stream if it is on a GPU.
         `narrow` says that a frame with `shifts` really is at most 4 pixels wide, not channels-last.
         """
-        self._add(sources.one_frame(frame, mask, shifts, narrow, self._link))
+        self._add(sources.one_frame(frame, mask, shifts, narrow, self._transfer))
         return self
 
     @never_compiled
@@ -135,15 +137,15 @@ class FrameAccumulator:
         Host frames are streamed, in bounded memory. `progress` shows a bar.
         """
         opened = open_source(source)
-        if opened.kind is not None:
-            stacks.check_stack_shape((opened.length or 1, *opened.kind.shape), opened.kind.dtype)
-            self._check_alike(*opened.kind)
+        if opened.spec is not None:
+            stacks.check_stack_shape((opened.length or 1, *opened.spec.shape), opened.spec.dtype)
+            self._check_alike(*opened.spec)
         is_whole = isinstance(opened, ArraySource)
         staged = self if is_whole else FrameAccumulator(self._track, self._device)
         try:
             with (
                 contextlib.closing(
-                    sources.pieces(opened, mask, shifts, narrow, self._link)
+                    sources.pieces(opened, mask, shifts, narrow, self._transfer)
                 ) as pieces,
                 progress_bar(opened.length, progress) as bar,
             ):
@@ -155,9 +157,9 @@ class FrameAccumulator:
             staged = self
             raise
         finally:  # Ctrl-C is how a live source ends, so it keeps the frames so far
-            if staged is not self and staged._tally is not None:
+            if staged is not self and staged._sums is not None:
                 with staged._turn():
-                    self._absorb(staged._tally, staged._frames_device)
+                    self._absorb(staged._sums, staged._frames_device)
         return self
 
     @never_compiled
@@ -171,9 +173,9 @@ class FrameAccumulator:
         with other._turn():
             for name in self._track:
                 other._check_tracked(name, "the other accumulator")
-            tally = other._tally and other._tally.copy(self._device)
-        if tally is not None:
-            self._absorb(tally, None)
+            running_sums = other._sums and other._sums.copy(self._device)
+        if running_sums is not None:
+            self._absorb(running_sums, None)
         return self
 
     def _check_tracked(self, name: str, owner: str) -> None:
@@ -187,10 +189,10 @@ class FrameAccumulator:
     def _result(self, name: str, *arguments: int) -> Tensor:
         with self._turn():
             self._check_tracked(name, "this accumulator")
-            if self._tally is None:
+            if self._sums is None:
                 raise ValueError(f"there is no {name} of no frames; call add or extend first")
-            self._tally.check_result_fits(name)
-            result: Tensor = getattr(self._tally, name)(*arguments)
+            self._sums.check_result_fits(name)
+            result: Tensor = getattr(self._sums, name)(*arguments)
             return result.clone(memory_format=torch.contiguous_format)
 
     @property
@@ -198,9 +200,9 @@ class FrameAccumulator:
     def count(self) -> Tensor:
         """The frames used, in int64: one number, or one for each pixel after a mask or shifts."""
         with self._turn():
-            if self._tally is None:
+            if self._sums is None:
                 return torch.zeros((), dtype=torch.int64, device=self._device)
-            return self._tally.count().clone(memory_format=torch.contiguous_format)
+            return self._sums.count().clone(memory_format=torch.contiguous_format)
 
     def sum(self) -> Tensor:
         """Int64 for bool, 8- and 16-bit frames, and otherwise float64."""
@@ -228,13 +230,13 @@ class FrameAccumulator:
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state on the CPU, which `torch.load` reads with `weights_only=True`."""
         with self._turn():
-            return saved.save(self._track, self._tally)
+            return saved.save(self._track, self._sums)
 
     @never_compiled
     def load_state_dict(self, state: Mapping[str, Any]) -> "FrameAccumulator":
         """Replace the frames and `track` with those of a state from any device."""
         with self._turn():
-            self._track, self._tally = saved.load(state, self._device)
+            self._track, self._sums = saved.load(state, self._device)
             self._frames_device = None
         return self
 
@@ -250,7 +252,7 @@ class FrameAccumulator:
         self.load_state_dict(torch.load(io.BytesIO(pickled["state"]), weights_only=True))
 
     def __repr__(self) -> str:
-        frames = 0 if self._tally is None else self._tally.frames
+        frames = 0 if self._sums is None else self._sums.frames
         return f'FrameAccumulator(track={self._track}, device="{self._device}", frames={frames})'
 
 

@@ -1,7 +1,7 @@
 """The per-pixel sums behind a `FrameAccumulator`, and the arithmetic on them.
 
-Only kernels change a tensor in place. Everything else makes a new `Tally`, so a failure leaves the
-old one as it was.
+Only kernels change a tensor in place. Everything else makes a new `RunningSums`, so a failure
+leaves the old one as it was.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -11,8 +11,15 @@ import torch
 from torch import Tensor
 
 from ...core.host_memory import check_fits
-from ...core.layout import placement, sums_exactly, value_range
-from ...ops.common import prepared, stacks
+from ...core.layout import (
+    TensorSpec,
+    mask_spec,
+    optional_placement,
+    placement,
+    sums_exactly,
+    value_range,
+)
+from ...ops.common import plan_cache, stacks
 from ...ops.common.stats import mean_dtype, widen
 from ...ops.temporal.accumulate import add_frames
 
@@ -57,7 +64,7 @@ def _nearer_pivot(first: dict[str, Tensor], second: dict[str, Tensor]) -> Tensor
 
 
 @dataclass
-class Tally:
+class RunningSums:
     """`total` and `squares` sum `value - pivot` and its square, or the values if there is no pivot.
 
     The whole sum of squares is `squares + carries * 2**32`. All fields lie the same way.
@@ -90,14 +97,14 @@ class Tally:
         kept = sum(sums.itemsize for sums in self)
         self._check_fits(f"the {name}", kept + WORKING_BYTES.get(name, self.dtype.itemsize))
 
-    def copy(self, device: torch.device) -> "Tally":
+    def copy(self, device: torch.device) -> "RunningSums":
         copy = replace(self, device=device)
         copy.fields = {
             name: copy._new(sums.dtype).copy_(sums) for name, sums in self.fields.items()
         }
         return copy
 
-    def with_room(self, more: int, uniform: bool) -> "Tally":
+    def with_room(self, more: int, uniform: bool) -> "RunningSums":
         """The same sums, in fields that `more` frames, up to CARRY_FRAMES, cannot overflow."""
         frames, uniform = self.frames + more, self.uniform and uniform
         if frames > MAX_FRAMES:
@@ -114,7 +121,7 @@ class Tally:
         crosses = frames // CARRY_FRAMES > self.frames // CARRY_FRAMES
         return roomy.carried() if crosses else roomy
 
-    def carried(self) -> "Tally":
+    def carried(self) -> "RunningSums":
         """With the high bits of `squares` moved to `carries`, where those are kept."""
         if "carries" not in self.fields:
             return self
@@ -135,7 +142,7 @@ class Tally:
             run(state, frames, mask, stacks.shifts_for_kernels(shifts, frames))
         self.frames += len(frames)
 
-    def merged(self, other: "Tally") -> "Tally":
+    def merged(self, other: "RunningSums") -> "RunningSums":
         """`other` has the same frames and device, and tracks at least as much."""
         mine = self.with_room(other.frames, other.uniform).carried()
         theirs = other.with_room(self.frames, self.uniform).carried()
@@ -204,11 +211,14 @@ def _find_plan(
 ) -> Callable[..., None]:
     strides = next(sums for sums in state if sums is not None).stride()
     dtypes = tuple(None if sums is None else sums.dtype for sums in state)
-    key = "moments", strides, dtypes, placement(frames), stacks.optional_placement(mask), shifted
-    run: Callable[..., None] = prepared.calls.get(key) or prepared.remember(
+    key = "moments", strides, dtypes, placement(frames), optional_placement(mask), shifted
+    run: Callable[..., None] = plan_cache.calls.get(key) or plan_cache.remember(
         key,
         stacks.kernels(frames).plan_moments(
-            state, frames, stacks.expand_mask(mask, frames), shifted
+            [None if sums is None else TensorSpec.of(sums) for sums in state],
+            TensorSpec.of(frames),
+            mask_spec(mask, frames),
+            shifted,
         ),
     )
     return run

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ...ops.common import checks
-from .consistency import find_contradiction
-from .running_sums import MAX_FRAMES, Tally, field_dtypes
+from .running_sums import MAX_FRAMES, RunningSums, field_dtypes
 
 VERSION = 1
 STATISTICS = ("sum", "mean", "std", "min", "max")
@@ -25,12 +24,12 @@ def as_track(track: str | Iterable[str]) -> tuple[str, ...]:
     return chosen
 
 
-def save(track: tuple[str, ...], tally: Tally | None) -> dict[str, Any]:
+def save(track: tuple[str, ...], running_sums: RunningSums | None) -> dict[str, Any]:
     state: dict[str, Any] = {"version": VERSION, "track": list(track), "frames": 0}
-    if tally is not None:
-        name = str(tally.dtype).removeprefix("torch.")
-        state |= {"frames": tally.frames, "dtype": name, "uniform": tally.uniform}
-        state |= tally.carried().copy(torch.device("cpu")).fields
+    if running_sums is not None:
+        name = str(running_sums.dtype).removeprefix("torch.")
+        state |= {"frames": running_sums.frames, "dtype": name, "uniform": running_sums.uniform}
+        state |= running_sums.carried().copy(torch.device("cpu")).fields
         if "total" in state and state["total"].dtype == torch.int32:
             state["total"] = state["total"].long()
         if "pivot" in state:  # rounding can leave a sum of squares just below 0
@@ -79,7 +78,9 @@ def _check_version(state: Mapping[str, Any]) -> None:
         )
 
 
-def load(state: Mapping[str, Any], device: torch.device) -> tuple[tuple[str, ...], Tally | None]:
+def load(
+    state: Mapping[str, Any], device: torch.device
+) -> tuple[tuple[str, ...], RunningSums | None]:
     _check_version(state)
     track, frames = as_track(_entry(state, "track", list)), _entry(state, "frames", int)
     if not 0 <= frames <= MAX_FRAMES:
@@ -107,7 +108,5 @@ def load(state: Mapping[str, Any], device: torch.device) -> tuple[tuple[str, ...
                 f"of a frame's shape, {tuple(first.shape) if is_frame else '(..., H, W)'}"
             )
     layout = torch.empty_like(first, device="meta")
-    tally = Tally(dtype, track, layout, device, frames, uniform, fields)
-    if contradiction := find_contradiction(tally):
-        raise _damaged(contradiction)
-    return track, tally.copy(device)
+    running_sums = RunningSums(dtype, track, layout, device, frames, uniform, fields)
+    return track, running_sums.copy(device)

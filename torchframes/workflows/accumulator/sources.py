@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ...core.frames import as_frames
 from ...ops.common import checks, stacks
-from ...streaming.chunks import stream, tune_for_kernels
-from ...streaming.link import Link
+from ...streaming.chunks import stream_chunks, tune_for_kernels
+from ...streaming.device_transfer import DeviceTransfer
 from ...streaming.sizing import Sizing
 from ...streaming.sources import ArraySource, Source, to_mask
-from ...streaming.transfer import bring
+from ...streaming.staging import bring
 from .running_sums import CARRY_FRAMES
 
 VIEWED_BYTES = 2**32  # at a time, of frames that need no copy, so that Ctrl-C need not wait long
@@ -41,15 +41,21 @@ def _check(
         stacks.check_shifts(shifts.to("meta"), frames.to("meta"), single, narrow)
 
 
-def _piece(link: Link, frames: Tensor, mask: Any, shifts: Any, origin: torch.device) -> Piece:
-    return Piece(frames.resolve_neg(), None if mask is None else bring(link, mask), shifts, origin)
+def _piece(
+    transfer: DeviceTransfer, frames: Tensor, mask: Any, shifts: Any, origin: torch.device
+) -> Piece:
+    return Piece(
+        frames.resolve_neg(), None if mask is None else bring(transfer, mask), shifts, origin
+    )
 
 
-def one_frame(frame: object, mask: Any, shifts: Any, narrow: bool, link: Link) -> Piece:
+def one_frame(
+    frame: object, mask: Any, shifts: Any, narrow: bool, transfer: DeviceTransfer
+) -> Piece:
     frames, mask, shifts = as_frames(frame)[None], to_mask(mask), stacks.as_shifts(shifts)
     checks.refuse_gradient(frames.requires_grad, "an accumulator has")
     _check(frames, mask, shifts, single=True, narrow=narrow)
-    return _piece(link, bring(link, frames), mask, shifts, frames.device)
+    return _piece(transfer, bring(transfer, frames), mask, shifts, frames.device)
 
 
 def _check_lengths(timed: dict[str, Tensor], count: int, at_end: bool) -> None:
@@ -62,34 +68,34 @@ def _check_lengths(timed: dict[str, Tensor], count: int, at_end: bool) -> None:
 
 
 def pieces(
-    source: Source, mask: Any, shifts: Any, narrow: bool, link: Link
+    source: Source, mask: Any, shifts: Any, narrow: bool, transfer: DeviceTransfer
 ) -> Generator[Piece, None, None]:
     """An array is checked before the first piece. An iterable's fault may show after others."""
-    kind, mask, shifts = source.kind, to_mask(mask), stacks.as_shifts(shifts)
-    if kind is None:
+    spec, mask, shifts = source.spec, to_mask(mask), stacks.as_shifts(shifts)
+    if spec is None:
         return
     checks.refuse_gradient(source.requires_grad, "an accumulator has")
     is_whole = isinstance(source, ArraySource)
     if is_whole:
-        outline = torch.empty((source.length or 0, *kind.shape), dtype=kind.dtype, device="meta")
+        outline = torch.empty((source.length or 0, *spec.shape), dtype=spec.dtype, device="meta")
         _check(outline, mask, shifts, single=False, narrow=narrow)
     timed = {} if shifts is None or shifts.dim() == 0 else {"shifts": shifts}
-    if mask is not None and mask.dim() > len(kind.shape) and len(mask) != 1:
+    if mask is not None and mask.dim() > len(spec.shape) and len(mask) != 1:
         timed["mask"] = mask
     elif mask is not None:
-        mask = bring(link, mask)
+        mask = bring(transfer, mask)
 
-    viewed = min(CARRY_FRAMES, max(1, VIEWED_BYTES // max(1, kind.nbytes)))
-    sizing = Sizing(viewed if source.in_memory and source.is_on(link) else None, 0, None)
-    tune_for_kernels(sizing, source, link)
+    viewed = min(CARRY_FRAMES, max(1, VIEWED_BYTES // max(1, spec.nbytes)))
+    sizing = Sizing(viewed if source.in_memory and source.is_on(transfer) else None, 0, None)
+    tune_for_kernels(sizing, source, transfer)
     # An iterable is read in this thread, where Ctrl-C ends it with no frame lost.
     sizing.ahead &= is_whole
-    with contextlib.closing(stream(source, link, sizing)) as arrivals:
+    with contextlib.closing(stream_chunks(source, transfer, sizing)) as arrivals:
         for start, frames in arrivals:
             _check_lengths(timed, start + len(frames), at_end=False)
             own = {name: tensor[start : start + len(frames)] for name, tensor in timed.items()}
             own_mask, own_shifts = own.get("mask", mask), own.get("shifts", shifts)
             _check(frames, own_mask, own_shifts, single=False, narrow=narrow)
-            yield _piece(link, frames, own_mask, own_shifts, kind.device)
+            yield _piece(transfer, frames, own_mask, own_shifts, spec.device)
     if not is_whole:
         _check_lengths(timed, source.position, at_end=True)

@@ -8,9 +8,9 @@ from torch import Tensor
 from ...core.host_memory import release_pages
 from ...core.interop import to_tensor
 from ...ops.common import checks, stacks
-from ...streaming.link import Link
-from ...streaming.sources import Kind, to_mask
-from ...streaming.transfer import bring, upload
+from ...streaming.device_transfer import DeviceTransfer
+from ...streaming.sources import FrameSpec, to_mask
+from ...streaming.staging import bring, upload
 from .. import fill_values
 from .sources import Block
 
@@ -21,9 +21,9 @@ class Landing:
     """Which pixels of the frames are used, and where they go."""
 
     def __init__(
-        self, kind: Kind, mask: Any, shifts: Any, ignore: Any, narrow: bool = False
+        self, spec: FrameSpec, mask: Any, shifts: Any, ignore: Any, narrow: bool = False
     ) -> None:
-        self.kind, self.fill = kind, fill_values.as_fill(ignore, kind.dtype)
+        self.spec, self.fill = spec, fill_values.as_fill(ignore, spec.dtype)
         self._given_mask, mask = mask, to_mask(mask)
         self.mask = None if mask is None else self._expanded(mask)
         self.is_mask_timed = self.mask is not None and len(self.mask) != 1
@@ -32,10 +32,10 @@ class Landing:
         self.is_uneven = self.is_mask_timed or shifts is not None or self.fill is not None
 
     def _outline(self, count: int) -> Tensor:
-        return torch.empty((count, *self.kind.shape), dtype=self.kind.dtype, device="meta")
+        return torch.empty((count, *self.spec.shape), dtype=self.spec.dtype, device="meta")
 
     def _expanded(self, mask: Tensor) -> Tensor:
-        outline = self._outline(len(mask) if mask.dim() > len(self.kind.shape) else 1)
+        outline = self._outline(len(mask) if mask.dim() > len(self.spec.shape) else 1)
         checks.check_mask(mask.to("meta"), outline)
         return mask.expand(outline.shape)
 
@@ -70,35 +70,35 @@ def _overlap(span: slice, size: int, move: int) -> tuple[slice, slice]:
 
 class Strip:
     def __init__(
-        self, landing: Landing, box: Box, count: int, order: list[int], link: Link
+        self, landing: Landing, box: Box, count: int, order: list[int], transfer: DeviceTransfer
     ) -> None:
-        self._landing, self._box, self._link, self._filled = landing, box, link, 0
+        self._landing, self._box, self._transfer, self._filled = landing, box, transfer, 0
         shape = count, *(span.stop - span.start for span in box)
-        self.values = link.empty(shape, landing.kind.dtype, order)
+        self.values = transfer.empty(shape, landing.spec.dtype, order)
         self.mask = None
         if landing.is_uneven:
-            self.mask = link.empty(shape, torch.bool, order).fill_(landing.shifts is None)
+            self.mask = transfer.empty(shape, torch.bool, order).fill_(landing.shifts is None)
         elif landing.mask is not None:
-            self.mask = bring(link, landing.mask[0][box])
+            self.mask = bring(transfer, landing.mask[0][box])
 
     def _put(self, target: Tensor, part: Tensor) -> None:
-        lane = self._link.current()
-        if upload(self._link, lane, target, part):
-            lane.mark().synchronize()  # since the source may reuse its memory
+        stream = self._transfer.current()
+        if upload(self._transfer, stream, target, part):
+            stream.record_event().synchronize()  # since the source may reuse its memory
 
     def _add_moved(self, frame: Block, number: int, use: Tensor) -> None:
-        landing, link, (*channels, rows, cols) = self._landing, self._link, self._box
+        landing, transfer, (*channels, rows, cols) = self._landing, self._transfer, self._box
         moves = landing.shifts[number].tolist()  # type: ignore[index]
         to, of = zip(*map(_overlap, (rows, cols), frame.shape[-2:], moves), strict=True)
         if any(span.start == span.stop for span in to):
             return
         target: Any = number, ..., *to
         origin = *channels, *of
-        self.values[target].copy_(bring(link, to_tensor(frame[origin])))
+        self.values[target].copy_(bring(transfer, to_tensor(frame[origin])))
         if landing.mask is None:
             use[target].fill_(True)
         else:
-            use[target].copy_(bring(link, landing.mask[number * landing.is_mask_timed][origin]))
+            use[target].copy_(bring(transfer, landing.mask[number * landing.is_mask_timed][origin]))
 
     def add(self, block: Block) -> None:
         """The next frames. Only what lands in the strip is read."""

@@ -17,10 +17,10 @@ from ...core.eager import never_compiled
 from ...core.host_memory import check_fits, usable_bytes
 from ...ops.common import checks, stats
 from ...ops.robust import averages
-from ...streaming.link import DeviceLike, Link, open_link, refuse_capture
+from ...streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer, refuse_capture
 from ...streaming.sizing import LARGE_CHUNK_BYTES
-from ...streaming.sources import Kind
-from ...streaming.transfer import bring
+from ...streaming.sources import FrameSpec
+from ...streaming.staging import bring
 from .landing import Box, Landing, Strip
 from .sources import Block, Stack, keep
 
@@ -52,21 +52,21 @@ class Strips:
     def __init__(
         self,
         stack: Stack,
-        link: Link,
+        transfer: DeviceTransfer,
         memory_limit: int | None,
         on_frames: Callable[[int, int | None], None] = lambda *_: None,
         processes: int = 1,
     ) -> None:
-        self.stack, self._link, self._on_frames = stack, link, on_frames
-        self._kind = cast(Kind, stack.kind)
+        self.stack, self._transfer, self._on_frames = stack, transfer, on_frames
+        self._spec = cast(FrameSpec, stack.spec)
         self._read = 0
         self._limit = self._host_limit = memory_limit or usable_bytes() // HOST_SHARE // processes
-        if memory_limit is None and link.device.type != "cpu":
-            self._limit = int(link.free_bytes()) // DEVICE_SHARE // processes
+        if memory_limit is None and transfer.device.type != "cpu":
+            self._limit = int(transfer.free_bytes()) // DEVICE_SHARE // processes
         self._taken = 0  # of the limit, by frames that are kept
         # So much for each frame, and the rest of `_pixel_bytes`, leave room for a strip.
-        spare = max(self._kind.nbytes // STRIP_SHARE, 2 * (self._kind.dtype.itemsize + 1))
-        self._most_kept = max(0, self._host_limit - 32) // (self._kind.nbytes + spare)
+        spare = max(self._spec.nbytes // STRIP_SHARE, 2 * (self._spec.dtype.itemsize + 1))
+        self._most_kept = max(0, self._host_limit - 32) // (self._spec.nbytes + spare)
 
     def _pass(self, most: int, total: int | None) -> Generator[Block, None, None]:
         with contextlib.closing(self.stack.blocks(most)) as blocks:
@@ -81,7 +81,7 @@ class Strips:
             kept, count = keep(self.stack, blocks, self._most_kept)
         if kept is not None:
             self.stack = kept
-            self._taken = count * self._kind.nbytes * (self._link.device.type == "cpu")
+            self._taken = count * self._spec.nbytes * (self._transfer.device.type == "cpu")
         elif self.stack.is_repeatable:
             self.stack.length, self.stack.is_counted = count, True
         else:
@@ -93,7 +93,7 @@ class Strips:
 
     def _pixel_bytes(self, landing: Landing, count: int) -> int:
         """A pixel's values and mask, those on their way, and its result."""
-        size, result = self._kind.dtype.itemsize, stats.mean_dtype(self._kind.dtype).itemsize
+        size, result = self._spec.dtype.itemsize, stats.mean_dtype(self._spec.dtype).itemsize
         in_flight = math.ceil(count / BLOCK_SHARE) * 2 * (size + 1)
         return count * (size + landing.is_uneven) + in_flight + result
 
@@ -108,7 +108,7 @@ class Strips:
             room = min(room, max(LARGE_CHUNK_BYTES, count * RUN_BYTES))
         boxes = _boxes(whole, self.stack.order, room // needed)
         pixels = math.prod(span.stop - span.start for span in boxes[0])
-        check_fits("a strip under this memory_limit", pixels * needed, self._link.device)
+        check_fits("a strip under this memory_limit", pixels * needed, self._transfer.device)
         return boxes
 
     def _gather(
@@ -116,10 +116,10 @@ class Strips:
     ) -> tuple[tuple[Tensor, Tensor | None], int]:
         """A strip's values and mask, which hold only if the pass finds `count` frames."""
         frames = None if landing.is_uneven else self.stack.in_place()
-        if frames is not None and self._link.has(frames):
-            mask = None if landing.mask is None else bring(self._link, landing.mask[0][box])
+        if frames is not None and self._transfer.has(frames):
+            mask = None if landing.mask is None else bring(self._transfer, landing.mask[0][box])
             return (frames[(slice(None), *box)], mask), count
-        strip = Strip(landing, box, count, self.stack.order, self._link)
+        strip = Strip(landing, box, count, self.stack.order, self._transfer)
         found, step = 0, math.ceil(count / BLOCK_SHARE)
         with contextlib.closing(self._pass(step, total)) as blocks:
             for block in blocks:
@@ -145,10 +145,10 @@ class Strips:
     @torch.no_grad()
     def reduce(self, reduce: Reduce, landing: Landing, rows: slice = slice(None)) -> Tensor:
         """The result for these rows of the frames, on the host."""
-        *channels, height, width = self._kind.shape
+        *channels, height, width = self._spec.shape
         top, bottom, _ = rows.indices(height)
         whole = (*(slice(0, size) for size in channels), slice(top, bottom), slice(0, width))
-        dtype = stats.mean_dtype(self._kind.dtype)
+        dtype = stats.mean_dtype(self._spec.dtype)
         shape = *channels, bottom - top, width
         check_fits("the result", math.prod(shape) * dtype.itemsize, torch.device("cpu"))
         result = torch.empty(shape, dtype=dtype, device="cpu")
@@ -189,12 +189,12 @@ def _in_strips(
     device: DeviceLike,
 ) -> Tensor:
     limit = None if memory_limit is None else at_least(1, "memory_limit", memory_limit)
-    link = open_link(device)
-    refuse_capture(link, "work in strips")
+    transfer = open_transfer(device)
+    refuse_capture(transfer, "work in strips")
     stack = Stack([source])
-    if stack.kind is None:
+    if stack.spec is None:
         raise ValueError("statistics need at least one frame, but the source has none")
-    return Strips(stack, link, limit).reduce(reduce, Landing(stack.kind, *landing))
+    return Strips(stack, transfer, limit).reduce(reduce, Landing(stack.spec, *landing))
 
 
 @never_compiled

@@ -12,8 +12,8 @@ from torch import Tensor
 from ...core.host_memory import release_pages
 from ...core.interop import is_viewable, to_tensor
 from ...ops.common import checks, stacks
-from ...streaming.link import open_link
-from ...streaming.sources import Kind, is_array, open_source, refuse_image
+from ...streaming.device_transfer import open_transfer
+from ...streaming.sources import FrameSpec, is_array, open_source, refuse_image
 from ..frame_file import FrameFile
 
 Block = Any  # consecutive frames, in a tensor or an array that is converted a slice at a time
@@ -43,11 +43,11 @@ def _check_gradient(requires_grad: bool) -> None:
     checks.refuse_gradient(requires_grad, "strips have", ", or use frame_median or clipped_mean")
 
 
-def _kind(block: Block) -> Kind:
+def _spec(block: Block) -> FrameSpec:
     corner = to_tensor(block[(slice(1),) * block.ndim + (...,)])
     stacks.check_stack_shape(block.shape, corner.dtype)
     _check_gradient(corner.requires_grad)
-    return Kind(tuple(block.shape[1:]), corner.dtype, corner.device)
+    return FrameSpec(tuple(block.shape[1:]), corner.dtype, corner.device)
 
 
 class Stack:
@@ -68,19 +68,19 @@ class Stack:
             self.is_sliced &= is_array(lent)
         self.length = None if None in lengths else sum(filter(None, lengths))
         self.is_counted = self.is_sliced or all(type(s) in (list, tuple) for s in sources)
-        self.kind: Kind | None = None
+        self.spec: FrameSpec | None = None
         self.order: list[int] = []
         # The first pass starts here, since only a frame tells what the frames are.
         self._begun: Generator[Block, None, None] | None = self._read()
         self._first = next(self._begun, None)
 
     def _check(self, block: Block, number: int) -> None:
-        if self.kind is None:
-            self.kind = _kind(block)
+        if self.spec is None:
+            self.spec = _spec(block)
             strides = block.stride() if isinstance(block, Tensor) else block.strides
             self.order = [0, *sorted(range(1, block.ndim), key=lambda dim: -abs(strides[dim]))]
         else:
-            self.kind.check(_kind(block), f"frame {number}")
+            self.spec.check(_spec(block), f"frame {number}")
 
     def _read(self) -> Generator[Block, None, None]:
         count = 0
@@ -126,16 +126,16 @@ def keep(stack: Stack, blocks: Iterable[Block], most: int) -> tuple[Stack | None
 
     A stack that cannot be read again is not counted to its end, which it may never reach.
     """
-    kind: Any = stack.kind
-    host, size = open_link("cpu"), max(1, BLOCK_BYTES // max(1, kind.nbytes))
+    spec: Any = stack.spec
+    host, size = open_transfer("cpu"), max(1, BLOCK_BYTES // max(1, spec.nbytes))
     kept: list[Tensor] = []
     count = 0
     for block in blocks:
         for frame in block:
             if count < most:
                 if count % size == 0:
-                    shape = min(size, most - count), *kind.shape
-                    kept.append(host.empty(shape, kind.dtype, stack.order))
+                    shape = min(size, most - count), *spec.shape
+                    kept.append(host.empty(shape, spec.dtype, stack.order))
                 kept[-1][count % size] = to_tensor(frame)
             elif stack.is_repeatable:
                 kept.clear()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.torch_private import current_device
 from .memory import driver
-from .memory.pool import Mark
+from .memory.pool import Event
 
 
 class _Passed:
@@ -25,7 +25,7 @@ def _bytes(dense: Tensor, start: int, nbytes: int) -> Tensor:
 
 
 @dataclass
-class Lane:
+class Stream:
     def entered(self) -> contextlib.AbstractContextManager[None]:
         """Makes this the calling thread's current lane."""
         return contextlib.nullcontext()
@@ -40,13 +40,13 @@ class Lane:
         """The same for part of two contiguous tensors, whose host side may be `pinned`."""
         self.copy(_bytes(target, to, nbytes), _bytes(source, at, nbytes))
 
-    def mark(self, spin: bool = False) -> Mark:
+    def record_event(self, spin: bool = False) -> Event:
         """The end of the work so far. A thread that waits for it sleeps, or will `spin`."""
         return _Passed()
 
-    def wait(self, mark: Mark) -> None:
-        """Hold later work back until `mark`, but not the host."""
-        mark.synchronize()
+    def wait(self, event: Event) -> None:
+        """Hold later work back until `event`, but not the host."""
+        event.synchronize()
 
     def hold(self, tensor: Tensor) -> None:
         """Keep a tensor's memory from being reused, once it is freed, until this lane is done."""
@@ -73,7 +73,7 @@ class _Entered:
 
 
 @dataclass
-class CudaLane(Lane):
+class CudaStream(Stream):
     """Through torch alone, for ROCm."""
 
     stream: torch.cuda.Stream
@@ -84,20 +84,20 @@ class CudaLane(Lane):
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source, non_blocking=True)
 
-    def mark(self, spin: bool = False) -> Mark:
+    def record_event(self, spin: bool = False) -> Event:
         event = torch.cuda.Event(blocking=not spin)
         event.record(self.stream)
         return event
 
-    def wait(self, mark: Mark) -> None:
-        self.stream.wait_event(mark)  # type: ignore[arg-type]
+    def wait(self, event: Event) -> None:
+        self.stream.wait_event(event)  # type: ignore[arg-type]
 
     def hold(self, tensor: Tensor) -> None:
         if tensor.is_cuda:
             tensor.record_stream(self.stream)
 
 
-class DriverLane(CudaLane):
+class DriverStream(CudaStream):
     """Makes no tensor and no event for a step, since torch hands over the GIL for each of those."""
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
@@ -113,8 +113,8 @@ class DriverLane(CudaLane):
         else:  # which waits for the stream
             super().copy_bytes(target, to, source, at, nbytes, pinned)
 
-    def mark(self, spin: bool = False) -> Mark:
+    def record_event(self, spin: bool = False) -> Event:
         return driver.Event(self._context, self._handle, spin)
 
-    def wait(self, mark: Mark) -> None:
-        mark.hold_back(self._handle)  # type: ignore[attr-defined]
+    def wait(self, event: Event) -> None:
+        event.hold_back(self._handle)  # type: ignore[attr-defined]

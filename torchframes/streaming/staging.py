@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..core.torch_private import is_zero_tensor
 from .copiers import SHARED_BYTES, HostCopy
-from .lanes import Lane
-from .link import Link
+from .device_transfer import DeviceTransfer
 from .memory.pinned import is_pinned
-from .memory.pool import Buffer, Mark, pool
+from .memory.pool import Buffer, Event, pool
+from .streams import Stream
 
 AT_ONCE = 3  # pieces of a copy, so that neither the host's threads nor the device runs dry
 
@@ -26,9 +26,9 @@ def memory_order(tensor: Tensor, first: int = 0) -> list[int]:
     ]
 
 
-def snapshot(link: Link, result: Tensor) -> Tensor:
+def snapshot(transfer: DeviceTransfer, result: Tensor) -> Tensor:
     """What can be downloaded later, although its maker may reuse the tensor."""
-    if link.must_download(result):
+    if transfer.must_download(result):
         return result.clone(memory_format=torch.contiguous_format)
     return result
 
@@ -39,9 +39,9 @@ def is_plain(tensor: Tensor) -> bool:
     return is_dense and not (tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor))
 
 
-def is_direct(link: Link, on_host: Tensor) -> bool:
+def is_direct(transfer: DeviceTransfer, on_host: Tensor) -> bool:
     """Whether a copy to or from a host tensor is left to torch, with no staging."""
-    if not link.stages or not on_host.is_cpu or type(on_host) is not Tensor:
+    if not transfer.stages or not on_host.is_cpu or type(on_host) is not Tensor:
         return True
     return is_plain(on_host) and is_pinned(on_host)
 
@@ -91,18 +91,18 @@ class Piece:
     def wait(self) -> None:
         self._copy.wait()
 
-    def release(self, free_after: Mark | None) -> None:
+    def release(self, free_after: Event | None) -> None:
         self.wait()
         pool.release(self.buffer, free_after)
 
 
-def send(lane: Lane, target: Tensor, offset: int, buffer: Buffer, nbytes: int) -> None:
-    lane.copy_bytes(target, offset, buffer.memory, 0, nbytes, buffer.is_pinned)
+def send(stream: Stream, target: Tensor, offset: int, buffer: Buffer, nbytes: int) -> None:
+    stream.copy_bytes(target, offset, buffer.memory, 0, nbytes, buffer.is_pinned)
 
 
-def stage_first(link: Link, source: Tensor) -> Piece | None:
+def stage_first(transfer: DeviceTransfer, source: Tensor) -> Piece | None:
     """Start early on a host tensor that `upload` will stage for a contiguous target."""
-    if not source.nbytes or not is_plain(source) or is_direct(link, source):
+    if not source.nbytes or not is_plain(source) or is_direct(transfer, source):
         return None
     piece = Piece(source, 0, pool.lease(source.nbytes))
     try:
@@ -113,7 +113,7 @@ def stage_first(link: Link, source: Tensor) -> Piece | None:
     return piece
 
 
-def _stage(lane: Lane, target: Tensor, source: Tensor, first: Piece | None) -> None:
+def _stage(stream: Stream, target: Tensor, source: Tensor, first: Piece | None) -> None:
     filling = collections.deque([first] if first else [])
     offset, end = first.nbytes if first else 0, source.nbytes
     try:
@@ -125,16 +125,22 @@ def _stage(lane: Lane, target: Tensor, source: Tensor, first: Piece | None) -> N
             else:
                 piece = filling[0]
                 piece.wait()
-                send(lane, target, piece.offset, piece.buffer, piece.nbytes)
-                sent = lane.mark(spin=True)  # a sleeper wakes too late to keep the link busy
+                send(stream, target, piece.offset, piece.buffer, piece.nbytes)
+                sent = stream.record_event(
+                    spin=True
+                )  # a sleeper wakes too late to keep the link busy
                 filling.popleft().release(sent)
     finally:
         for piece in filling:
-            piece.release(lane.mark())
+            piece.release(stream.record_event())
 
 
 def upload(
-    link: Link, lane: Lane, target: Tensor, source: Tensor, first: Piece | None = None
+    transfer: DeviceTransfer,
+    stream: Stream,
+    target: Tensor,
+    source: Tensor,
+    first: Piece | None = None,
 ) -> bool:
     """Queue a copy into a dense device tensor. The lane must be entered.
 
@@ -143,43 +149,43 @@ def upload(
     if not target.is_contiguous():
         order = memory_order(target)
         target, source = target.permute(order), source.permute(order)
-    if first is None and is_direct(link, source):
-        (lane.copy if link.stages else copy_now)(target, source)
-        return link.stages and source.is_cpu
-    _stage(lane, target, source, first)
+    if first is None and is_direct(transfer, source):
+        (stream.copy if transfer.stages else copy_now)(target, source)
+        return transfer.stages and source.is_cpu
+    _stage(stream, target, source, first)
     return False
 
 
-def bring(link: Link, tensor: Tensor) -> Tensor:
+def bring(transfer: DeviceTransfer, tensor: Tensor) -> Tensor:
     """The tensor on the device, for the current lane. The host's may then change at once."""
-    if link.has(tensor):
+    if transfer.has(tensor):
         return tensor
-    lane, moved = link.current(), torch.empty_like(tensor, device=link.device)
-    if upload(link, lane, moved, tensor.detach()):
-        lane.mark(spin=True).synchronize()
+    stream, moved = transfer.current(), torch.empty_like(tensor, device=transfer.device)
+    if upload(transfer, stream, moved, tensor.detach()):
+        stream.record_event(spin=True).synchronize()
     return moved
 
 
 class Download:
     """A copy from a plain device tensor. `finish` may be called again after Ctrl-C."""
 
-    def __init__(self, lane: Lane, target: Tensor, source: Tensor) -> None:
-        self._lane, self._target, self._source = lane, target, source
+    def __init__(self, stream: Stream, target: Tensor, source: Tensor) -> None:
+        self._stream, self._target, self._source = stream, target, source
         self._offset = 0  # of the next piece
-        self._queued: collections.deque[tuple[Piece, Mark]] = collections.deque()
+        self._queued: collections.deque[tuple[Piece, Event]] = collections.deque()
 
     def queue(self, most: float = torch.inf) -> None:
         """Have up to `most` pieces under way. The lane must be entered."""
-        lane, end = self._lane, self._source.nbytes
+        stream, end = self._stream, self._source.nbytes
         while self._offset < end and len(self._queued) < most:
             buffer = pool.lease(end - self._offset)
             try:
                 piece = Piece(self._target, self._offset, buffer)
                 span = self._source, self._offset, piece.nbytes
-                lane.copy_bytes(buffer.memory, 0, *span, buffer.is_pinned)
-                queued = piece, lane.mark()
+                stream.copy_bytes(buffer.memory, 0, *span, buffer.is_pinned)
+                queued = piece, stream.record_event()
             except BaseException:
-                pool.release(buffer, lane.mark())
+                pool.release(buffer, stream.record_event())
                 raise
             self._queued.append(queued)
             self._offset += piece.nbytes
@@ -187,7 +193,7 @@ class Download:
     def finish(self) -> None:
         while self._offset < self._source.nbytes or self._queued:
             if self._offset < self._source.nbytes:
-                with self._lane.entered():
+                with self._stream.entered():
                     self.queue(AT_ONCE)
             piece, arrived = self._queued[0]
             arrived.synchronize()

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from ..core.torch_private import current_stream_handle, is_forked_after_cuda
-from .lanes import CudaLane, DriverLane, Lane
 from .memory import driver
 from .memory.pool import new_pages
+from .streams import CudaStream, DriverStream, Stream
 
 DeviceLike = torch.device | str | int | None
 OWN_PAGES_BYTES = 2**21  # from which chunks on the heap would fragment it
 
 
-class Link:
+class DeviceTransfer:
     """All callers share a device's two copy lanes, because torch caches memory for each stream.
 
     Nothing on them ever waits for a caller's work, so that no caller holds up another.
@@ -28,14 +28,14 @@ class Link:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.upload, self.download = self.new_lane(urgent=True), self.new_lane(urgent=True)
+        self.upload, self.download = self.new_stream(urgent=True), self.new_stream(urgent=True)
 
-    def new_lane(self, urgent: bool = False) -> Lane:
+    def new_stream(self, urgent: bool = False) -> Stream:
         """Torch deals out streams in rotation, and urgent ones apart from the others."""
-        return Lane()
+        return Stream()
 
-    def current(self) -> Lane:
-        return Lane()
+    def current(self) -> Stream:
+        return Stream()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Tensor:
         outline = torch.empty_permuted(shape, tuple(order), dtype=dtype, device="meta")
@@ -67,22 +67,22 @@ class Link:
         return torch.inf
 
 
-class CudaLink(Link):
+class CudaTransfer(DeviceTransfer):
     stages = True
 
     def __init__(self, device: torch.device) -> None:
-        self._lane = CudaLane if torch.version.hip else DriverLane
-        self._lanes: dict[int, Lane] = {}  # by handle, since torch is slow to wrap a stream
+        self._stream = CudaStream if torch.version.hip else DriverStream
+        self._streams: dict[int, Stream] = {}  # by handle, since torch is slow to wrap a stream
         super().__init__(device)
 
-    def new_lane(self, urgent: bool = False) -> Lane:
-        return self._lane(torch.cuda.Stream(self.device, priority=-urgent))
+    def new_stream(self, urgent: bool = False) -> Stream:
+        return self._stream(torch.cuda.Stream(self.device, priority=-urgent))
 
-    def current(self) -> Lane:
+    def current(self) -> Stream:
         handle = current_stream_handle(self.device.index)
-        if handle not in self._lanes:
-            self._lanes[handle] = self._lane(torch.cuda.current_stream(self.device))
-        return self._lanes[handle]
+        if handle not in self._streams:
+            self._streams[handle] = self._stream(torch.cuda.current_stream(self.device))
+        return self._streams[handle]
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Tensor:
         return torch.empty_permuted(shape, tuple(order), dtype=dtype, device=self.device)
@@ -99,11 +99,11 @@ class CudaLink(Link):
 
 
 @functools.cache
-def _link(device: torch.device) -> Link:
-    return CudaLink(device) if device.type == "cuda" else Link(device)
+def _transfer(device: torch.device) -> DeviceTransfer:
+    return CudaTransfer(device) if device.type == "cuda" else DeviceTransfer(device)
 
 
-def open_link(device: DeviceLike) -> Link:
+def open_transfer(device: DeviceLike) -> DeviceTransfer:
     """None is CUDA where this process can use it, and otherwise the CPU."""
     if device is None:
         device = "cuda" if driver.may_use_cuda() else "cpu"
@@ -112,7 +112,7 @@ def open_link(device: DeviceLike) -> Link:
     except RuntimeError as error:
         raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", got {device!r}') from error
     if device.type == "cpu":
-        return _link(torch.device("cpu"))
+        return _transfer(torch.device("cpu"))
     count = 0 if is_forked_after_cuda() else torch.cuda.device_count()
     if device.type != "cuda" or (device.index or 0) >= count:
         raise ValueError(
@@ -120,11 +120,11 @@ def open_link(device: DeviceLike) -> Link:
             f'{count}, got "{device}"; device=None takes a GPU only where there is one'
         )
     index = torch.cuda.current_device() if device.index is None else device.index
-    return _link(torch.device("cuda", index))
+    return _transfer(torch.device("cuda", index))
 
 
-def refuse_capture(link: Link, name: str) -> None:
-    if link.device.type == "cuda" and driver.is_capturing():
+def refuse_capture(transfer: DeviceTransfer, name: str) -> None:
+    if transfer.device.type == "cuda" and driver.is_capturing():
         raise RuntimeError(
             f"a CUDA graph cannot capture {name}, which does part of its work on the host; "
             "capture ops such as accumulate_ on device tensors instead"
@@ -134,19 +134,19 @@ def refuse_capture(link: Link, name: str) -> None:
 class Turns:
     """Lets threads share tensors: one caller at a time, whose lane runs after the last caller's."""
 
-    def __init__(self, link: Link, name: str) -> None:
-        self._link, self._name = link, name
+    def __init__(self, transfer: DeviceTransfer, name: str) -> None:
+        self._transfer, self._name = transfer, name
         self._lock = threading.RLock()
-        self._last: Lane | None = None
+        self._last: Stream | None = None
 
     @contextlib.contextmanager
-    def take(self, shared: Callable[[], Iterable[Tensor]]) -> Iterator[Lane]:
+    def take(self, shared: Callable[[], Iterable[Tensor]]) -> Iterator[Stream]:
         with self._lock:
-            refuse_capture(self._link, self._name)
-            lane = self._link.current()
-            if self._last is not None and lane != self._last:
-                lane.wait(self._last.mark())
+            refuse_capture(self._transfer, self._name)
+            stream = self._transfer.current()
+            if self._last is not None and stream != self._last:
+                stream.wait(self._last.record_event())
                 for tensor in shared():
-                    lane.hold(tensor)
-            self._last = lane
-            yield lane
+                    stream.hold(tensor)
+            self._last = stream
+            yield stream

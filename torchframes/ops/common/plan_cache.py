@@ -29,6 +29,13 @@ def remember(key: Hashable, call: Call) -> Call:
     return call
 
 
+def _nothing(*_: object) -> None:
+    pass
+
+
+do_nothing: Run = _nothing  # the plan for empty frames
+
+
 def allocator(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:

@@ -1,6 +1,6 @@
 """Devices for the streaming tests, whose streams run late so that a missing wait shows.
 
-"simulated" needs no GPU. Its memory is host memory, its copy lanes are threads, and work on any
+"simulated" needs no GPU. Its memory is host memory, its copy streams are threads, and work on any
 other lane happens at once.
 """
 
@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import torchframes
-from torchframes.streaming import lanes, link
+from torchframes.streaming import device_transfer, streams
 from torchframes.streaming.memory.pool import pool
 
 NAMES = ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -33,7 +33,7 @@ def _run(steps):
             del step
 
 
-class _LateLane(lanes.Lane):
+class _LateLane(streams.Stream):
     def __init__(self):
         self.steps = queue.SimpleQueue()
         threading.Thread(target=_run, args=(self.steps,), daemon=True).start()
@@ -42,13 +42,13 @@ class _LateLane(lanes.Lane):
     def copy(self, target, source):
         self.steps.put(lambda: time.sleep(LATE_SECONDS) or target.data.copy_(source))
 
-    def mark(self, spin=False):
+    def record_event(self, spin=False):
         mark = _Mark()
         self.steps.put(mark.set)
         return mark
 
 
-class _Simulated(link.Link):
+class _Simulated(device_transfer.DeviceTransfer):
     stages = True
 
     def __init__(self):
@@ -89,10 +89,12 @@ def activate(name, monkeypatch):
     """Gives the device's name, then checks that threads have ended and leases returned."""
     if name == "simulated":
         simulated = _Simulated()
-        monkeypatch.setattr(link, "_link", lambda device: simulated)
+        monkeypatch.setattr(device_transfer, "_transfer", lambda device: simulated)
     if name == "cuda":
         for method in "copy", "copy_bytes":
-            monkeypatch.setattr(lanes.DriverLane, method, _late(getattr(lanes.DriverLane, method)))
+            monkeypatch.setattr(
+                streams.DriverStream, method, _late(getattr(streams.DriverStream, method))
+            )
     yield "cuda" if name == "cuda" else "cpu"
     assert_all_returned()
     torchframes.set_pinned_limit(0)
