@@ -122,11 +122,8 @@ class Backend:
 
 
 def _hurry_interpreter(monkeypatch):
-    """It pays by the operation, not by the lane: so less unrolling, and wider programs."""
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.interpreter import interpreter_builder as builder
-
-    from torchframes.triton_kernels.tiles import config, gather_tuning, vector_tuning
 
     def call(function, *args, original=InterpretedFunction.__call__, **kwargs):
         """Calls among our functions need not patch the language again."""
@@ -134,11 +131,20 @@ def _hurry_interpreter(monkeypatch):
         return (function.rewrite() if ours else original.__get__(function))(*args, **kwargs)
 
     monkeypatch.setattr(InterpretedFunction, "__call__", call)
-    pieces = config.Shape.pieces.fget
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+
+def _shrink_tile_kernels(monkeypatch):
+    """The interpreter's time goes by operations and not by lanes, so unroll less in wider programs.
+
+    `test_tile_configs.py` runs the configurations that ship.
+    """
+    from torchframes.triton_kernels.tiles import config, gather_tuning, vector_tuning
+
+    count = config.count_subtiles
     monkeypatch.setattr(vector_tuning, "_choose_loop", lambda *_: (2, None))
     monkeypatch.setattr(gather_tuning, "_budget", lambda *_: (8, None))
-    monkeypatch.setattr(config.Shape, "pieces", property(lambda shape: 16 * pieces(shape)))
-    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(config, "count_subtiles", lambda chosen: 16 * count(chosen))
 
 
 def _check_interpreted_assertions(monkeypatch):
@@ -184,13 +190,13 @@ def gpu_kernels(name, load=cpu_kernels.load):
     return registry.gpu_kernels(name) if is_family else load(name)
 
 
-def use_triton(monkeypatch, crowded):
+def use_triton(monkeypatch, crowded, as_shipped=False):
     """Send the ops to the Triton kernels. Gives the device for their tensors."""
     triton = pytest.importorskip("triton")
     from torchframes.triton_kernels.temporal import plan as accumulation
     from torchframes.triton_kernels.temporal import tuning
     from torchframes.triton_kernels.tiles import config
-    from torchframes.triton_kernels.tiles import plan as tiles
+    from torchframes.triton_kernels.tiles import planning as tiles
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
@@ -201,10 +207,12 @@ def use_triton(monkeypatch, crowded):
         _keep_interpreted_comparisons_boolean(monkeypatch)
         _hurry_interpreter(monkeypatch)
         _check_interpreted_assertions(monkeypatch)
+        if not as_shipped:
+            _shrink_tile_kernels(monkeypatch)
     real = tiles.describe_device(torch.device(device))
     pretended = real._replace(processors=1 if crowded else 2**30)
     monkeypatch.setattr(tiles, "describe_device", lambda device: pretended)
-    monkeypatch.setattr(config, "CROWD", 1)
+    monkeypatch.setattr(config, "SATURATING_THREADS", 1)
     # An idle GPU cuts time into parts, even for these short stacks; a full one never does.
     pretended_for_stacks = real._replace(
         processors=0 if crowded else 4, cache_bytes=0 if crowded else 2**30

@@ -17,7 +17,7 @@ from torchframes import triton_kernels
 from torchframes.ops.common import stats
 from torchframes.ops.tiles import tiling
 from torchframes.triton_kernels.common import driver, launch
-from torchframes.triton_kernels.tiles import plan as tiles
+from torchframes.triton_kernels.tiles import stats_plan as tiles
 
 MODULES = [
     importlib.import_module(found.name)

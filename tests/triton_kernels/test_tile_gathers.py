@@ -101,7 +101,7 @@ def test_channels_are_loaded_as_words_only_where_those_are_aligned(name):
     launches = pytest.importorskip("launches")
     shape, view, grid, expected = WORDS_OF_CHANNELS[name]
     call, _ = launches.planned(view(random_frames(shape)), with_stats=True, grid=grid)[0]
-    assert call.arguments["GATHER"].channel_words.value == expected
+    assert call.arguments["CONFIG"].channel_words.value == expected
 
 
 def test_every_other_band(backend):

@@ -17,7 +17,8 @@ pytest.importorskip("triton")
 import launches
 
 from torchframes.triton_kernels.common import driver, launch
-from torchframes.triton_kernels.tiles import plan as tiles
+from torchframes.triton_kernels.tiles import planning
+from torchframes.triton_kernels.tiles import stats_plan as tiles
 
 
 def empty(*shape, dtype=torch.uint8):
@@ -61,7 +62,7 @@ def compile_wide_loops():
     jobs = [(floats.permute(0, 3, 1, 2), False), (words[..., ::2], True)]
     for frames, with_stats in jobs:
         (found,) = launches.planned(frames, with_stats=with_stats, grid=(16, 16))
-        assert found[0].arguments["VECTOR"] == 4
+        assert found[0].arguments["CONFIG"].vector == 4
         assert launches.compile_for("90", *found).metadata.shared == 0
 
 
@@ -138,7 +139,7 @@ def test_views_are_not_copied(grid):
 
 @pytest.mark.parametrize("name", ["triton", "triton-crowded"])
 def test_a_batch_too_large_for_one_launch(name, monkeypatch):
-    monkeypatch.setattr(tiles, "MAX_SLOTS", 10)
+    monkeypatch.setattr(tiles, "MAX_SUBTILES", 10)
     backend = backends.Backend(name, backends.use_triton(monkeypatch, name != "triton"))
     frames = oracle.random_frames((5, 8, 32))
     oracle.check(backend, frames, grid=2, mask=frames > 50)
@@ -154,7 +155,7 @@ def test_the_public_launch_serves_what_is_unknown(monkeypatch, unknown):
         bare = SimpleNamespace(version=torch.version, _C=None)
         monkeypatch.setattr(driver, "torch", bare)
     else:
-        monkeypatch.setattr(tiles, "describe_device", lambda _: launch.Device(0, 1, 0))
+        monkeypatch.setattr(planning, "describe_device", lambda _: launch.Device(0, 1, 0))
     monkeypatch.delattr(driver, "PackedLaunch")
     oracle.check(backend, oracle.random_frames((2, 300, 61)), grid=(1, 2))
 

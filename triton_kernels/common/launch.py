@@ -1,12 +1,13 @@
-"""The one way that kernels are declared and launched."""
+"""How every kernel is declared and launched, and the index arithmetic that kernels share."""
 
 import dataclasses
 import functools
 import inspect
+import linecache
 import os
 import struct
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,16 +33,50 @@ os.register_at_fork(
 )
 
 
+def _unfold(name: str, annotation: Any, parameters: dict[str, Any], scope: dict[str, Any]) -> str:
+    """Add a parameter, or one for each field of a named tuple. Returns the source that gives it."""
+    if not hasattr(annotation, "_fields"):
+        parameters[name] = annotation
+        return name
+    scope[annotation.__name__] = annotation
+    fields = annotation.__annotations__.items()
+    values = [_unfold(f"{name}_{field}", kind, parameters, scope) for field, kind in fields]
+    return f"{annotation.__name__}({', '.join(values)})"
+
+
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, compiled once for each set of dtypes and `tl.constexpr` values.
 
     Triton would otherwise compile again whenever an integer or an address changes its remainder
-    by 16. Kernels state the alignment that they rely on with `align_down`. Parameters come in the
-    order tensors, integers (annotated with their width), constants. ARCH is always among them.
+    by 16. Kernels state the alignment that they rely on with `align_down` instead.
+
+    Parameters come in the order tensors, integers (annotated with their width), constants. ARCH is
+    always among the constants. Tensors and integers may be grouped in named tuples. Triton always
+    specialises on the values in a tuple, so the kernel that it gets is a generated one, which takes
+    each field by itself and calls `function`.
     """
-    parameters = inspect.signature(function).parameters.values()
-    names = [p.name for p in parameters if p.annotation is not tl.constexpr]
-    return triton.jit(function, do_not_specialize=names, do_not_specialize_on_alignment=names)
+    name, parameters = function.__name__, dict[str, Any]()
+    scope = {"__name__": function.__module__, "tl": tl, "body": triton.jit(function)}
+    given = inspect.signature(function).parameters.values()
+    arguments = [_unfold(p.name, p.annotation, parameters, scope) for p in given]
+    source = f"def {name}({', '.join(parameters)}):\n    body({', '.join(arguments)})\n"
+    path = f"<kernel {function.__module__}.{name}>"
+    linecache.cache[path] = len(source), None, source.splitlines(True), path  # Triton reads it
+    exec(compile(source, path, "exec"), scope)
+    scope[name].__annotations__ = parameters
+    names = [key for key, annotation in parameters.items() if annotation is not tl.constexpr]
+    return triton.jit(scope[name], do_not_specialize=names, do_not_specialize_on_alignment=names)
+
+
+def _flatten(arguments: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Arguments by the names that `kernel` gives their parameters."""
+    for name, value in arguments.items():
+        if hasattr(value, "_fields"):
+            yield from _flatten(value._asdict(), f"{prefix}{name}_")
+        elif dataclasses.is_dataclass(value):  # Triton passes a field on only if it is a constexpr
+            yield name, type(value)(*map(tl.constexpr, dataclasses.astuple(value)))  # type: ignore[misc, arg-type]
+        else:
+            yield prefix + name, value
 
 
 @triton.jit
@@ -76,13 +111,8 @@ def side_by_side(down: tl.tensor, across: tl.tensor) -> tl.tensor:
     return tl.max_contiguous(down + across, (1, SIDE_BY_SIDE))
 
 
-def as_constants(form: Any) -> Any:
-    """Triton takes a dataclass's attribute as it is, and cannot pass a bare value on."""
-    return type(form)(*map(tl.constexpr, dataclasses.astuple(form)))
-
-
 def float_bits(value: float) -> int:
-    """Kernels take integers only."""
+    """A float64 as an int64, since a packed launch passes only integers."""
     bits: int = _BITS.unpack(_DOUBLE.pack(value))[0]
     return bits
 
@@ -105,7 +135,7 @@ def scale(index: tl.tensor, ratio: tl.tensor) -> tl.tensor:
 def await_earlier_kernels(ARCH: tl.constexpr) -> None:
     """Every kernel calls this before it touches memory.
 
-    What comes before, its launch and its index arithmetic, overlaps the end of the last kernel.
+    A kernel's launch and its index arithmetic can then overlap the end of the kernel before it.
     """
     if ARCH >= OVERLAP_ARCH:
         gdc_wait()
@@ -116,7 +146,7 @@ class Device(NamedTuple):
     """What plans need to know of a GPU."""
 
     arch: int  # NVIDIA's compute capability, as 90; 0 elsewhere, where kernels use no PTX
-    processors: int
+    processors: int  # SMs
     cache_bytes: int  # of the last level, which all processors share
 
 
@@ -155,7 +185,7 @@ class Launch:
         """
         self.function = function
         self.programs = programs
-        self.arguments = arguments
+        self.arguments = dict(_flatten(arguments))
         self.options = {"num_warps": warps}
         if registers and arguments["ARCH"]:
             self.options["maxnreg"] = registers

@@ -113,10 +113,10 @@ def merge(first: Moments, second: Moments, PIVOTS: tl.constexpr) -> Moments:
 
 
 @triton.jit
-def _fold(
+def fold_lanes(
     values: tl.tensor, fold: tl.constexpr, GROUP: tl.constexpr, APART: tl.constexpr
 ) -> tl.tensor:
-    """Fold each row, then each GROUP of rows. Every row gets its group's result."""
+    """Fold each row, then each GROUP of rows that lie APART. Every row gets its group's result."""
     rows = fold(values, 1)
     if GROUP > 1:
         if APART > 1:
@@ -145,7 +145,7 @@ def reduce(
     counts, pivots, totals, squares, lows, highs = moments
     counts = tl.where(use, counts, 0)
     totals = tl.where(use, totals, 0)
-    count = _fold(counts, tl.sum, GROUP, APART)
+    count = fold_lanes(counts, tl.sum, GROUP, APART)
     pivot = tl.zeros(count.shape, totals.dtype)
     square = pivot
     low = tl.zeros(count.shape, lows.dtype)
@@ -154,10 +154,10 @@ def reduce(
         squares = tl.where(use, squares, 0)
         lows = tl.where(use, lows, tl.full(lows.shape, HIGHEST, lows.dtype))
         highs = tl.where(use, highs, tl.full(highs.shape, LOWEST, highs.dtype))
-        low = _fold(lows, tl.min, GROUP, APART)
-        high = _fold(highs, tl.max, GROUP, APART)
+        low = fold_lanes(lows, tl.min, GROUP, APART)
+        high = fold_lanes(highs, tl.max, GROUP, APART)
         if lows.dtype.is_floating():
-            spoiled = _fold(
+            spoiled = fold_lanes(
                 tl.where(lows != lows, lows, 0.0), tl.sum, GROUP, APART
             )  # tl.min skips NaN
             low = tl.where(spoiled != spoiled, spoiled, low)
@@ -165,15 +165,17 @@ def reduce(
         if totals.dtype.is_floating():
             pivots = tl.where(counts > 0, pivots, 0.0)
             # Near the mean, and exactly the value of a flat tile.
-            pivot = _fold(pivots * counts + totals, tl.sum, GROUP, APART) / tl.maximum(count, 1)
+            pivot = fold_lanes(pivots * counts + totals, tl.sum, GROUP, APART) / tl.maximum(
+                count, 1
+            )
             pivot = tl.where(low == high, low.to(tl.float64), pivot)
             moved = tl.where(counts > 0, pivots - pivot[:, None], 0.0)
             squares += moved * (2 * totals + counts * moved)
             totals += counts * moved
         else:
             squares = squares.to(tl.int64)
-        square = _fold(squares, tl.sum, GROUP, APART)
-    return Moments(count, pivot, _fold(totals, tl.sum, GROUP, APART), square, low, high)
+        square = fold_lanes(squares, tl.sum, GROUP, APART)
+    return Moments(count, pivot, fold_lanes(totals, tl.sum, GROUP, APART), square, low, high)
 
 
 @triton.jit

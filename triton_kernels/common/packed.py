@@ -1,7 +1,7 @@
 """Running statistics of unsigned bytes, four to a 32-bit word.
 
-A `choice` word has 1 in each byte that counts and 0 in the others. Results are `Moments` with one
-entry a word.
+A `choice` is a word with 1 in each byte that counts and 0 in the others. Results are `Moments` with
+one entry for each word.
 """
 
 import triton

@@ -1,4 +1,4 @@
-"""Walks the dimensions that lie outside a program's block: two in the kernel, others by launch."""
+"""Covers the dimensions outside a program's block: two by the grid, and others by more launches."""
 
 import itertools
 from collections.abc import Iterable

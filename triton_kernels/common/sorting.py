@@ -17,7 +17,7 @@ def halves(block: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def columns(block: tl.tensor) -> tl.tuple:
-    """Those of a 2-D block. A load for each would take Triton many seconds to compile."""
+    """The columns of a 2-D block. A load for each would take Triton many seconds to compile."""
     if block.shape[1] == 1:
         found = (tl.reshape(block, (block.shape[0],)),)
     else:
@@ -64,7 +64,7 @@ def merge(values: tl.tuple, SPLIT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def sort(values: tl.tuple, RUN: tl.constexpr = 1) -> tl.tuple:
-    """Each `RUN` of them must be in order already."""
+    """Sort the values, of which each consecutive `RUN` must be in order already."""
     if len(values) > RUN:
         SPLIT: tl.constexpr = len(values) // RUN // 2 * RUN
         values = merge(sort(values[:SPLIT], RUN) + sort(values[SPLIT:], RUN), SPLIT)

@@ -1,4 +1,4 @@
-"""The mode filter's kernel and plan. `cpu_kernels.mode_filter` has the same planner."""
+"""The mode filter's kernel and plan."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from torchframes.core.layout import (
     value_range,
 )
 
-from ..common.launch import as_constants, await_earlier_kernels, describe_device, kernel
+from ..common.launch import await_earlier_kernels, describe_device, kernel
 from ..common.planes import PlaneLaunch, own_block, plane_start
 from .voting import count_labels, sort_windows
 
@@ -25,13 +25,13 @@ COUNTED = -1
 
 
 @dataclass(frozen=True)
-class Form:
+class ModeKernelConfig:
     """Everything but the dtype that the kernel is compiled for."""
 
     radius: int  # of windows that are sorted, or COUNTED
     rows: int
     cols: int
-    slots: int  # at least the values that a thread sorts
+    slots: int  # a power of two, with room for the values that a thread sorts
     dense: bool  # whether a row's pixels are next to each other
     ignores: bool
     has_minimum: bool
@@ -39,7 +39,7 @@ class Form:
     highest: int  # 1 for bools, which are read as bytes, of which any but 0 is true
 
 
-class Shape(NamedTuple):
+class ModeTuning(NamedTuple):
     radius: int
     rows: int
     cols: int
@@ -70,30 +70,30 @@ def filter_frames(
     out_inner: tl.int64,
     out_rows: tl.int64,
     out_cols: tl.int64,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     block, plane = own_block(blocks, inners)
     band = block // col_blocks.to(tl.uint32)
-    top = band.to(tl.int64) * FORM.rows
-    left = (block - band * col_blocks.to(tl.uint32)).to(tl.int64) * FORM.cols
+    top = band.to(tl.int64) * CONFIG.rows
+    left = (block - band * col_blocks.to(tl.uint32)).to(tl.int64) * CONFIG.cols
     frames += plane_start(plane, frames_offset, frames_outer, frames_inner)
-    frame = frames, height, width, frames_rows, 1 if FORM.dense else frames_cols
+    frame = frames, height, width, frames_rows, 1 if CONFIG.dense else frames_cols
     target = out + plane_start(plane, out_offset, out_outer, out_inner), out_rows, out_cols
     rules = voting_bits, min_count, ignore
 
     await_earlier_kernels(ARCH)
-    if FORM.radius < 0:
-        count_labels(frame, target, top, left, radius, rules, FORM)
+    if CONFIG.radius < 0:
+        count_labels(frame, target, top, left, radius, rules, CONFIG)
     else:
-        sort_windows(frame, target, top, left, rules, FORM)
+        sort_windows(frame, target, top, left, rules, CONFIG)
 
 
-def choose_shape(radius: int, itemsize: int) -> Shape:
-    if radius <= (2 if itemsize == 8 else 3):  # beyond which sorting is slow to run and to compile
-        return Shape(radius, 4 if radius < 3 and itemsize < 8 else 2, 128, 4)
+def choose_tuning(radius: int, itemsize: int) -> ModeTuning:
+    if radius <= (2 if itemsize == 8 else 3):  # sorting more is slow to run and to compile
+        return ModeTuning(radius, 4 if radius < 3 and itemsize < 8 else 2, 128, 4)
     side = max(16, power_of_two(2 * radius))
-    return Shape(COUNTED, side, side, *{16: (1,), 32: (4, 128), 64: (8,)}[side])
+    return ModeTuning(COUNTED, side, side, *{16: (1,), 32: (4, 128), 64: (8,)}[side])
 
 
 def plan_mode_filter(
@@ -104,12 +104,12 @@ def plan_mode_filter(
     if is_transposed(rows, cols):
         rows, cols = cols, rows
     radius = min(radius, max(rows.size, cols.size) - 1)
-    shape = choose_shape(radius, frames.itemsize)
+    tuning = choose_tuning(radius, frames.itemsize)
     options = cols.frames == 1, ignore is not None, min_count > 1
-    side = 2 * max(0, shape.radius) + 1
-    slots = power_of_two((shape.rows + side - 1) * side)
-    form = Form(*shape[:3], slots, *options, *map(int, value_range(frames.dtype)))
-    col_blocks = ceil_div(cols.size, shape.cols)
+    side = 2 * max(0, tuning.radius) + 1
+    slots = power_of_two((tuning.rows + side - 1) * side)
+    config = ModeKernelConfig(*tuning[:3], slots, *options, *map(int, value_range(frames.dtype)))
+    col_blocks = ceil_div(cols.size, tuning.cols)
     arguments = {
         "col_blocks": col_blocks,
         "radius": radius,
@@ -122,8 +122,8 @@ def plan_mode_filter(
         "frames_cols": cols.frames,
         "out_rows": rows.out,
         "out_cols": cols.out,
-        "FORM": as_constants(form),
+        "CONFIG": config,
         "ARCH": describe_device(frames.device).arch,
     }
-    blocks = col_blocks * ceil_div(rows.size, shape.rows)
-    return PlaneLaunch(filter_frames, merge_dims(batch), blocks, arguments, *shape[3:]).run
+    blocks = col_blocks * ceil_div(rows.size, tuning.rows)
+    return PlaneLaunch(filter_frames, merge_dims(batch), blocks, arguments, *tuning[3:]).run

@@ -1,7 +1,7 @@
 """The two ways to find each window's commonest value.
 
-A `frame` is its first element, height, width and two strides. `rules` are the bits that vote, the
-fewest votes that count and the value to ignore.
+The argument `frame` is a tuple of a pointer, the height, the width and two strides. `rules` holds
+the bits that vote, the fewest votes that count and the value to ignore.
 """
 
 import triton
@@ -13,28 +13,28 @@ from ..common.sorting import columns, halves, joined, merge, sort
 
 @triton.jit
 def _read(
-    frame: tl.tuple, row: tl.tensor, col: tl.tensor, rules: tl.tuple, FORM: tl.constexpr
+    frame: tl.tuple, row: tl.tensor, col: tl.tensor, rules: tl.tuple, CONFIG: tl.constexpr
 ) -> tl.tuple:
     """Values in 32 or 64 bits, and whether each lies in the frame and may vote."""
     start, height, width, row_stride, col_stride = frame
     votes = ((row >= 0) & (row < height)) & ((col >= 0) & (col < width))
     values = tl.load(start + side_by_side(row * row_stride, col * col_stride), votes)
-    if FORM.highest == 1:
+    if CONFIG.highest == 1:
         values = values != 0
     if values.dtype.primitive_bitwidth < 32:
         values = values.to(tl.int32)
-    if FORM.ignores:
+    if CONFIG.ignores:
         votes &= values != rules[2].to(values.dtype)
     return values, votes
 
 
 @triton.jit
 def _unless_it_stays(
-    winners: tl.tensor, most: tl.tensor, own: tl.tensor, rules: tl.tuple, FORM: tl.constexpr
+    winners: tl.tensor, most: tl.tensor, own: tl.tensor, rules: tl.tuple, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    if FORM.has_minimum:
+    if CONFIG.has_minimum:
         winners = tl.where(most >= rules[1], winners, own)
-    if FORM.ignores:
+    if CONFIG.ignores:
         winners = tl.where(own == rules[2].to(own.dtype), own, winners)
     return winners
 
@@ -55,7 +55,10 @@ def _reach(index: tl.tensor, size: tl.tensor, RADIUS: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _longest_run(labels: tl.tuple, absent: tl.tensor) -> tl.tuple:
-    """From the highest label down, so that the absent come first and the smallest wins a tie."""
+    """The commonest of some sorted labels, and its votes. The smallest wins a tie.
+
+    The highest `absent` labels are padding, which does not count.
+    """
     winners, run = labels[len(labels) - 1], 1 - absent
     most = run
     for i in tl.static_range(len(labels) - 2, -1, -1):
@@ -72,23 +75,23 @@ def sort_windows(
     top: tl.tensor,
     left: tl.tensor,
     rules: tl.tuple,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     """A thread sorts the windows down one column. Each two share all their rows but one."""
-    SIDE: tl.constexpr = 2 * FORM.radius + 1
-    ROWS: tl.constexpr = FORM.rows + 2 * FORM.radius
-    col, slots = left + tl.arange(0, FORM.cols), tl.arange(0, FORM.slots)[:, None]
+    SIDE: tl.constexpr = 2 * CONFIG.radius + 1
+    ROWS: tl.constexpr = CONFIG.rows + 2 * CONFIG.radius
+    col, slots = left + tl.arange(0, CONFIG.cols), tl.arange(0, CONFIG.slots)[:, None]
     down, across = slots // SIDE, slots % SIDE
-    seen_rows = tl.where(down < ROWS, top + (down - FORM.radius), -1)
-    values, votes = _read(frame, seen_rows, col[None, :] + (across - FORM.radius), rules, FORM)
-    highest = tl.full(values.shape, FORM.highest, values.dtype)  # which also stands for no vote
+    seen_rows = tl.where(down < ROWS, top + (down - CONFIG.radius), -1)
+    values, votes = _read(frame, seen_rows, col[None, :] + (across - CONFIG.radius), rules, CONFIG)
+    highest = tl.full(values.shape, CONFIG.highest, values.dtype)  # which also stands for no vote
     labels = columns(tl.trans(tl.where(votes, values, highest) & rules[0].to(values.dtype)))
     rows = ()  # type: tl.tuple
     for i in tl.static_range(ROWS):
         rows += sort(labels[i * SIDE : (i + 1) * SIDE])
 
     modes = ()  # type: tl.tuple
-    for i in tl.static_range(FORM.rows):
+    for i in tl.static_range(CONFIG.rows):
         if i % 2 == 0:
             shared = sort(rows[(i + 1) * SIDE : (i + SIDE) * SIDE], SIDE) if SIDE > 1 else ()
             window = shared + rows[i * SIDE : (i + 1) * SIDE]
@@ -96,27 +99,27 @@ def sort_windows(
             window = shared + rows[(i + SIDE - 1) * SIDE : (i + SIDE) * SIDE]
         if SIDE > 1:
             window = merge(window, len(shared))
-        if FORM.ignores:
+        if CONFIG.ignores:
             voters = tl.sum((votes & (down >= i) & (down < i + SIDE)).to(tl.int32), 0)
         else:
-            voters = _reach(top + i, frame[1], FORM.radius) * _reach(col, frame[2], FORM.radius)
+            voters = _reach(top + i, frame[1], CONFIG.radius) * _reach(col, frame[2], CONFIG.radius)
         winners, most = _longest_run(window, SIDE * SIDE - voters)
-        is_centre = (down == i + FORM.radius) & (across == FORM.radius)
+        is_centre = (down == i + CONFIG.radius) & (across == CONFIG.radius)
         own = tl.sum(tl.where(is_centre, values, 0), 0)
-        modes += (_unless_it_stays(winners, most, own, rules, FORM),)
-    row = top + tl.arange(0, FORM.rows)[:, None]
+        modes += (_unless_it_stays(winners, most, own, rules, CONFIG),)
+    row = top + tl.arange(0, CONFIG.rows)[:, None]
     _write(frame, out, row, col[None, :], tl.trans(joined(modes)))
 
 
 @triton.jit
 def _ones(condition: tl.tensor) -> tl.tensor:
-    """A cast would take the slow conversion unit."""
+    """1 where the condition holds, and 0 elsewhere. A cast would use the slow conversion unit."""
     return tl.where(condition, tl.full((), 1, tl.float16), tl.full((), 0, tl.float16))
 
 
 @triton.jit
 def _window_sums(ones: tl.tensor, bands: tl.tuple) -> tl.tensor:
-    """On tensor cores. The sums along a row are small enough for float16 to be exact."""
+    """Sum each window on tensor cores. A row's sums are small enough to be exact in float16."""
     return tl.dot(bands[0], tl.dot(ones, bands[1], out_dtype=tl.float16))
 
 
@@ -139,37 +142,37 @@ def count_labels(
     left: tl.tensor,
     radius: tl.tensor,
     rules: tl.tuple,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     """Takes the labels of a tile and its margin in turn, highest first, and counts each in every
     window. So the time grows with the number of labels, but hardly with the radius."""
-    seen, own = tl.arange(0, 2 * FORM.cols), tl.arange(0, FORM.cols)
+    seen, own = tl.arange(0, 2 * CONFIG.cols), tl.arange(0, CONFIG.cols)
     down, across = seen[None, :] - own[:, None], seen[:, None] - own[None, :]
     bands = (
         _ones((down >= 0) & (down <= 2 * radius)),
         _ones((across >= 0) & (across <= 2 * radius)),
     )
     values, votes = _read(
-        frame, top - radius + seen[:, None], left - radius + seen[None, :], rules, FORM
+        frame, top - radius + seen[:, None], left - radius + seen[None, :], rules, CONFIG
     )
-    votes &= (seen[:, None] < 2 * radius + FORM.cols) & (seen[None, :] < 2 * radius + FORM.cols)
+    votes &= (seen[:, None] < 2 * radius + CONFIG.cols) & (seen[None, :] < 2 * radius + CONFIG.cols)
     values &= rules[0].to(values.dtype)
 
     # A label that has been counted becomes `spent`, which is below the others.
     BITS: tl.constexpr = frame[0].dtype.element_ty.primitive_bitwidth
     if BITS == 8:  # in pairs, with half the instructions and registers
-        labels = tl.where(votes, values + (1 - FORM.lowest), 0).to(tl.float16)
+        labels = tl.where(votes, values + (1 - CONFIG.lowest), 0).to(tl.float16)
         spent = tl.full((), 0, tl.float16)
         # This changes no value. It has Triton keep them as tensor cores take them.
         labels = tl.maximum(labels, -tl.dot(bands[1], bands[0], out_dtype=tl.float16))
     else:
-        spent = tl.full((), FORM.lowest - (1 if BITS == 16 else 0), values.dtype)
+        spent = tl.full((), CONFIG.lowest - (1 if BITS == 16 else 0), values.dtype)
         labels = tl.where(votes, values, spent)
     if BITS >= 32:  # where no value is spare
         lowest_votes = _window_sums(_ones(votes & (values == spent)), bands)
 
-    most = tl.zeros((FORM.cols, FORM.cols), tl.float32)
-    winners = tl.full((FORM.cols, FORM.cols), spent, labels.dtype)
+    most = tl.zeros((CONFIG.cols, CONFIG.cols), tl.float32)
+    winners = tl.full((CONFIG.cols, CONFIG.cols), spent, labels.dtype)
     label = _highest(labels)
     while label > spent:
         if BITS == 8:
@@ -184,13 +187,13 @@ def count_labels(
         label = _highest(labels)
 
     if BITS == 8:
-        winners = winners.to(tl.int32) + (FORM.lowest - 1)
+        winners = winners.to(tl.int32) + (CONFIG.lowest - 1)
     elif BITS >= 32:
         winners = tl.where(lowest_votes >= most, spent, winners)
         most = tl.maximum(most, lowest_votes)
     row, col = top + own[:, None], left + own[None, :]
-    if FORM.ignores or FORM.has_minimum:
+    if CONFIG.ignores or CONFIG.has_minimum:
         winners = _unless_it_stays(
-            winners, most, _read(frame, row, col, rules, FORM)[0], rules, FORM
+            winners, most, _read(frame, row, col, rules, CONFIG)[0], rules, CONFIG
         )
     _write(frame, out, row, col, winners)

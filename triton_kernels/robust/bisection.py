@@ -28,15 +28,15 @@ def _highest_key(keys: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _flip_negative(bits: tl.tensor) -> tl.tensor:
-    """Between a float's bits and its key, either way."""
+    """Convert a float's bits to its key, or back."""
     return tl.where(bits < 0, bits ^ _highest_key(bits), bits)
 
 
 @triton.jit
 def _read_within(
-    stack: tl.tuple, first: tl.tensor, bounds: tl.tuple, FORM: tl.constexpr
+    stack: tl.tuple, first: tl.tensor, bounds: tl.tuple, CONFIG: tl.constexpr
 ) -> tl.tuple:
-    values, use = read(stack, first, FORM)
+    values, use = read(stack, first, CONFIG)
     if bounds is not None:
         wide = values.to(tl.float64)
         use &= (wide >= bounds[0][:, None]) & (wide <= bounds[1][:, None])
@@ -45,11 +45,11 @@ def _read_within(
 
 @triton.jit
 def _keys(
-    stack: tl.tuple, first: tl.tensor, bounds: tl.tuple, centre: tl.tensor, FORM: tl.constexpr
+    stack: tl.tuple, first: tl.tensor, bounds: tl.tuple, centre: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tuple:
-    """Of the values, or of their distances from `centre`. NaN and unused ones get the highest."""
-    keys, use = _read_within(stack, first, bounds, FORM)
-    if centre is not None and FORM.narrow:
+    """The keys of the values, or of their distances from `centre`. NaN and unused ones are last."""
+    keys, use = _read_within(stack, first, bounds, CONFIG)
+    if centre is not None and CONFIG.narrow:
         keys = tl.abs(2 * keys - (2 * centre).to(tl.int32)[:, None])
     elif centre is not None:
         keys = tl.abs(keys.to(tl.float64) - centre[:, None]).to(tl.int64, bitcast=True)
@@ -60,10 +60,10 @@ def _keys(
 
 
 @triton.jit
-def _value(key: tl.tensor, centre: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    if centre is not None and FORM.narrow:
+def _value(key: tl.tensor, centre: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    if centre is not None and CONFIG.narrow:
         value = key.to(tl.float64) * 0.5
-    elif centre is not None or FORM.highest == float("inf"):
+    elif centre is not None or CONFIG.highest == float("inf"):
         value = _flip_negative(key).to(
             tl.float64 if key.dtype == tl.int64 else tl.float32, bitcast=True
         )
@@ -96,57 +96,57 @@ def _around(keys: tl.tensor, pivot: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def bisected_median(
-    stack: tl.tuple, bounds: tl.tuple, centre: tl.tensor, FORM: tl.constexpr
+    stack: tl.tuple, bounds: tl.tuple, centre: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    """Of the values within any `bounds`, or of their distances from a `centre`."""
-    held, use = _keys(stack, 0, bounds, centre, FORM)
+    """The median of the values within `bounds`, or of their distances from `centre`, if given."""
+    held, use = _keys(stack, 0, bounds, centre, CONFIG)
     count, low, high = _extent(held, use)
-    if FORM.streams:
-        for first in range(FORM.slots, stack[2], FORM.slots):
-            keys, used = _keys(stack, first, bounds, centre, FORM)
+    if CONFIG.streams:
+        for first in range(CONFIG.slots, stack[2], CONFIG.slots):
+            keys, used = _keys(stack, first, bounds, centre, CONFIG)
             more, lowest, highest = _extent(keys, used)
             count, low, high = count + more, tl.minimum(low, lowest), tl.maximum(high, highest)
-    last = _value(high, centre, FORM)
+    last = _value(high, centre, CONFIG)
     has_median, wanted = (count > 0) & (last == last), (count + 1) >> 1
 
     while tl.max((low < high).to(tl.int32)) > 0:
         pivot = (low & high) + ((low ^ high) >> 1)
         reached = _count_to(held, pivot)
-        if FORM.streams:
-            for first in range(FORM.slots, stack[2], FORM.slots):
-                reached += _count_to(_keys(stack, first, bounds, centre, FORM)[0], pivot)
+        if CONFIG.streams:
+            for first in range(CONFIG.slots, stack[2], CONFIG.slots):
+                reached += _count_to(_keys(stack, first, bounds, centre, CONFIG)[0], pivot)
         # A pivot with just the wanted number up to it ends the search.
         is_open = low < high
         low = tl.where(is_open & (reached <= wanted), pivot + (reached < wanted), low)
         high = tl.where(is_open & (reached >= wanted), pivot, high)
 
     reached, below, above = _around(held, low)
-    if FORM.streams:
-        for first in range(FORM.slots, stack[2], FORM.slots):
+    if CONFIG.streams:
+        for first in range(CONFIG.slots, stack[2], CONFIG.slots):
             more, last_below, first_above = _around(
-                _keys(stack, first, bounds, centre, FORM)[0], low
+                _keys(stack, first, bounds, centre, CONFIG)[0], low
             )
             reached += more
             below, above = tl.maximum(below, last_below), tl.minimum(above, first_above)
     above = tl.where(reached > count >> 1, below, above)
-    middle = halfway(_value(below, centre, FORM), _value(above, centre, FORM))
+    middle = halfway(_value(below, centre, CONFIG), _value(above, centre, CONFIG))
     return tl.where(has_median, middle, float("nan"))
 
 
 @triton.jit
-def _total(stack: tl.tuple, bounds: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+def _total(stack: tl.tuple, bounds: tl.tuple, CONFIG: tl.constexpr) -> tl.tuple:
     """The count and the sum of the values within bounds."""
-    count, total = tl.zeros((FORM.pixels,), tl.int32), tl.zeros((FORM.pixels,), tl.float64)
-    for first in range(0, stack[2], FORM.slots):
-        values, use = _read_within(stack, first, bounds, FORM)
+    count, total = tl.zeros((CONFIG.pixels,), tl.int32), tl.zeros((CONFIG.pixels,), tl.float64)
+    for first in range(0, stack[2], CONFIG.slots):
+        values, use = _read_within(stack, first, bounds, CONFIG)
         count += tl.sum(use.to(tl.int32), 1)
-        total += tl.sum(tl.where(use, values, 0).to(tl.int32 if FORM.narrow else tl.float64), 1)
+        total += tl.sum(tl.where(use, values, 0).to(tl.int32 if CONFIG.narrow else tl.float64), 1)
     return count, total
 
 
 @triton.jit
 def _tighter(bounds: tl.tuple, lower: tl.tensor, upper: tl.tensor) -> tl.tuple:
-    """A new bound of NaN stays, and leaves nothing."""
+    """The intersection of two ranges. If a new bound is NaN, nothing lies within the result."""
     return tl.where(bounds[0] > lower, bounds[0], lower), tl.where(
         bounds[1] < upper, bounds[1], upper
     )
@@ -154,63 +154,63 @@ def _tighter(bounds: tl.tuple, lower: tl.tensor, upper: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _offsets(
-    stack: tl.tuple, first: tl.tensor, bounds: tl.tuple, centre: tl.tensor, FORM: tl.constexpr
+    stack: tl.tuple, first: tl.tensor, bounds: tl.tuple, centre: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
     """Each value's difference from `centre`, or 0 if it is not within bounds."""
-    values, use = _read_within(stack, first, bounds, FORM)
+    values, use = _read_within(stack, first, bounds, CONFIG)
     return tl.where(use, values.to(tl.float64) - centre[:, None], 0.0)
 
 
 @triton.jit
 def _least_distance(
-    stack: tl.tuple, bounds: tl.tuple, centre: tl.tensor, FORM: tl.constexpr
+    stack: tl.tuple, bounds: tl.tuple, centre: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tuple:
     """The least distance above 0, and whether two values share it."""
-    least, sharing = tl.zeros_like(centre) + INFINITY, tl.zeros((FORM.pixels,), tl.int32)
-    for first in range(0, stack[2], FORM.slots):
-        distances = tl.abs(_offsets(stack, first, bounds, centre, FORM))
+    least, sharing = tl.zeros_like(centre) + INFINITY, tl.zeros((CONFIG.pixels,), tl.int32)
+    for first in range(0, stack[2], CONFIG.slots):
+        distances = tl.abs(_offsets(stack, first, bounds, centre, CONFIG))
         least = tl.minimum(least, tl.min(tl.where(distances > 0, distances, INFINITY), 1))
-    most = with_slack(least, centre, FORM)[:, None]
-    for first in range(0, stack[2], FORM.slots):
-        distances = tl.abs(_offsets(stack, first, bounds, centre, FORM))
+    most = with_slack(least, centre, CONFIG)[:, None]
+    for first in range(0, stack[2], CONFIG.slots):
+        distances = tl.abs(_offsets(stack, first, bounds, centre, CONFIG))
         sharing += tl.sum(((distances > 0) & (distances <= most)).to(tl.int32), 1)
     return least, sharing > 1
 
 
 @triton.jit
 def _deviation(
-    stack: tl.tuple, bounds: tl.tuple, centre: tl.tensor, count: tl.tensor, FORM: tl.constexpr
+    stack: tl.tuple, bounds: tl.tuple, centre: tl.tensor, count: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    if FORM.deviation == "std":
+    if CONFIG.deviation == "std":
         total, squares = tl.zeros_like(centre), tl.zeros_like(centre)
-        for first in range(0, stack[2], FORM.slots):
-            offsets = _offsets(stack, first, bounds, centre, FORM)
+        for first in range(0, stack[2], CONFIG.slots):
+            offsets = _offsets(stack, first, bounds, centre, CONFIG)
             total, squares = total + tl.sum(offsets, 1), squares + tl.sum(offsets * offsets, 1)
         deviation = standard_deviation(total, squares, count)
     else:
-        mad = bisected_median(stack, bounds, centre, FORM)
-        if FORM.deviation == "step":  # noqa: SIM102  # this one is decided at compile time
+        mad = bisected_median(stack, bounds, centre, CONFIG)
+        if CONFIG.deviation == "step":  # noqa: SIM102  # this one is decided at compile time
             if tl.max((mad == 0).to(tl.int32)) > 0:
-                least, is_shared = _least_distance(stack, bounds, centre, FORM)
-                mad = step_for_zero(mad, least, is_shared, centre, FORM)
+                least, is_shared = _least_distance(stack, bounds, centre, CONFIG)
+                mad = step_for_zero(mad, least, is_shared, centre, CONFIG)
         deviation = mad_to_std(mad)
     return deviation
 
 
 @triton.jit
 def bisected_clipped_mean(
-    stack: tl.tuple, sigma: tl.tensor, iterations: tl.tensor, FORM: tl.constexpr
+    stack: tl.tuple, sigma: tl.tensor, iterations: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    largest = tl.full((FORM.pixels,), LARGEST, tl.float64)
+    largest = tl.full((CONFIG.pixels,), LARGEST, tl.float64)
     lower, upper = -largest, largest
     never_clipped = lower, upper
-    kept, _ = _total(stack, never_clipped, FORM)
+    kept, _ = _total(stack, never_clipped, CONFIG)
     while iterations > 0:
-        centre = bisected_median(stack, never_clipped, None, FORM)
-        deviation = _deviation(stack, never_clipped, centre, kept, FORM)
+        centre = bisected_median(stack, never_clipped, None, CONFIG)
+        deviation = _deviation(stack, never_clipped, centre, kept, CONFIG)
         lower, upper = clip_bounds(centre, deviation, sigma)
         never_clipped = _tighter(never_clipped, lower, upper)
-        left = _total(stack, never_clipped, FORM)[0]
+        left = _total(stack, never_clipped, CONFIG)[0]
         iterations, kept = tl.where(tl.max(kept - left) > 0, iterations - 1, 0), left
-    count, total = _total(stack, _tighter((-largest, largest), lower, upper), FORM)
+    count, total = _total(stack, _tighter((-largest, largest), lower, upper), CONFIG)
     return total / count.to(tl.float64)

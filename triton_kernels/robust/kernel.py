@@ -1,4 +1,7 @@
-"""The kernel and plans of the median and the clipped mean. `cpu_kernels.robust` has the same."""
+"""The kernel and the plans of the median and the clipped mean.
+
+A thread sorts a short series of values in its registers. A long series is bisected instead.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,21 +25,21 @@ from torchframes.core.layout import (
     value_range,
 )
 
-from ..common.launch import as_constants, await_earlier_kernels, describe_device, float_bits, kernel
+from ..common.launch import await_earlier_kernels, describe_device, float_bits, kernel
 from ..common.planes import PlaneLaunch, own_block, plane_start
 from .bisection import bisected_clipped_mean, bisected_median
 from .in_registers import sorted_clipped_mean, sorted_median
 
 Run = Callable[[Tensor, Tensor, Tensor | None], None]
 
-LONGEST_EXACT = 32  # frames, up to which each length has a kernel of its own
-SORTED_BYTES = 256  # of a thread's registers
-HELD_BYTES = 128  # of keys, in each thread that bisects
+LONGEST_EXACT = 32  # up to this many frames, each length has a kernel of its own
+SORTED_BYTES = 256  # that a thread can sort in its registers
+HELD_BYTES = 128  # of keys that a thread keeps in registers while it bisects
 MOST_SLOTS = 1024
 
 
 @dataclass(frozen=True)
-class Form:
+class RobustKernelConfig:
     """Everything but the dtype that the kernel is compiled for."""
 
     clips: bool
@@ -46,15 +49,15 @@ class Form:
     pixels: int
     slots: int  # frames that are read at a time
     sorted: int  # how many of those are sorted, or 0 to bisect
-    halvings: int  # that find a place among them
+    halvings: int  # steps of a binary search among the sorted values
     is_full: bool  # whether there are just that many frames
     streams: bool  # whether there are more frames than slots
     masked: bool
-    narrow: bool
+    narrow: bool  # whether the values have 16 bits or fewer, and so are summed as integers
     highest: float  # 1 for bools, which are read as bytes, of which any but 0 is true
 
 
-class Shape(NamedTuple):
+class RobustTuning(NamedTuple):
     pixels: int
     slots: int
     sorted: int
@@ -87,46 +90,48 @@ def reduce_series(
     out_outer: tl.int64,
     out_inner: tl.int64,
     out_cols: tl.int64,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     block, plane = own_block(blocks, inners)
-    col = block.to(tl.int64) * FORM.pixels + tl.arange(0, FORM.pixels)
+    col = block.to(tl.int64) * CONFIG.pixels + tl.arange(0, CONFIG.pixels)
     seen = tl.minimum(col, width - 1)  # so that no load needs a mask for it
     starts = plane_start(plane, frames_offset, frames_outer, frames_inner) + seen * frames_cols
     view = frames, starts, frames_time.to(tl.int64)
     mask_view = view
-    if FORM.masked:
+    if CONFIG.masked:
         starts = plane_start(plane, mask_offset, mask_outer, mask_inner) + seen * mask_cols
         mask_view = mask, starts, mask_time.to(tl.int64)
-    stack = view, mask_view, tl.cast(FORM.sorted, tl.int32) if FORM.is_full else length
+    stack = view, mask_view, tl.cast(CONFIG.sorted, tl.int32) if CONFIG.is_full else length
     sigma = sigma_bits.to(tl.int64).to(tl.float64, bitcast=True)
 
     await_earlier_kernels(ARCH)
-    if FORM.clips and FORM.sorted > 0:
-        result = sorted_clipped_mean(stack, sigma, iterations, FORM)
-    elif FORM.clips:
-        result = bisected_clipped_mean(stack, sigma, iterations, FORM)
-    elif FORM.sorted > 0:
-        result = sorted_median(stack, FORM)
+    if CONFIG.clips and CONFIG.sorted > 0:
+        result = sorted_clipped_mean(stack, sigma, iterations, CONFIG)
+    elif CONFIG.clips:
+        result = bisected_clipped_mean(stack, sigma, iterations, CONFIG)
+    elif CONFIG.sorted > 0:
+        result = sorted_median(stack, CONFIG)
     else:
-        result = bisected_median(stack, None, None, FORM)
+        result = bisected_median(stack, None, None, CONFIG)
     places = out + plane_start(plane, out_offset, out_outer, out_inner) + col * out_cols
     tl.store(places, result.to(out.dtype.element_ty), col < width)
 
 
-def choose_shape(length: int, dtype: torch.dtype, clips: bool) -> Shape:
+def choose_tuning(length: int, dtype: torch.dtype, clips: bool) -> RobustTuning:
     size = max(4, dtype.itemsize)
     if length * size <= SORTED_BYTES:
         count = length if length <= LONGEST_EXACT else 8 * ceil_div(length, 8)
         warps = 1 if clips else 4
-        return Shape(WARP * warps, power_of_two(count), count, warps)
+        return RobustTuning(WARP * warps, power_of_two(count), count, warps)
     slots = min(MOST_SLOTS, power_of_two(length))
     pixels = 16 if slots <= 256 else 8
     registers = None
     if size == 4 and length <= slots:  # ptxas would take so many that too few programs run at once
         registers = 64 if not clips else 96 if sums_exactly(dtype) else 168
-    return Shape(pixels, slots, 0, max(1, pixels * slots * size // WARP // HELD_BYTES), registers)
+    return RobustTuning(
+        pixels, slots, 0, max(1, pixels * slots * size // WARP // HELD_BYTES), registers
+    )
 
 
 def _plan(
@@ -140,18 +145,18 @@ def _plan(
     dims = list(merge_dims(space)) or [UNIT]
     cols = min(dims, key=lambda dim: (-min(dim.size, WARP), dim.frames))
     dims.remove(cols)
-    shape = choose_shape(time.size, frames.dtype, iterations > 0)
-    form = Form(
+    tuning = choose_tuning(time.size, frames.dtype, iterations > 0)
+    config = RobustKernelConfig(
         clips=iterations > 0,
         deviation=deviation or "step",
         rounding=relative_rounding(frames.dtype),
         largest_step=largest_step(frames.dtype),
-        pixels=shape.pixels,
-        slots=shape.slots,
-        sorted=shape.sorted,
-        halvings=shape.sorted.bit_length(),
-        is_full=time.size == shape.sorted,
-        streams=time.size > shape.slots,
+        pixels=tuning.pixels,
+        slots=tuning.slots,
+        sorted=tuning.sorted,
+        halvings=tuning.sorted.bit_length(),
+        is_full=time.size == tuning.sorted,
+        streams=time.size > tuning.slots,
         masked=mask is not None,
         narrow=sums_exactly(frames.dtype),
         highest=value_range(frames.dtype)[1],
@@ -166,11 +171,11 @@ def _plan(
         "mask_time": time.mask,
         "mask_cols": cols.mask,
         "out_cols": cols.out,
-        "FORM": as_constants(form),
+        "CONFIG": config,
         "ARCH": describe_device(frames.device).arch,
     }
-    blocks = ceil_div(cols.size, shape.pixels)
-    return PlaneLaunch(reduce_series, dims, blocks, arguments, shape.warps, shape.registers).run
+    blocks = ceil_div(cols.size, tuning.pixels)
+    return PlaneLaunch(reduce_series, dims, blocks, arguments, tuning.warps, tuning.registers).run
 
 
 def plan_median(frames: TensorSpec, mask: TensorSpec | None) -> Run:

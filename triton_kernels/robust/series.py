@@ -1,7 +1,7 @@
-"""What both ways to a median share: reading each pixel's series, and the arithmetic on it.
+"""What sorting and bisection share: reading each pixel's series of values, and clipping it.
 
-A `stack` is the frames' view, the mask's view, and the number of frames. A view
-is a pointer, each pixel's offset from it, and the stride of time.
+The argument `stack` is a tuple of the frames' view, the mask's view and the number of frames. A
+view is a pointer, each pixel's offset from it, and the stride of time.
 """
 
 import triton
@@ -21,15 +21,15 @@ def _load(view: tl.tuple, times: tl.tensor, use: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read(stack: tl.tuple, first: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def read(stack: tl.tuple, first: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
     """A row of values for each pixel, from frame `first`, in 32 or 64 bits, and which are used."""
     frames, mask, length = stack
-    times = first + tl.arange(0, FORM.slots)[:, None]
-    use = tl.broadcast_to(times < length, (FORM.slots, FORM.pixels))
+    times = first + tl.arange(0, CONFIG.slots)[:, None]
+    use = tl.broadcast_to(times < length, (CONFIG.slots, CONFIG.pixels))
     values = _load(frames, times, use)
-    if FORM.masked:
+    if CONFIG.masked:
         use &= _load(mask, times, use) != 0
-    if FORM.highest == 1:
+    if CONFIG.highest == 1:
         values = values != 0
     if values.dtype.primitive_bitwidth < 32:
         values = values.to(tl.float32 if values.dtype.is_floating() else tl.int32)
@@ -51,22 +51,22 @@ def standard_deviation(total: tl.tensor, squares: tl.tensor, count: tl.tensor) -
 
 
 @triton.jit
-def with_slack(least: tl.tensor, centre: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def with_slack(least: tl.tensor, centre: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
     """The largest distance from `centre` that equals `least` but for the frames' rounding."""
-    return least + (tl.abs(centre) + least) * FORM.rounding
+    return least + (tl.abs(centre) + least) * CONFIG.rounding
 
 
 @triton.jit
 def step_for_zero(
-    mad: tl.tensor, least: tl.tensor, is_shared: tl.tensor, centre: tl.tensor, FORM: tl.constexpr
+    mad: tl.tensor, least: tl.tensor, is_shared: tl.tensor, centre: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
     """A MAD of 0 becomes the least distance above 0, if two values share that.
 
     Otherwise it becomes 1 for integers, and stays 0 for floats.
     """
-    is_small = (least <= tl.full((), FORM.largest_step, tl.float64)) | (centre == 0)
+    is_small = (least <= tl.full((), CONFIG.largest_step, tl.float64)) | (centre == 0)
     step = tl.where(
-        is_shared & is_small & (least < INFINITY), least, 0.0 if FORM.rounding > 0 else 1.0
+        is_shared & is_small & (least < INFINITY), least, 0.0 if CONFIG.rounding > 0 else 1.0
     )
     return tl.where(mad == 0, step, mad)
 

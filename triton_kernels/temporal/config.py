@@ -1,4 +1,4 @@
-"""The compile-time form of a walk through a stack: how each tensor is read or written."""
+"""What a kernel over time is asked to do, and how it reads and writes each tensor."""
 
 import math
 from dataclasses import dataclass
@@ -16,23 +16,23 @@ from torchframes.core.layout import (
 )
 
 from ..common.launch import Device
-from .dims import FRAMES, MASK, OUT, Walk, spacing
+from .dims import FRAMES, MASK, OUT, StackDims, spacing
 
 WORD_BYTES = 8
 CACHE_LINE = 128
-MOSTLY_READ = 64  # frames, from which a block suits them and not a target that lies across them
+MOSTLY_READ = 64  # with this many frames, a block follows their layout and not the target's
 
 
 @dataclass(frozen=True)
-class Form:
-    """Everything but dtypes that `walk_stack` is compiled for.
+class TemporalKernelConfig:
+    """Everything but the dtypes that `reduce_over_time` is compiled for.
 
-    A tensor is taken `along` one of these, `vector` aligned elements at a time: "cols", "rows",
+    A tensor is accessed `along` one of these, `vector` aligned elements at a time: "cols", "rows",
     "time", "words" (dense columns at any alignment, `vector` to a word) or "nothing" (a mask that
-    is the same across a row).
+    is the same across a row). `TemporalProblem` describes the last fields.
     """
 
-    job: str
+    task: str
     rows: int
     cols: int
     channels: int
@@ -57,38 +57,39 @@ class Form:
     rows_are_groups: bool
 
 
-class Memory(NamedTuple):
-    """What a plan may assume about a tensor's address."""
+class Alignment(NamedTuple):
+    """What a plan may assume about where a tensor starts and ends."""
 
     itemsize: int
     address: int  # modulo WIDEST_LOAD
     ragged: bool  # whether a whole word could leave its storage
 
 
-class Job(NamedTuple):
-    """One walk: everything about it but the data."""
+class TemporalProblem(NamedTuple):
+    """Everything about one launch except the pixels' values."""
 
-    name: str  # see `stack_sums`, `stack_moments` and `stack_windows`
-    walk: Walk
+    task: str  # see `sums.py`, `pixel_moments.py` and `windows.py`
+    stack: StackDims
     dtype: torch.dtype
-    memories: dict[int, tuple[Memory, ...]]  # of FRAMES, OUT, and MASK if there is one
+    alignments: dict[int, tuple[Alignment, ...]]  # of FRAMES, OUT, and MASK if there is one
     device: Device
     partial: bool = False  # whether it writes each part's sums, for a second launch to merge
-    pivots: bool = False
+    pivots: bool = False  # whether moments are summed around a pivot
     wide: bool = False  # whether its sums need 64 bits
     checked: bool = False  # whether an integer total that overflows fails an assertion
     window: int = 0
-    rows_are_groups: bool = False  # see `stack_windows`
+    rows_are_groups: bool = False  # see `windows.py`
 
     @property
     def mask_is_still(self) -> bool:
-        still = spacing(self.walk.time, MASK) == torch.inf
-        return MASK in self.memories and still and not self.walk.shifted
+        """Whether all frames have the same mask."""
+        still = spacing(self.stack.time, MASK) == torch.inf
+        return MASK in self.alignments and still and not self.stack.shifted
 
     @property
     def varies(self) -> bool:
         """Whether frames differ in the pixels that they use."""
-        return self.walk.shifted or (MASK in self.memories and not self.mask_is_still)
+        return self.stack.shifted or (MASK in self.alignments and not self.mask_is_still)
 
     def fits_float32(self, count: int) -> bool:
         """Whether float32 holds every sum of `count` frames exactly."""
@@ -96,116 +97,116 @@ class Job(NamedTuple):
         return sums_exactly(self.dtype) and count * max(-lowest, highest) <= 2**24
 
 
-class Shape(NamedTuple):
-    """What a thread takes from each frame, and how many threads work together."""
+class TemporalTuning(NamedTuple):
+    """How much a thread loads from each frame, and how many threads work together."""
 
     vector: int
     vectors: int
     unroll: int
     warps: int
     registers: int | None = None
-    crowd: int = 2048  # threads a processor that are worth cutting time into parts for
+    wanted_threads: int = 2048  # for each SM. With fewer, time is split into parts
 
 
-def direction(job: Job, tensor: int) -> str:
-    """Where a tensor's neighbours in memory are."""
-    walk = job.walk
-    across = min(spacing(walk.cols, tensor), spacing(walk.channels, tensor))
-    down = spacing(walk.rows, tensor)
-    if tensor != OUT and not walk.shifted:
-        if spacing(walk.time, tensor) < min(across, down) < torch.inf:
+def direction(problem: TemporalProblem, tensor: int) -> str:
+    """The dimension along which a tensor's elements are nearest in memory."""
+    stack = problem.stack
+    across = min(spacing(stack.cols, tensor), spacing(stack.channels, tensor))
+    down = spacing(stack.rows, tensor)
+    if tensor != OUT and not stack.shifted:
+        if spacing(stack.time, tensor) < min(across, down) < torch.inf:
             return "time"
         if tensor == MASK and across == torch.inf:
             return "nothing"
     return "rows" if tensor != FRAMES and down < across else "cols"
 
 
-def _has_dense_rows(walk: Walk, tensor: int) -> bool:
-    interleaved = walk.channels.size == 1 or walk.channels[tensor] == 1
-    return interleaved and walk.cols[tensor] == walk.channels.size
+def _has_dense_rows(stack: StackDims, tensor: int) -> bool:
+    interleaved = stack.channels.size == 1 or stack.channels[tensor] == 1
+    return interleaved and stack.cols[tensor] == stack.channels.size
 
 
-def _is_aligned(job: Job, tensor: int, along: str, vector: int) -> bool:
+def _is_aligned(problem: TemporalProblem, tensor: int, along: str, vector: int) -> bool:
     """Whether every run of `vector` elements is dense, whole, and starts where a load can."""
-    walk = job.walk
-    if along == "nothing" or (walk.shifted and tensor != OUT):
+    stack = problem.stack
+    if along == "nothing" or (stack.shifted and tensor != OUT):
         return False
-    if any(m.address % min(WIDEST_LOAD, vector * m.itemsize) for m in job.memories[tensor]):
+    if any(m.address % min(WIDEST_LOAD, vector * m.itemsize) for m in problem.alignments[tensor]):
         return False
-    time, outer, rows, cols, channels = walk.dims
+    time, outer, rows, cols, channels = stack.dims
     dense, run, others = {
-        "cols": (_has_dense_rows(walk, tensor), walk.width, (time, rows)),
+        "cols": (_has_dense_rows(stack, tensor), stack.width, (time, rows)),
         "rows": (rows[tensor] == 1, rows.size, (time, cols, channels)),
         "time": (time[tensor] == 1, vector, (rows, cols, channels)),
     }[along]
-    strides = [dim[tensor] for dim in (outer, *others, *walk.extra) if dim.size > 1]
+    strides = [dim[tensor] for dim in (outer, *others, *stack.extra) if dim.size > 1]
     return dense and math.gcd(run, *strides) % vector == 0
 
 
-def access(job: Job, tensor: int, vector: int) -> tuple[str, int]:
-    """How a tensor is taken by threads that want up to `vector` elements at a time."""
-    along, memories = direction(job, tensor), job.memories[tensor]
-    vector = min(vector, WIDEST_LOAD // min(memory.itemsize for memory in memories))
-    while along == "time" and vector > 1 and not _is_aligned(job, tensor, along, vector):
+def access(problem: TemporalProblem, tensor: int, vector: int) -> tuple[str, int]:
+    """The `along` and `vector` of a tensor, for threads that want up to `vector` elements."""
+    along, alignments = direction(problem, tensor), problem.alignments[tensor]
+    vector = min(vector, WIDEST_LOAD // min(alignment.itemsize for alignment in alignments))
+    while along == "time" and vector > 1 and not _is_aligned(problem, tensor, along, vector):
         vector //= 2
-    if _is_aligned(job, tensor, along, vector):
+    if _is_aligned(problem, tensor, along, vector):
         return along, vector
-    in_words = job.dtype.itemsize <= 2 and 1 < vector <= WORD_BYTES // job.dtype.itemsize
-    readable = tensor != OUT and along == "cols" and not memories[0].ragged
-    if in_words and readable and _has_dense_rows(job.walk, tensor):
+    in_words = problem.dtype.itemsize <= 2 and 1 < vector <= WORD_BYTES // problem.dtype.itemsize
+    readable = tensor != OUT and along == "cols" and not alignments[0].ragged
+    if in_words and readable and _has_dense_rows(problem.stack, tensor):
         return "words", vector
     return along, 1
 
 
-def _block(job: Job, shape: Shape) -> tuple[int, int]:
-    """Rows and columns. Each choice is a compile, so the menu is short."""
-    walk, size = job.walk, WARP * shape.warps * shape.vectors * shape.vector
-    if job.rows_are_groups:
-        rows = power_of_two(walk.rows.size)
+def _block(problem: TemporalProblem, tuning: TemporalTuning) -> tuple[int, int]:
+    """A block's rows and columns. Each size compiles separately, so we use only a few."""
+    stack, size = problem.stack, WARP * tuning.warps * tuning.vectors * tuning.vector
+    if problem.rows_are_groups:
+        rows = power_of_two(stack.rows.size)
         return rows, size // rows
-    if any(direction(job, tensor) == "rows" for tensor in job.memories):
-        rows = 4 if walk.rows.size <= 4 else 1 << (size.bit_length() - 1) // 2
-        if walk.time.size >= MOSTLY_READ and not job.window and not job.varies:
-            rows = min(rows, max(4, size * job.dtype.itemsize // CACHE_LINE))
-        cols = min(size // rows, max(power_of_two(walk.width), shape.vector))
+    if any(direction(problem, tensor) == "rows" for tensor in problem.alignments):
+        rows = 4 if stack.rows.size <= 4 else 1 << (size.bit_length() - 1) // 2
+        if stack.time.size >= MOSTLY_READ and not problem.window and not problem.varies:
+            rows = min(rows, max(4, size * problem.dtype.itemsize // CACHE_LINE))
+        cols = min(size // rows, max(power_of_two(stack.width), tuning.vector))
         return size // cols, cols
-    menu = [cols for cols in (size, size // 4, size // 16, size // 64) if cols >= shape.vector]
+    choices = [cols for cols in (size, size // 4, size // 16, size // 64) if cols >= tuning.vector]
 
     def blocks(cols: int) -> int:
-        return ceil_div(walk.width, cols) * ceil_div(walk.rows.size, size // cols)
+        return ceil_div(stack.width, cols) * ceil_div(stack.rows.size, size // cols)
 
-    cols = next(cols for cols in menu if blocks(cols) <= 1.1 * min(map(blocks, menu)))
+    cols = next(cols for cols in choices if blocks(cols) <= 1.1 * min(map(blocks, choices)))
     return size // cols, cols
 
 
-def choose_form(job: Job, shape: Shape) -> Form:
+def choose_config(problem: TemporalProblem, tuning: TemporalTuning) -> TemporalKernelConfig:
     def taken(tensor: int) -> tuple[str, int]:
-        if tensor not in job.memories:
+        if tensor not in problem.alignments:
             return "nothing", 1
-        if direction(job, tensor) == "time":  # a window's runs start anywhere
-            return access(job, tensor, 1 if job.window else shape.unroll)
-        return access(job, tensor, shape.vector)
+        if direction(problem, tensor) == "time":  # a window's runs start anywhere
+            return access(problem, tensor, 1 if problem.window else tuning.unroll)
+        return access(problem, tensor, tuning.vector)
 
-    return Form(
-        job.name,
-        *_block(job, shape),
-        job.walk.channels.size,
-        shape.unroll,
+    return TemporalKernelConfig(
+        problem.task,
+        *_block(problem, tuning),
+        problem.stack.channels.size,
+        tuning.unroll,
         *taken(FRAMES),
         *taken(MASK),
         *taken(OUT),
-        *job.walk.shifts,
-        *value_range(job.dtype),
-        job.mask_is_still,
-        job.varies,
-        job.partial,
-        job.pivots,
-        job.wide,
-        job.checked,
-        job.rows_are_groups,
+        *problem.stack.shifts,
+        *value_range(problem.dtype),
+        problem.mask_is_still,
+        problem.varies,
+        problem.partial,
+        problem.pivots,
+        problem.wide,
+        problem.checked,
+        problem.rows_are_groups,
     )
 
 
-def count_blocks(job: Job, shape: Shape) -> tuple[int, int, int]:
-    walk, (rows, cols) = job.walk, _block(job, shape)
-    return walk.outer.size, ceil_div(walk.rows.size, rows), ceil_div(walk.width, cols)
+def count_blocks(problem: TemporalProblem, tuning: TemporalTuning) -> tuple[int, int, int]:
+    stack, (rows, cols) = problem.stack, _block(problem, tuning)
+    return stack.outer.size, ceil_div(stack.rows.size, rows), ceil_div(stack.width, cols)

@@ -1,4 +1,4 @@
-"""How a stack of frames, its mask and its target lie, as the dimensions that a kernel walks."""
+"""Reduces the shapes and strides of a stack, its mask and its target to five dimensions."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ FRAMES, MASK, OUT = 1, 2, 3  # the fields of `Dim` that hold their strides
 UNSHIFTED = -1
 
 
-class Walk(NamedTuple):
+class StackDims(NamedTuple):
     """A block spans `rows` and `cols`, with all `channels` of each column."""
 
     time: Dim
@@ -34,14 +34,14 @@ class Walk(NamedTuple):
     def shifted(self) -> bool:
         return max(self.shifts) != UNSHIFTED
 
-    def with_strides(self, tensor: int, strides: Sequence[int]) -> "Walk":
-        """The same walk over another tensor, which every launch uses from its start."""
+    def with_strides(self, tensor: int, strides: Sequence[int]) -> "StackDims":
+        """The same with another tensor's strides. Every launch uses that one from its start."""
         name = Dim._fields[tensor]
         time, outer, rows, cols, channels = (
             dim._replace(**{name: stride}) for dim, stride in zip(self.dims, strides, strict=True)
         )
         extra = tuple(dim._replace(**{name: 0}) for dim in self.extra)
-        return Walk(time, outer, rows, cols, channels, extra, self.shifts)
+        return StackDims(time, outer, rows, cols, channels, extra, self.shifts)
 
 
 def spacing(dim: Dim, tensor: int) -> float:
@@ -51,7 +51,7 @@ def spacing(dim: Dim, tensor: int) -> float:
 
 def describe_stack(
     frames: TensorSpec, mask: TensorSpec | None, out: TensorSpec, shifted: bool
-) -> Walk:
+) -> StackDims:
     """`mask` has the frames' shape. `out` has one frame's, or a time dimension of its own."""
     time, *space = stack_dims(frames, mask, out)
     left = [(dim, UNSHIFTED) for dim in merge_dims(space[:-2] if shifted else space)]
@@ -68,17 +68,19 @@ def describe_stack(
     channels, cols = UNIT, take(densest(FRAMES))
     if left and cols[0].size <= MAX_PIXEL_STRIDE and cols[1] == UNSHIFTED:
         channels, cols = cols[0], take(densest(FRAMES))
-    turned = [
+    transposed = [
         tensor
         for tensor in (OUT, MASK)
         if spacing(densest(tensor)[0], tensor)
         < min(spacing(cols[0], tensor), spacing(channels, tensor))
     ]
-    rows = take(densest(turned[0] if turned else FRAMES))
+    rows = take(densest(transposed[0] if transposed else FRAMES))
     # A shifted dimension cannot be left to separate launches.
     left.sort(key=lambda axis: (axis[1], axis[0].size))
     if len(left) > 1 and left[-2][1] != UNSHIFTED:
         left[-2], rows = rows, left[-2]
     outer = left.pop() if left else (UNIT, UNSHIFTED)
     extra = tuple(dim for dim, _ in left)
-    return Walk(time, outer[0], rows[0], cols[0], channels, extra, (outer[1], rows[1], cols[1]))
+    return StackDims(
+        time, outer[0], rows[0], cols[0], channels, extra, (outer[1], rows[1], cols[1])
+    )

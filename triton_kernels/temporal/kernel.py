@@ -1,106 +1,127 @@
-"""The kernel that takes a block of pixels through time, for every accumulation job.
+"""The one kernel behind sums, running means, statistics and window means over time.
 
-Where there are too few pixels to fill the GPU, time is cut into *parts*. Each has programs of its
-own that write to scratch, and a second launch walks through the parts.
+A program takes a block of pixels through all the frames. Where there are too few pixels to fill
+the GPU, time is split into parts. Each part has programs of its own, which write to scratch, and a
+second launch merges the parts.
 """
+
+from typing import NamedTuple
 
 import triton.language as tl
 
 from ..common.launch import await_earlier_kernels, kernel, whole_vectors
-from .loads import Block, aligned, locate
-from .pixel_moments import deliver, measure, merge_parts, partial_fields
+from .loads import PixelBlock, StridedView, aligned, locate
+from .pixel_moments import merge_parts, partial_fields, sum_moments, write_moments
 from .sums import add_up, chain_blends
 from .windows import join_spans, slide
 
 
+class OutPointers(NamedTuple):
+    """A total and perhaps its count, the fields of `Stats`, or those of `Moments`."""
+
+    first: tl.tensor
+    second: tl.tensor
+    third: tl.tensor
+    fourth: tl.tensor
+    fifth: tl.tensor
+    sixth: tl.tensor
+
+
+class Offsets(NamedTuple):
+    """Where this launch starts in each tensor."""
+
+    frames: tl.int64
+    mask: tl.int64
+    out: tl.int64
+
+
+class StackStrides(NamedTuple):
+    time: tl.int64
+    outer: tl.int64
+    rows: tl.int64
+    cols: tl.int64
+    channels: tl.int64
+
+
+class StackSizes(NamedTuple):
+    length: tl.int64  # frames, or windows
+    outers: tl.int64
+    height: tl.int64
+    width: tl.int64
+    part_length: tl.int64
+    outer_blocks: tl.uint32
+    row_blocks: tl.uint32
+    col_blocks: tl.uint32
+
+
+class TaskSettings(NamedTuple):
+    """Each task uses only some of these."""
+
+    field_size: tl.int64 = 0  # values in each array of the scratch for moments
+    window: tl.int64 = 0
+    correction: tl.int64 = 0
+    fits_float32: tl.int32 = 0  # whether float32 holds every sum exactly
+
+
 @kernel
-def walk_stack(
+def reduce_over_time(
     frames: tl.tensor,
     mask: tl.tensor,
     shifts: tl.tensor,
     scratch: tl.tensor,
-    out0: tl.tensor,
-    out1: tl.tensor,
-    out2: tl.tensor,
-    out3: tl.tensor,
-    out4: tl.tensor,
-    out5: tl.tensor,
+    outs: OutPointers,
     alpha_bits: tl.int64,
-    frames_offset: tl.int64,
-    mask_offset: tl.int64,
-    out_offset: tl.int64,
-    length: tl.int64,
-    outers: tl.int64,
-    height: tl.int64,
-    width: tl.int64,
-    part_length: tl.int64,
-    outer_blocks: tl.uint32,
-    row_blocks: tl.uint32,
-    col_blocks: tl.uint32,
-    frames_time: tl.int64,
-    frames_outer: tl.int64,
-    frames_rows: tl.int64,
-    frames_cols: tl.int64,
-    frames_channels: tl.int64,
-    mask_time: tl.int64,
-    mask_outer: tl.int64,
-    mask_rows: tl.int64,
-    mask_cols: tl.int64,
-    mask_channels: tl.int64,
-    out_time: tl.int64,
-    out_outer: tl.int64,
-    out_rows: tl.int64,
-    out_cols: tl.int64,
-    out_channels: tl.int64,
-    field_size: tl.int64,
-    window: tl.int64,
-    correction: tl.int64,
-    fits_float32: tl.int32,
-    FORM: tl.constexpr,
+    starts: Offsets,
+    sizes: StackSizes,
+    frame_strides: StackStrides,
+    mask_strides: StackStrides,
+    out_strides: StackStrides,
+    settings: TaskSettings,
+    CONFIG: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.uint32)
-    band = program // col_blocks.to(tl.uint32)
-    plane = band // row_blocks.to(tl.uint32)
-    part = (plane // outer_blocks.to(tl.uint32)).to(tl.int64)
-    block = Block(
-        plane.to(tl.int64) - part * outers,
-        (band - plane * row_blocks.to(tl.uint32)).to(tl.int64) * FORM.rows,
-        (program - band * col_blocks.to(tl.uint32)).to(tl.int64) * FORM.cols,
-        outers.to(tl.int64),
-        height.to(tl.int64),
-        width.to(tl.int64),
+    band = program // sizes.col_blocks.to(tl.uint32)
+    plane = band // sizes.row_blocks.to(tl.uint32)
+    part = (plane // sizes.outer_blocks.to(tl.uint32)).to(tl.int64)
+    block = PixelBlock(
+        plane.to(tl.int64) - part * sizes.outers,
+        (band - plane * sizes.row_blocks.to(tl.uint32)).to(tl.int64) * CONFIG.rows,
+        (program - band * sizes.col_blocks.to(tl.uint32)).to(tl.int64) * CONFIG.cols,
+        sizes.outers.to(tl.int64),
+        sizes.height.to(tl.int64),
+        sizes.width.to(tl.int64),
     )
-    view = frames_offset, frames_time, frames_outer, frames_rows, frames_cols, frames_channels
-    mask_view = mask_offset, mask_time, mask_outer, mask_rows, mask_cols, mask_channels
-    out_view = out_offset, out_time, out_outer, out_rows, out_cols, out_channels
-    stack = frames, view, mask, mask_view, shifts
-    first = part * part_length
-    last = tl.minimum(first + part_length, length)
-    offsets, live = locate(out_view, block, FORM, FORM.out_along, FORM.out_vector)
-    if FORM.partial:
-        offsets += whole_vectors(part * out_time, FORM.out_vector)
+    view = StridedView(starts.frames, *frame_strides)
+    stack = frames, view, mask, StridedView(starts.mask, *mask_strides), shifts
+    first = part * sizes.part_length
+    last = tl.minimum(first + sizes.part_length, sizes.length)
+    out_view = StridedView(starts.out, *out_strides)
+    offsets, live = locate(out_view, block, CONFIG, CONFIG.out_along, CONFIG.out_vector)
+    if CONFIG.partial:
+        offsets += whole_vectors(part * out_view.time, CONFIG.out_vector)
 
     await_earlier_kernels(ARCH)
-    if FORM.job == "sum" or (FORM.job == "add" or FORM.job == "blend"):
-        target = out0, out1, offsets, live
-        add_up(stack, block, first, last, target, alpha_bits, fits_float32, FORM)
-    elif FORM.job == "chain":
-        chain_blends(frames, scratch, view, block, last, (out0 + offsets, live), alpha_bits, FORM)
-    elif FORM.job == "slide" or FORM.job == "spans":
-        target = aligned(out0, FORM.out_vector) + offsets, live, out_time
-        if FORM.job == "slide":
-            slide(frames, view, block, first, last, window, target, FORM)
+    if CONFIG.task == "sum" or (CONFIG.task == "add" or CONFIG.task == "blend"):
+        target = outs.first, outs.second, offsets, live
+        add_up(stack, block, first, last, target, alpha_bits, settings.fits_float32, CONFIG)
+    elif CONFIG.task == "chain":
+        target = outs.first + offsets, live
+        chain_blends(frames, scratch, view, block, last, target, alpha_bits, CONFIG)
+    elif CONFIG.task == "slide" or CONFIG.task == "spans":
+        target = aligned(outs.first, CONFIG.out_vector) + offsets, live, out_view.time
+        if CONFIG.task == "slide":
+            slide(frames, view, block, first, last, settings.window, target, CONFIG)
         else:
-            join_spans(frames, view, block, first, last, window, target, scratch, FORM)
+            join_spans(frames, view, block, first, last, settings.window, target, scratch, CONFIG)
     else:
-        outs = out0, out1, out2, out3, out4, out5
         if scratch is not None:
-            fields = partial_fields(scratch, field_size, frames.dtype.element_ty, FORM)
-        if scratch is not None and not FORM.partial:
-            sums = merge_parts(fields, view, block, last, FORM)
+            fields = partial_fields(scratch, settings.field_size, frames.dtype.element_ty, CONFIG)
+        if scratch is not None and not CONFIG.partial:
+            sums = merge_parts(fields, view, block, last, CONFIG)
         else:
-            sums = measure(stack, block, first, last, FORM)
-        if FORM.partial:
-            outs = fields
-        deliver(sums, outs, offsets, live, correction, fits_float32, FORM)
+            sums = sum_moments(stack, block, first, last, CONFIG)
+        target = fields if CONFIG.partial else outs
+        write_moments(
+            sums, target, offsets, live, settings.correction, settings.fits_float32, CONFIG
+        )

@@ -1,9 +1,8 @@
-"""Reads and writes a program's block of pixels, each tensor in the order in which it lies.
+"""Reads a program's block of pixels from each frame, following each tensor's order in memory.
 
-A block is `FORM.rows` by `FORM.cols` elements, where a column is one channel of a pixel. A *view*
-is a tensor's offset and its strides in time, outer, row, column and channel. `stack_forms.Form`
-says what ALONG and VECTOR mean. A *stack* is the frames, their view, the mask, its view and the
-shifts.
+A block is `CONFIG.rows` by `CONFIG.cols` elements, where a column is one channel of a pixel.
+`TemporalKernelConfig` says what ALONG and VECTOR mean. The argument `stack` is a tuple of the
+frames, their `StridedView`, the mask, its `StridedView` and the shifts.
 """
 
 from typing import NamedTuple
@@ -16,8 +15,19 @@ from ..common.launch import SIDE_BY_SIDE, whole_vectors
 EVICT_NORMALLY, EVICT_FIRST, EVICT_LAST = map(tl.constexpr, ("", "evict_first", "evict_last"))
 
 
-class Block(NamedTuple):
-    """Where a block starts, and the sizes of the whole."""
+class StridedView(NamedTuple):
+    """A tensor's offset and strides."""
+
+    offset: tl.tensor
+    time: tl.tensor
+    outer: tl.tensor
+    rows: tl.tensor
+    cols: tl.tensor
+    channels: tl.tensor
+
+
+class PixelBlock(NamedTuple):
+    """Where a block starts, and the sizes of the stack around it."""
 
     outer: tl.tensor
     top: tl.tensor
@@ -33,19 +43,19 @@ def _clamp(value: tl.tensor, highest: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _indices(FORM: tl.constexpr, ALONG: tl.constexpr) -> tl.tuple:
+def _indices(CONFIG: tl.constexpr, ALONG: tl.constexpr) -> tl.tuple:
     """Neighbouring threads take the last dimension, so that must be the densest."""
     if ALONG == "rows":
-        indices = tl.arange(0, FORM.rows)[None, :], tl.arange(0, FORM.cols)[:, None]
+        indices = tl.arange(0, CONFIG.rows)[None, :], tl.arange(0, CONFIG.cols)[:, None]
     else:
-        columns = tl.arange(0, 1 if ALONG == "nothing" else FORM.cols)
-        indices = tl.arange(0, FORM.rows)[:, None], columns[None, :]
+        columns = tl.arange(0, 1 if ALONG == "nothing" else CONFIG.cols)
+        indices = tl.arange(0, CONFIG.rows)[:, None], columns[None, :]
     return indices
 
 
 @triton.jit
-def turn(values: tl.tensor, ALONG: tl.constexpr) -> tl.tensor:
-    """From a block's order to that of `locate`, or back."""
+def reorder(values: tl.tensor, ALONG: tl.constexpr) -> tl.tensor:
+    """Convert between a block's order of dimensions and that of `locate`, in either direction."""
     if ALONG == "rows":
         values = tl.trans(values)
     return values
@@ -62,18 +72,22 @@ def aligned(pointer: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def locate(
-    view: tl.tuple, block: Block, FORM: tl.constexpr, ALONG: tl.constexpr, VECTOR: tl.constexpr
+    view: StridedView,
+    block: PixelBlock,
+    CONFIG: tl.constexpr,
+    ALONG: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> tl.tuple:
     """The offsets of the block's elements in frame 0, and which of them exist."""
     offset, _, outer_stride, row_stride, col_stride, channel_stride = view
-    rows, cols = _indices(FORM, ALONG)
-    row_room = _clamp(block.height - block.top, FORM.rows)
-    col_room = _clamp(block.width - block.left, FORM.cols)
+    rows, cols = _indices(CONFIG, ALONG)
+    row_room = _clamp(block.height - block.top, CONFIG.rows)
+    col_room = _clamp(block.width - block.left, CONFIG.cols)
     plane = offset + block.outer * outer_stride
     down = (block.top + rows) * row_stride
-    element = (block.left % FORM.channels).to(tl.int32) + cols
-    across = (block.left // FORM.channels + element // FORM.channels) * col_stride
-    across += element % FORM.channels * channel_stride
+    element = (block.left % CONFIG.channels).to(tl.int32) + cols
+    across = (block.left // CONFIG.channels + element // CONFIG.channels) * col_stride
+    across += element % CONFIG.channels * channel_stride
     if VECTOR > 1 and ALONG == "cols":
         offsets = whole_vectors(plane + down + block.left, VECTOR) + cols
         col_room = whole_vectors(col_room, VECTOR)
@@ -101,34 +115,34 @@ def _within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _cover(
-    view: tl.tuple,
-    block: Block,
+    view: StridedView,
+    block: PixelBlock,
     shifts: tl.tensor,
     time: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     ALONG: tl.constexpr,
 ) -> tl.tuple:
-    """How far a frame moves in memory, the rows that it covers, and its run of columns.
+    """A shifted frame's offset in memory, and the rows and columns of the block that it covers.
 
     Shifted dimensions are short enough for 32-bit arithmetic.
     """
     _, _, outer_stride, row_stride, col_stride, _ = view
-    rows, _ = _indices(FORM, ALONG)
+    rows, _ = _indices(CONFIG, ALONG)
     offset = 0
-    covered = rows < _clamp(block.height - block.top, FORM.rows)
-    first_col, last_col = 0, _clamp(block.width - block.left, FORM.cols)
-    if FORM.outer_shift >= 0:
-        moved = _shift(shifts, time, block.outers, FORM.outer_shift)
+    covered = rows < _clamp(block.height - block.top, CONFIG.rows)
+    first_col, last_col = 0, _clamp(block.width - block.left, CONFIG.cols)
+    if CONFIG.outer_shift >= 0:
+        moved = _shift(shifts, time, block.outers, CONFIG.outer_shift)
         offset += moved * outer_stride
         covered &= _within(block.outer.to(tl.int32) - moved, block.outers)
-    if FORM.row_shift >= 0:
-        moved = _shift(shifts, time, block.height, FORM.row_shift)
+    if CONFIG.row_shift >= 0:
+        moved = _shift(shifts, time, block.height, CONFIG.row_shift)
         offset += moved * row_stride
         covered &= _within(block.top.to(tl.int32) + rows - moved, block.height)
-    if FORM.col_shift >= 0:
-        moved = _shift(shifts, time, block.width // FORM.channels, FORM.col_shift)
-        offset += moved.to(tl.int64) * (FORM.channels if ALONG == "words" else col_stride)
-        first_col = moved * FORM.channels - block.left.to(tl.int32)
+    if CONFIG.col_shift >= 0:
+        moved = _shift(shifts, time, block.width // CONFIG.channels, CONFIG.col_shift)
+        offset += moved.to(tl.int64) * (CONFIG.channels if ALONG == "words" else col_stride)
+        first_col = moved * CONFIG.channels - block.left.to(tl.int32)
         last_col = first_col + block.width.to(tl.int32)
     return offset, covered, first_col, last_col
 
@@ -148,7 +162,7 @@ def _load_words(
     covered: tl.tensor,
     first_col: tl.tensor,
     last_col: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> tl.tensor:
     """Dense rows at any alignment: a lane cuts its elements from two aligned words.
@@ -158,7 +172,7 @@ def _load_words(
     BITS: tl.constexpr = lines.dtype.element_ty.primitive_bitwidth
     WORD_BITS: tl.constexpr = VECTOR * BITS
     word_type: tl.constexpr = tl.core.get_int_dtype(WORD_BITS, False)
-    lanes = tl.arange(0, FORM.cols // VECTOR)[None, :]
+    lanes = tl.arange(0, CONFIG.cols // VECTOR)[None, :]
     first = _clamp(first_col - lanes * VECTOR, VECTOR) * BITS
     last = _clamp(last_col - lanes * VECTOR, VECTOR) * BITS
     ones = tl.full(lanes.shape, 2**WORD_BITS - 1, word_type)
@@ -179,100 +193,102 @@ def _load_words(
 @triton.jit
 def _read_runs(
     pointer: tl.tensor,
-    view: tl.tuple,
-    block: Block,
+    view: StridedView,
+    block: PixelBlock,
     time: tl.tensor,
     count: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     MOST: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> tl.tuple:
-    """Frames whose densest dimension is time: each pixel's run in one load, cut up afterwards."""
-    offsets, live = locate(view, block, FORM, "time", 1)
+    """Where time is the densest dimension, load each pixel's values at once and split them up."""
+    offsets, live = locate(view, block, CONFIG, "time", 1)
     steps = tl.arange(0, MOST)[None, None, :]
-    starts = whole_vectors(offsets + time * view[1], VECTOR)[:, :, None]
+    starts = whole_vectors(offsets + time * view.time, VECTOR)[:, :, None]
     if VECTOR > 1:
         places = aligned(pointer, VECTOR) + starts + steps
     else:
         places = pointer + tl.max_contiguous(
-            starts + steps * view[1], (1, 1, min(MOST, SIDE_BY_SIDE))
+            starts + steps * view.time, (1, 1, min(MOST, SIDE_BY_SIDE))
         )
     runs = (tl.load(places, live[:, :, None] & (steps < count), other=0),)
     for level in tl.static_range(1, MOST):
         if level == len(runs):
             evens, odds = (), ()
             for i in tl.static_range(level):
-                pairs = tl.reshape(runs[i], FORM.rows, FORM.cols, MOST // level // 2, 2)
+                pairs = tl.reshape(runs[i], CONFIG.rows, CONFIG.cols, MOST // level // 2, 2)
                 even, odd = tl.split(pairs)
                 evens, odds = evens + (even,), odds + (odd,)
             runs = evens + odds
     frames = ()
     for i in tl.static_range(MOST):
-        frames = frames + (tl.reshape(runs[i], FORM.rows, FORM.cols),)
+        frames = frames + (tl.reshape(runs[i], CONFIG.rows, CONFIG.cols),)
     return frames
 
 
 @triton.jit
 def read(
     pointer: tl.tensor,
-    view: tl.tuple,
-    block: Block,
+    view: StridedView,
+    block: PixelBlock,
     shifts: tl.tensor,
     time: tl.tensor,
     count: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     MOST: tl.constexpr,
     ALONG: tl.constexpr,
     VECTOR: tl.constexpr,
     EVICT: tl.constexpr = EVICT_NORMALLY,
 ) -> tl.tuple:
-    """MOST frames from `time` on, of which all past `count` are 0, and where each one covers."""
+    """Read MOST frames from `time` on, and where each covers the block. Past `count` they are 0."""
     everywhere = tl.full((1, 1), True, tl.int1)
     if ALONG == "time":
-        values = _read_runs(pointer, view, block, time, count, FORM, MOST, min(MOST, VECTOR))
+        values = _read_runs(pointer, view, block, time, count, CONFIG, MOST, min(MOST, VECTOR))
         covers = (everywhere,) * MOST
     else:
         WORDS: tl.constexpr = ALONG == "words"
         STEP: tl.constexpr = 1 if WORDS else VECTOR
         if WORDS:
-            offsets, live = locate(view, block, FORM, "nothing", 1)
+            offsets, live = locate(view, block, CONFIG, "nothing", 1)
         else:
-            offsets, live = locate(view, block, FORM, ALONG, VECTOR)
+            offsets, live = locate(view, block, CONFIG, ALONG, VECTOR)
         places = aligned(pointer, STEP) + offsets
         values, covers = (), ()
         for i in tl.static_range(MOST):
-            offset, rows, first_col, last_col = (time + i) * view[1], live, 0, 0
+            offset, rows, first_col, last_col = (time + i) * view.time, live, 0, 0
             covered = everywhere
             if WORDS or shifts is not None:
                 moved, rows, first_col, last_col = _cover(
-                    view, block, shifts, time + i, FORM, ALONG
+                    view, block, shifts, time + i, CONFIG, ALONG
                 )
                 offset -= moved
             if shifts is not None:
-                cols = _indices(FORM, ALONG)[1]
+                cols = _indices(CONFIG, ALONG)[1]
                 covered = rows & (cols >= first_col) & (cols < last_col)
             shifted = places + whole_vectors(offset, STEP)
             if WORDS:
-                value = _load_words(shifted, rows & (i < count), first_col, last_col, FORM, VECTOR)
+                value = _load_words(
+                    shifted, rows & (i < count), first_col, last_col, CONFIG, VECTOR
+                )
             else:
                 value = tl.load(shifted, live & covered & (i < count), 0, eviction_policy=EVICT)
-            values, covers = values + (turn(value, ALONG),), covers + (turn(covered, ALONG),)
+            values, covers = values + (reorder(value, ALONG),), covers + (reorder(covered, ALONG),)
     return values, covers
 
 
 @triton.jit
 def read_used(
-    stack: tl.tuple, block: Block, time: tl.tensor, FORM: tl.constexpr, COUNT: tl.constexpr
+    stack: tl.tuple, block: PixelBlock, time: tl.tensor, CONFIG: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tuple:
-    """COUNT frames, and where each is used. Elsewhere its values are 0."""
+    """Read COUNT frames, and where each is used. The values that are not used are 0."""
     frames, view, mask, mask_view, shifts = stack
     values, uses = read(
-        frames, view, block, shifts, time, COUNT, FORM, COUNT, FORM.along, FORM.vector
+        frames, view, block, shifts, time, COUNT, CONFIG, COUNT, CONFIG.along, CONFIG.vector
     )
-    if mask is not None and not FORM.mask_is_still:
+    if mask is not None and not CONFIG.mask_is_still:
         flags, _ = read(
-            mask, mask_view, block, shifts, time, COUNT, FORM, COUNT,
-            FORM.mask_along, FORM.mask_vector,
+            mask, mask_view, block, shifts, time, COUNT, CONFIG, COUNT,
+            CONFIG.mask_along, CONFIG.mask_vector,
         )  # fmt: skip
         kept, used = (), ()
         for i in tl.static_range(COUNT):
@@ -284,12 +300,14 @@ def read_used(
 
 @triton.jit
 def unless_masked(
-    stack: tl.tuple, block: Block, results: tl.tuple, otherwise: tl.tuple, FORM: tl.constexpr
+    stack: tl.tuple, block: PixelBlock, results: tl.tuple, otherwise: tl.tuple, CONFIG: tl.constexpr
 ) -> tl.tuple:
-    """A mask that is the same for all frames is read once, after them."""
+    """Apply a mask that is the same for all frames. It is read only once, after the frames."""
     _, _, mask, view, _ = stack
-    if FORM.mask_is_still:
-        flags, _ = read(mask, view, block, None, 0, 1, FORM, 1, FORM.mask_along, FORM.mask_vector)
+    if CONFIG.mask_is_still:
+        flags, _ = read(
+            mask, view, block, None, 0, 1, CONFIG, 1, CONFIG.mask_along, CONFIG.mask_vector
+        )
         chosen = ()
         for i in tl.static_range(len(results)):
             chosen = chosen + (tl.where(flags[0] != 0, results[i], otherwise[i]),)

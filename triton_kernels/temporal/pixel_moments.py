@@ -1,17 +1,17 @@
-"""Per-pixel moments over time. The job "stats" writes results, and "moments" adds to a state."""
+"""Per-pixel moments over time. The task "stats" writes results, and "moments" adds to a state."""
 
 import triton
 import triton.language as tl
 
 from ..common import moments
 from ..common.moments import Moments
-from .loads import Block, aligned, locate, read_used, turn, unless_masked
+from .loads import PixelBlock, StridedView, aligned, locate, read_used, reorder, unless_masked
 
 
 @triton.jit
-def _no_moments(dtype: tl.constexpr, FORM: tl.constexpr, WIDE: tl.constexpr) -> Moments:
-    like = tl.zeros((FORM.rows, FORM.cols), tl.int32)
-    empty = moments.start(like, dtype, True, True, FORM.lowest, FORM.highest)
+def _no_moments(dtype: tl.constexpr, CONFIG: tl.constexpr, WIDE: tl.constexpr) -> Moments:
+    like = tl.zeros((CONFIG.rows, CONFIG.cols), tl.int32)
+    empty = moments.start(like, dtype, True, True, CONFIG.lowest, CONFIG.highest)
     return moments.widen(empty) if WIDE else empty
 
 
@@ -19,103 +19,103 @@ def _no_moments(dtype: tl.constexpr, FORM: tl.constexpr, WIDE: tl.constexpr) -> 
 def _add_moments(
     sums: Moments,
     stack: tl.tuple,
-    block: Block,
+    block: PixelBlock,
     time: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     COUNT: tl.constexpr,
 ) -> Moments:
-    values, uses = read_used(stack, block, time, FORM, COUNT)
+    values, uses = read_used(stack, block, time, CONFIG, COUNT)
     for i in tl.static_range(COUNT):
-        value = values[i] != 0 if FORM.highest == 1 else values[i]
-        sums = moments.add(sums, value, uses[i], True, FORM.pivots)
+        value = values[i] != 0 if CONFIG.highest == 1 else values[i]
+        sums = moments.add(sums, value, uses[i], True, CONFIG.pivots)
     return sums
 
 
 @triton.jit
-def measure(
-    stack: tl.tuple, block: Block, first: tl.tensor, last: tl.tensor, FORM: tl.constexpr
+def sum_moments(
+    stack: tl.tuple, block: PixelBlock, first: tl.tensor, last: tl.tensor, CONFIG: tl.constexpr
 ) -> Moments:
-    empty = _no_moments(stack[0].dtype.element_ty, FORM, FORM.wide)
+    empty = _no_moments(stack[0].dtype.element_ty, CONFIG, CONFIG.wide)
     sums = empty
-    rest = last - (last - first) % FORM.unroll
-    for time in range(first, rest, FORM.unroll):
-        sums = _add_moments(sums, stack, block, time, FORM, FORM.unroll)
-    if FORM.unroll > 1:
+    rest = last - (last - first) % CONFIG.unroll
+    for time in range(first, rest, CONFIG.unroll):
+        sums = _add_moments(sums, stack, block, time, CONFIG, CONFIG.unroll)
+    if CONFIG.unroll > 1:
         for time in range(rest, last):
-            sums = _add_moments(sums, stack, block, time, FORM, 1)
-    if not FORM.varies:
+            sums = _add_moments(sums, stack, block, time, CONFIG, 1)
+    if not CONFIG.varies:
         count = empty.count + (last - first).to(empty.count.dtype)  # frees a register a pixel
         sums = Moments(count, sums.pivot, sums.total, sums.squares, sums.low, sums.high)
-    count, pivot, total, squares, low, high = unless_masked(stack, block, sums, empty, FORM)
+    count, pivot, total, squares, low, high = unless_masked(stack, block, sums, empty, CONFIG)
     return Moments(count, pivot, total, squares, low, high)
 
 
 @triton.jit
 def partial_fields(
-    scratch: tl.tensor, size: tl.tensor, dtype: tl.constexpr, FORM: tl.constexpr
+    scratch: tl.tensor, size: tl.tensor, dtype: tl.constexpr, CONFIG: tl.constexpr
 ) -> tl.tuple:
     """Cut scratch bytes into an array of `size` values for each field of `Moments`."""
-    like = _no_moments(dtype, FORM, FORM.wide)
+    like = _no_moments(dtype, CONFIG, CONFIG.wide)
     fields = ()
     for i in tl.static_range(moments.FIELDS):
         field_type = like[i].dtype if i < 4 else dtype
         fields = fields + (aligned(scratch, 16).to(tl.pointer_type(field_type)),)
-        if i != 1 or FORM.pivots:
+        if i != 1 or CONFIG.pivots:
             scratch += size * (field_type.primitive_bitwidth // 8)
     return fields
 
 
 @triton.jit
 def merge_parts(
-    fields: tl.tuple, view: tl.tuple, block: Block, parts: tl.tensor, FORM: tl.constexpr
+    fields: tl.tuple, view: StridedView, block: PixelBlock, parts: tl.tensor, CONFIG: tl.constexpr
 ) -> Moments:
-    offsets, live = locate(view, block, FORM, "cols", 1)
-    empty = _no_moments(fields[4].dtype.element_ty, FORM, True)
+    offsets, live = locate(view, block, CONFIG, "cols", 1)
+    empty = _no_moments(fields[4].dtype.element_ty, CONFIG, True)
     sums = empty
-    for first in range(0, parts, FORM.unroll):
-        for i in tl.static_range(FORM.unroll):
+    for first in range(0, parts, CONFIG.unroll):
+        for i in tl.static_range(CONFIG.unroll):
             exists = first + i < parts
             loaded = ()
             for field in tl.static_range(moments.FIELDS):
                 value = empty[field]
-                if field != 1 or FORM.pivots:
-                    places = fields[field] + offsets + (first + i) * view[1]
+                if field != 1 or CONFIG.pivots:
+                    places = fields[field] + offsets + (first + i) * view.time
                     value = tl.where(exists, tl.load(places, live & exists).to(value.dtype), value)
                 loaded = loaded + (value,)
-            sums = moments.merge(sums, loaded, FORM.pivots)
+            sums = moments.merge(sums, loaded, CONFIG.pivots)
     return sums
 
 
 @triton.jit
-def deliver(
+def write_moments(
     sums: Moments,
     outs: tl.tuple,
     offsets: tl.tensor,
     live: tl.tensor,
     correction: tl.tensor,
     fits_float32: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     """Write a part's moments, write results, or merge into a state that keeps some fields."""
-    turned = ()
+    reordered = ()
     for i in tl.static_range(moments.FIELDS):
-        turned = turned + (turn(sums[i], FORM.out_along),)
-    if FORM.job == "stats" and not FORM.partial:
+        reordered = reordered + (reorder(sums[i], CONFIG.out_along),)
+    if CONFIG.task == "stats" and not CONFIG.partial:
         places = ()
         for i in tl.static_range(5):
-            places = places + (aligned(outs[i], FORM.out_vector),)
-        moments.store_results(places, offsets, turned, live, correction, fits_float32, True)
+            places = places + (aligned(outs[i], CONFIG.out_vector),)
+        moments.store_results(places, offsets, reordered, live, correction, fits_float32, True)
     else:
-        if not FORM.partial:
-            turned, before = moments.widen(turned), ()
+        if not CONFIG.partial:
+            reordered, before = moments.widen(reordered), ()
             for i in tl.static_range(moments.FIELDS):
-                value = turned[i]
+                value = reordered[i]
                 if outs[i] is not None:
-                    value = tl.load(aligned(outs[i], FORM.out_vector) + offsets, live).to(
+                    value = tl.load(aligned(outs[i], CONFIG.out_vector) + offsets, live).to(
                         value.dtype
                     )
                 before = before + (value,)
-            turned = moments.merge(before, turned, FORM.pivots)
+            reordered = moments.merge(before, reordered, CONFIG.pivots)
         for i in tl.static_range(moments.FIELDS):
-            if outs[i] is not None and (i != 1 or FORM.pivots):
-                tl.store(aligned(outs[i], FORM.out_vector) + offsets, turned[i], live)
+            if outs[i] is not None and (i != 1 or CONFIG.pivots):
+                tl.store(aligned(outs[i], CONFIG.out_vector) + offsets, reordered[i], live)

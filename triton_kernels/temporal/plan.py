@@ -1,7 +1,7 @@
-"""Plans for the accumulation ops. `cpu_kernels.accumulation` has the same four planners.
+"""Plans the launches of the ops over time. `cpu_kernels.temporal` has the same four planners.
 
-A planner looks at how its tensors lie: frames are `(T, ...)`, and a mask has their shape. The plan
-then serves any tensors that lie the same way, and uses only their addresses.
+A planner takes the specs of its tensors: frames are `(T, ...)`, and a mask has their shape. It
+returns a function that takes any tensors with those specs.
 """
 
 import itertools
@@ -14,21 +14,20 @@ from torch import Tensor
 from torchframes.core.layout import (
     LONGEST_NARROW_SUM,
     WIDEST_LOAD,
-    Dim,
     TensorSpec,
     ceil_div,
     sums_exactly,
 )
 
-from ..common.launch import Launch, as_constants, describe_device, float_bits
-from .config import Job, Memory, Shape, choose_form, count_blocks
-from .dims import FRAMES, MASK, OUT, UNSHIFTED, Walk, describe_stack
-from .kernel import walk_stack
-from .tuning import MERGE_SHAPE, choose_part_length, choose_shape, with_groups_as_rows
+from ..common.launch import Launch, describe_device, float_bits
+from .config import Alignment, TemporalProblem, TemporalTuning, choose_config, count_blocks
+from .dims import FRAMES, MASK, OUT, UNSHIFTED, describe_stack
+from .kernel import Offsets, StackSizes, StackStrides, TaskSettings, reduce_over_time
+from .tuning import MERGE_TUNING, choose_part_length, choose_tuning, with_groups_as_rows
 
 Tensors = Sequence[Tensor | None]
 
-LONGEST_QUICK_WINDOW = 2**22 - 1  # see `stack_windows._write_mean`
+LONGEST_QUICK_WINDOW = 2**22 - 1  # see `windows._write_mean`
 NO_OUTS = (None,) * 6
 TENSORS = FRAMES, MASK, OUT
 
@@ -39,66 +38,69 @@ def _describe(
     frames: TensorSpec,
     mask: TensorSpec | None,
     shifted: bool,
-) -> Job:
+) -> TemporalProblem:
     given = {FRAMES: [frames], OUT: [out for out in outs if out is not None]}
     if mask is not None:
         given[MASK] = [mask]
-    memories = {
-        role: tuple(Memory(tensor.itemsize, tensor.address, tensor.ragged) for tensor in tensors)
+    alignments = {
+        role: tuple(Alignment(tensor.itemsize, tensor.address, tensor.ragged) for tensor in tensors)
         for role, tensors in given.items()
     }
-    walk = describe_stack(frames, mask, given[OUT][0], shifted)
-    return Job(name, walk, frames.dtype, memories, describe_device(frames.device))
+    stack = describe_stack(frames, mask, given[OUT][0], shifted)
+    return TemporalProblem(name, stack, frames.dtype, alignments, describe_device(frames.device))
 
 
-class _Step:
-    """One kernel, and its offsets for each index of the walk's extra dimensions."""
+class TemporalLaunch:
+    """One kernel, and where it starts for each index of the stack's extra dimensions."""
 
-    def __init__(self, job: Job, shape: Shape, part_length: int, **integers: int) -> None:
-        walk, blocks = job.walk, count_blocks(job, shape)
-        length = walk.time.size - max(0, job.window - 1)
-        self.form = choose_form(job, shape)
+    def __init__(
+        self, problem: TemporalProblem, tuning: TemporalTuning, part_length: int, **settings: int
+    ) -> None:
+        stack, blocks = problem.stack, count_blocks(problem, tuning)
+        length = stack.time.size - max(0, problem.window - 1)
+        self.config = choose_config(problem, tuning)
         self.starts = [
-            [sum(i * dim[t] for i, dim in zip(index, walk.extra, strict=True)) for t in TENSORS]
-            for index in itertools.product(*(range(dim.size) for dim in walk.extra))
+            [sum(i * dim[t] for i, dim in zip(index, stack.extra, strict=True)) for t in TENSORS]
+            for index in itertools.product(*(range(dim.size) for dim in stack.extra))
         ]
+        strides = [StackStrides(*(dim[tensor] for dim in stack.dims)) for tensor in TENSORS]
+        sizes = length, stack.outer.size, stack.rows.size, stack.width, part_length
         arguments = dict(
-            dict.fromkeys(("alpha_bits", "frames_offset", "mask_offset", "out_offset"), 0),
-            **dict(zip(("outer_blocks", "row_blocks", "col_blocks"), blocks, strict=True)),
-            **{
-                f"{Dim._fields[tensor]}_{name}": dim[tensor]
-                for tensor in TENSORS
-                for name, dim in zip(Walk._fields, walk.dims, strict=False)
-            },
-            **{"field_size": 0, "correction": 0, "fits_float32": 0, **integers},
-            length=length,
-            outers=walk.outer.size,
-            height=walk.rows.size,
-            width=walk.width,
-            part_length=part_length,
-            window=job.window,
-            FORM=as_constants(self.form),
-            ARCH=job.device.arch,
+            alpha_bits=0,
+            starts=Offsets(0, 0, 0),
+            sizes=StackSizes(*sizes, *blocks),
+            frame_strides=strides[0],
+            mask_strides=strides[1],
+            out_strides=strides[2],
+            settings=TaskSettings(window=problem.window, **settings),
+            CONFIG=self.config,
+            ARCH=problem.device.arch,
         )
         programs = math.prod(blocks) * ceil_div(length, part_length)
-        registers = None if job.wide else shape.registers
-        self.launch = Launch(walk_stack, programs, arguments, shape.warps, registers, job.checked)
+        registers = None if problem.wide else tuning.registers
+        self.launch = Launch(
+            reduce_over_time, programs, arguments, tuning.warps, registers, problem.checked
+        )
 
 
-def _through_scratch(job: Job, parts: int, itemsize: int) -> tuple[Job, Job, int]:
-    """The job that writes each part to scratch, the one that reads them, and scratch's length."""
-    walk, scratch = job.walk, (Memory(itemsize, 0, False),)
-    pitch = ceil_div(walk.width, WIDEST_LOAD) * WIDEST_LOAD
-    plane = walk.rows.size * pitch
-    strides = walk.outer.size * plane, plane, pitch, walk.channels.size, 1
-    reading = walk.with_strides(FRAMES, strides).with_strides(MASK, [0] * len(strides))
+def _through_scratch(
+    problem: TemporalProblem, parts: int, itemsize: int
+) -> tuple[TemporalProblem, TemporalProblem, int]:
+    """The problem that writes parts to scratch, the one that merges them, and scratch's length."""
+    stack, scratch = problem.stack, (Alignment(itemsize, 0, False),)
+    pitch = ceil_div(stack.width, WIDEST_LOAD) * WIDEST_LOAD
+    plane = stack.rows.size * pitch
+    strides = stack.outer.size * plane, plane, pitch, stack.channels.size, 1
+    reading = stack.with_strides(FRAMES, strides).with_strides(MASK, [0] * len(strides))
     reading = reading._replace(
         time=reading.time._replace(size=parts), shifts=(UNSHIFTED, UNSHIFTED, UNSHIFTED)
     )
-    writing = walk.with_strides(OUT, strides)
+    writing = stack.with_strides(OUT, strides)
     return (
-        job._replace(walk=writing, memories={**job.memories, OUT: scratch}, partial=True),
-        job._replace(walk=reading, memories={FRAMES: scratch, OUT: job.memories[OUT]}),
+        problem._replace(
+            stack=writing, alignments={**problem.alignments, OUT: scratch}, partial=True
+        ),
+        problem._replace(stack=reading, alignments={FRAMES: scratch, OUT: problem.alignments[OUT]}),
         parts * strides[0],
     )
 
@@ -110,15 +112,15 @@ def _describe_addition(
     shifted: bool,
     blend: bool,
     checked: bool,
-) -> Job:
+) -> TemporalProblem:
     exact = sums_exactly(frames.dtype)
     name = "blend" if blend else "add" if total.dtype.is_floating_point and not exact else "sum"
-    job = _describe(name, [total], frames, mask, shifted)
+    problem = _describe(name, [total], frames, mask, shifted)
     if name != "sum":
-        return job
+        return problem
     may_wrap = not (checked or total.dtype.is_floating_point) and total.itemsize <= 4
     wide = not may_wrap and (not exact or frames.shape[0] > LONGEST_NARROW_SUM)
-    return job._replace(wide=wide, checked=checked)
+    return problem._replace(wide=wide, checked=checked)
 
 
 def plan_add(
@@ -130,13 +132,13 @@ def plan_add(
     checked: bool,
 ) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float], None]:
     """Add frames to `total`, or blend them into it. If `checked`, overflow fails an assertion."""
-    job = _describe_addition(total, frames, mask, shifted, blend, checked)
-    shape = choose_shape(job)
-    part_length = choose_part_length(job, shape, frames.shape[0])
+    problem = _describe_addition(total, frames, mask, shifted, blend, checked)
+    tuning = choose_tuning(problem)
+    part_length = choose_part_length(problem, tuning, frames.shape[0])
     parts, rest = ceil_div(frames.shape[0], part_length), NO_OUTS[1:]
-    fits = int(job.fits_float32(frames.shape[0]))
+    fits = int(problem.fits_float32(frames.shape[0]))
     if parts == 1:
-        whole = _Step(job, shape, part_length, fits_float32=fits)
+        whole = TemporalLaunch(problem, tuning, part_length, fits_float32=fits)
 
         def run(
             total: Tensor, frames: Tensor, mask: Tensor | None, shifts: Tensor | None, alpha: float
@@ -148,14 +150,14 @@ def plan_add(
 
         return run
 
-    wide = job.wide and (part_length > LONGEST_NARROW_SUM or not sums_exactly(job.dtype))
-    dtype = total.dtype if job.name != "sum" else torch.int64 if wide else torch.int32
-    writing, reading, size = _through_scratch(job, parts, dtype.itemsize)
-    reading = reading._replace(name="chain" if blend else job.name, dtype=dtype)
+    wide = problem.wide and (part_length > LONGEST_NARROW_SUM or not sums_exactly(problem.dtype))
+    dtype = total.dtype if problem.task != "sum" else torch.int64 if wide else torch.int32
+    writing, reading, size = _through_scratch(problem, parts, dtype.itemsize)
+    reading = reading._replace(task="chain" if blend else problem.task, dtype=dtype)
     # Scratch holds the sum of any part, unless the frames are int64 themselves.
     writing = writing._replace(wide=wide, checked=checked and frames.dtype is torch.int64)
-    first = _Step(writing, shape, part_length)
-    second = _Step(reading, MERGE_SHAPE, parts, fits_float32=fits)
+    first = TemporalLaunch(writing, tuning, part_length)
+    second = TemporalLaunch(reading, MERGE_TUNING, parts, fits_float32=fits)
 
     def run_in_parts(
         total: Tensor, frames: Tensor, mask: Tensor | None, shifts: Tensor | None, alpha: float
@@ -171,24 +173,24 @@ def plan_add(
     return run_in_parts
 
 
-def _partial_bytes(job: Job) -> int:
-    """The scratch for one element of one part, as `stack_moments.partial_fields` cuts it."""
-    counter, itemsize = 8 if job.wide else 4, job.dtype.itemsize
-    if sums_exactly(job.dtype):
+def _partial_bytes(problem: TemporalProblem) -> int:
+    """The scratch for one element of one part, as `pixel_moments.partial_fields` cuts it."""
+    counter, itemsize = 8 if problem.wide else 4, problem.dtype.itemsize
+    if sums_exactly(problem.dtype):
         return 2 * counter + (counter if itemsize == 1 else 8) + 2 * itemsize
-    return counter + 8 * (2 + job.pivots) + 2 * itemsize
+    return counter + 8 * (2 + problem.pivots) + 2 * itemsize
 
 
 def _plan_moments(
-    job: Job, correction: int = 0
+    problem: TemporalProblem, correction: int = 0
 ) -> Callable[[Tensors, Tensor, Tensor | None, Tensor | None], None]:
-    length, shape = job.walk.time.size, choose_shape(job)
-    part_length = choose_part_length(job, shape, length)
+    length, tuning = problem.stack.time.size, choose_tuning(problem)
+    part_length = choose_part_length(problem, tuning, length)
     parts = ceil_div(length, part_length)
-    job = job._replace(wide=part_length > LONGEST_NARROW_SUM)
-    ending = dict(correction=correction, fits_float32=int(job.fits_float32(length)))
+    problem = problem._replace(wide=part_length > LONGEST_NARROW_SUM)
+    ending = dict(correction=correction, fits_float32=int(problem.fits_float32(length)))
     if parts == 1:
-        whole = _Step(job, shape, length, **ending)
+        whole = TemporalLaunch(problem, tuning, length, **ending)
 
         def run(outs: Tensors, frames: Tensor, mask: Tensor | None, shifts: Tensor | None) -> None:
             for start in whole.starts:
@@ -196,10 +198,10 @@ def _plan_moments(
 
         return run
 
-    writing, reading, size = _through_scratch(job, parts, job.dtype.itemsize)
-    first = _Step(writing, shape, part_length, field_size=size)
-    second = _Step(reading, MERGE_SHAPE, parts, field_size=size, **ending)
-    nbytes = size * _partial_bytes(job)
+    writing, reading, size = _through_scratch(problem, parts, problem.dtype.itemsize)
+    first = TemporalLaunch(writing, tuning, part_length, field_size=size)
+    second = TemporalLaunch(reading, MERGE_TUNING, parts, field_size=size, **ending)
+    nbytes = size * _partial_bytes(problem)
 
     def run_in_parts(
         outs: Tensors, frames: Tensor, mask: Tensor | None, shifts: Tensor | None
@@ -216,32 +218,34 @@ def plan_moments(
     state: Sequence[TensorSpec | None], frames: TensorSpec, mask: TensorSpec | None, shifted: bool
 ) -> Callable[[Tensors, Tensor, Tensor | None, Tensor | None], None]:
     """Add frames to those fields of `moments.Moments` that `state` keeps, all with one layout."""
-    job = _describe("moments", state, frames, mask, shifted)
-    return _plan_moments(job._replace(pivots=state[1] is not None))
+    problem = _describe("moments", state, frames, mask, shifted)
+    return _plan_moments(problem._replace(pivots=state[1] is not None))
 
 
 def plan_stats(
     outs: Sequence[TensorSpec], frames: TensorSpec, mask: TensorSpec | None, correction: int
 ) -> Callable[[Sequence[Tensor], Tensor, Tensor | None], None]:
     """Fill `(mean, std, min, max, count)`, which all have the same strides."""
-    job = _describe("stats", outs, frames, mask, False)
-    run = _plan_moments(job._replace(pivots=not sums_exactly(frames.dtype)), correction)
+    problem = _describe("stats", outs, frames, mask, False)
+    run = _plan_moments(problem._replace(pivots=not sums_exactly(frames.dtype)), correction)
     return lambda outs, frames, mask: run((*outs, None), frames, mask, None)
 
 
 def plan_window_mean(
     out: TensorSpec, frames: TensorSpec, size: int
 ) -> Callable[[Tensor, Tensor], None]:
-    job = _describe("slide" if sums_exactly(frames.dtype) else "spans", [out], frames, None, False)
+    problem = _describe(
+        "slide" if sums_exactly(frames.dtype) else "spans", [out], frames, None, False
+    )
     is_single = frames.dtype.is_floating_point and frames.itemsize < 8
-    narrow = (is_single or job.fits_float32(size)) and size <= LONGEST_QUICK_WINDOW
-    job = job._replace(window=size, wide=not narrow)
-    job = with_groups_as_rows(job) if job.name == "spans" else job
-    shape = choose_shape(job)
-    step = _Step(job, shape, choose_part_length(job, shape, out.shape[0]))
-    slots = step.launch.programs * step.form.rows * step.form.cols
-    slots *= 1 if job.rows_are_groups else ceil_div(size, shape.unroll)
-    has_groups = job.name == "spans" and size > shape.unroll
+    narrow = (is_single or problem.fits_float32(size)) and size <= LONGEST_QUICK_WINDOW
+    problem = problem._replace(window=size, wide=not narrow)
+    problem = with_groups_as_rows(problem) if problem.task == "spans" else problem
+    tuning = choose_tuning(problem)
+    step = TemporalLaunch(problem, tuning, choose_part_length(problem, tuning, out.shape[0]))
+    slots = step.launch.programs * step.config.rows * step.config.cols
+    slots *= 1 if problem.rows_are_groups else ceil_div(size, tuning.unroll)
+    has_groups = problem.task == "spans" and size > tuning.unroll
 
     def run(out: Tensor, frames: Tensor) -> None:
         scratch = frames.new_empty(slots, dtype=torch.float64) if has_groups else None

@@ -1,6 +1,6 @@
 """Adds frames to a total, or blends them into an average.
 
-The job "sum" adds integers, "add" floats, and "blend" is the running mean.
+The task "sum" adds integers, "add" floats, and "blend" is the running mean.
 """
 
 import triton
@@ -8,7 +8,7 @@ import triton.language as tl
 
 from torchframes.core import layout
 
-from .loads import Block, aligned, read, read_used, turn, unless_masked
+from .loads import PixelBlock, StridedView, aligned, read, read_used, reorder, unless_masked
 
 OVERFLOW_MESSAGE = tl.constexpr(layout.OVERFLOW_MESSAGE)
 
@@ -29,30 +29,30 @@ def _has_wrapped(before: tl.tensor, added: tl.tensor, after: tl.tensor) -> tl.te
 def _add_frames(
     sums: tl.tuple,
     stack: tl.tuple,
-    block: Block,
+    block: PixelBlock,
     time: tl.tensor,
     alpha: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     COUNT: tl.constexpr,
 ) -> tl.tuple:
     """`sums` are the total and a count: of the frames in a blend, or of a sum's overflows."""
     total, count = sums
-    values, uses = read_used(stack, block, time, FORM, COUNT)
+    values, uses = read_used(stack, block, time, CONFIG, COUNT)
     # These few floats are added in the target's dtype, since most GPUs are slow at float64.
     group = tl.zeros(total.shape, alpha.dtype)
     for i in tl.static_range(COUNT):
-        value = values[i] != 0 if FORM.highest == 1 else values[i]
-        if FORM.job == "sum":
+        value = values[i] != 0 if CONFIG.highest == 1 else values[i]
+        if CONFIG.task == "sum":
             after = total + value.to(total.dtype)
-            if FORM.checked and value.dtype.is_int64():
+            if CONFIG.checked and value.dtype.is_int64():
                 count += _has_wrapped(total, value, after).to(count.dtype)
             total = after
-        elif FORM.job == "add":
+        elif CONFIG.task == "add":
             group += value.to(group.dtype)
         else:
             total = tl.where(uses[i], tl.fma(alpha, value.to(total.dtype) - total, total), total)
             count += uses[i].to(count.dtype)
-    if FORM.job == "add":
+    if CONFIG.task == "add":
         total += group.to(total.dtype)
     return total, count
 
@@ -72,47 +72,47 @@ def _add_sum(total: tl.tensor, added: tl.tensor, fits_float32: tl.tensor) -> tl.
 @triton.jit
 def add_up(
     stack: tl.tuple,
-    block: Block,
+    block: PixelBlock,
     first: tl.tensor,
     last: tl.tensor,
     target: tl.tuple,
     alpha_bits: tl.tensor,
     fits_float32: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     totals, counts, offsets, live = target
     dtype: tl.constexpr = totals.dtype.element_ty
-    places = aligned(totals, FORM.out_vector) + offsets
-    zero = tl.zeros((FORM.rows, FORM.cols), tl.float64 if dtype.is_fp64() else tl.float32)
+    places = aligned(totals, CONFIG.out_vector) + offsets
+    zero = tl.zeros((CONFIG.rows, CONFIG.cols), tl.float64 if dtype.is_fp64() else tl.float32)
     # A sum of many frames reads the total last, to spare the registers.
-    READS_LAST: tl.constexpr = FORM.job != "blend" and FORM.unroll > 1
-    before = turn(zero.to(dtype), FORM.out_along)
-    if not FORM.partial and not READS_LAST:
+    READS_LAST: tl.constexpr = CONFIG.task != "blend" and CONFIG.unroll > 1
+    before = reorder(zero.to(dtype), CONFIG.out_along)
+    if not CONFIG.partial and not READS_LAST:
         before = tl.load(places, live)
-    if FORM.job == "sum":
-        start = zero.to(tl.int64 if FORM.wide else tl.int32)
-    elif FORM.job == "add":  # only stacks of a few frames are not unrolled
-        start = zero.to(tl.float64 if FORM.unroll > 1 else dtype)
+    if CONFIG.task == "sum":
+        start = zero.to(tl.int64 if CONFIG.wide else tl.int32)
+    elif CONFIG.task == "add":  # only stacks of a few frames are not unrolled
+        start = zero.to(tl.float64 if CONFIG.unroll > 1 else dtype)
     else:
-        start = turn(before, FORM.out_along)
+        start = reorder(before, CONFIG.out_along)
     alpha = alpha_bits.to(tl.int64).to(tl.float64, bitcast=True).to(zero.dtype)
-    no_count = zero if FORM.varies or FORM.checked else tl.zeros((1, 1), zero.dtype)
+    no_count = zero if CONFIG.varies or CONFIG.checked else tl.zeros((1, 1), zero.dtype)
     sums = start, no_count
-    rest = last - (last - first) % FORM.unroll
-    for time in range(first, rest, FORM.unroll):
-        sums = _add_frames(sums, stack, block, time, alpha, FORM, FORM.unroll)
-    if FORM.unroll > 1:
+    rest = last - (last - first) % CONFIG.unroll
+    for time in range(first, rest, CONFIG.unroll):
+        sums = _add_frames(sums, stack, block, time, alpha, CONFIG, CONFIG.unroll)
+    if CONFIG.unroll > 1:
         for time in range(rest, last):
-            sums = _add_frames(sums, stack, block, time, alpha, FORM, 1)
-    total, count = unless_masked(stack, block, sums, (start, no_count), FORM)
-    if not FORM.partial and READS_LAST:
+            sums = _add_frames(sums, stack, block, time, alpha, CONFIG, 1)
+    total, count = unless_masked(stack, block, sums, (start, no_count), CONFIG)
+    if not CONFIG.partial and READS_LAST:
         before = tl.load(places, live)
-    total, count = turn(total, FORM.out_along), turn(count, FORM.out_along)
-    after = total if FORM.job == "blend" else _add_sum(before, total, fits_float32)
+    total, count = reorder(total, CONFIG.out_along), reorder(count, CONFIG.out_along)
+    after = total if CONFIG.task == "blend" else _add_sum(before, total, fits_float32)
     tl.store(places, after, live)
     if counts is not None:
-        tl.store(aligned(counts, FORM.out_vector) + offsets, count, live)
-    if FORM.checked:
+        tl.store(aligned(counts, CONFIG.out_vector) + offsets, count, live)
+    if CONFIG.checked:
         wrapped = _has_wrapped(before, total, after) | (count != 0)
         tl.device_assert(~(wrapped & live), OVERFLOW_MESSAGE)
 
@@ -121,26 +121,26 @@ def add_up(
 def chain_blends(
     blends: tl.tensor,
     counts: tl.tensor,
-    view: tl.tuple,
-    block: Block,
+    view: StridedView,
+    block: PixelBlock,
     parts: tl.tensor,
     target: tl.tuple,
     log_bits: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     """Each part has blended its frames into 0. What came before fades by `1 - alpha` for each.
 
     That power is taken in float64, from its logarithm: it may be near 0 or near 1.
     """
     places, live = target
-    total = turn(tl.load(places, live), FORM.out_along).to(tl.float64)
+    total = reorder(tl.load(places, live), CONFIG.out_along).to(tl.float64)
     log_fade = log_bits.to(tl.int64).to(tl.float64, bitcast=True)
-    for first in range(0, parts, FORM.unroll):
+    for first in range(0, parts, CONFIG.unroll):
         left = parts - first
-        blend, _ = read(blends, view, block, None, first, left, FORM, FORM.unroll, "cols", 1)
-        count, _ = read(counts, view, block, None, first, left, FORM, FORM.unroll, "cols", 1)
-        for i in tl.static_range(FORM.unroll):
+        blend, _ = read(blends, view, block, None, first, left, CONFIG, CONFIG.unroll, "cols", 1)
+        count, _ = read(counts, view, block, None, first, left, CONFIG, CONFIG.unroll, "cols", 1)
+        for i in tl.static_range(CONFIG.unroll):
             faded = total * tl.exp(count[i].to(tl.float64) * log_fade)
             spoiled = total - total  # an infinite average is NaN after the next frame
             total = tl.where(count[i] != 0, faded + spoiled + blend[i], total)
-    tl.store(places, turn(total.to(places.dtype.element_ty), FORM.out_along), live)
+    tl.store(places, reorder(total.to(places.dtype.element_ty), CONFIG.out_along), live)

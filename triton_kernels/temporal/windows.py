@@ -1,36 +1,58 @@
 """Sliding means at a cost that does not grow with the window.
 
-8- and 16-bit integers `slide` an exact sum. Other dtypes never subtract, so that nothing drifts and
-a NaN stays in its own windows: as in van Herk's filter, time is cut into *spans* of the window's
-size, and a window is the end of one span and the start of the next. Registers hold a *group* of
-`FORM.unroll` frames. Where a span has several groups, scratch holds their sums. Each group has
-a row of the block if there are enough; otherwise the frames are read again as they leave.
+For 8- and 16-bit integers, the task "slide" adds each frame to an exact sum as it enters the window
+and subtracts it as it leaves.
+
+For other dtypes, the task "spans" never subtracts, so that nothing drifts and a NaN stays in its
+own windows. As in van Herk's filter, time is cut into spans of the window's size, and a window is
+the end of one span plus the start of the next. Registers hold a group of `CONFIG.unroll` frames.
+Where a span has several groups, scratch holds their sums. If the block has enough rows, each group
+gets one of them. Otherwise the frames are read again as they leave the window.
 """
 
 import triton
 import triton.language as tl
 
 from ..common.launch import whole_vectors
-from .loads import EVICT_FIRST, EVICT_LAST, EVICT_NORMALLY, Block, aligned, read, turn
+from .loads import (
+    EVICT_FIRST,
+    EVICT_LAST,
+    EVICT_NORMALLY,
+    PixelBlock,
+    StridedView,
+    aligned,
+    read,
+    reorder,
+)
 
 
 @triton.jit
 def _read_group(
     frames: tl.tensor,
-    view: tl.tuple,
-    block: Block,
+    view: StridedView,
+    block: PixelBlock,
     time: tl.tensor,
     count: tl.tensor,
     real: tl.constexpr,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> tl.tuple:
     values, _ = read(
-        frames, view, block, None, time, count, FORM, FORM.unroll, FORM.along, FORM.vector, EVICT
+        frames,
+        view,
+        block,
+        None,
+        time,
+        count,
+        CONFIG,
+        CONFIG.unroll,
+        CONFIG.along,
+        CONFIG.vector,
+        EVICT,
     )
     terms = ()
-    for i in tl.static_range(FORM.unroll):
-        terms = terms + ((values[i] != 0 if FORM.highest == 1 else values[i]).to(real),)
+    for i in tl.static_range(CONFIG.unroll):
+        terms = terms + ((values[i] != 0 if CONFIG.highest == 1 else values[i]).to(real),)
     return terms
 
 
@@ -41,10 +63,10 @@ def _write_mean(
     target: tl.tuple,
     index: tl.tensor,
     exists: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     places, live, time_stride = target
-    if FORM.wide:
+    if CONFIG.wide:
         mean = total.to(tl.float64) / window.to(tl.float64)
     else:
         # For an integer divisor below 2**22, one correction of the product gives the rounded
@@ -55,38 +77,38 @@ def _write_mean(
         mean = tl.fma(tl.fma(guess, -divisor, dividend), reciprocal, guess)
         if total.dtype.is_floating():
             mean = tl.where(mean == mean, mean, guess)
-    mean = turn(mean.to(places.dtype.element_ty), FORM.out_along)
-    places += whole_vectors(index * time_stride, FORM.out_vector)
+    mean = reorder(mean.to(places.dtype.element_ty), CONFIG.out_along)
+    places += whole_vectors(index * time_stride, CONFIG.out_vector)
     tl.store(places, mean, live & exists, eviction_policy=EVICT_FIRST)
 
 
 @triton.jit
 def slide(
     frames: tl.tensor,
-    view: tl.tuple,
-    block: Block,
+    view: StridedView,
+    block: PixelBlock,
     first: tl.tensor,
     last: tl.tensor,
     window: tl.tensor,
     target: tl.tuple,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     """Write the means of the windows that start from `first` to `last`, by an exact running sum."""
-    total = tl.zeros((FORM.rows, FORM.cols), tl.int64 if FORM.wide else tl.int32)
-    for time in range(first, first + window - 1, FORM.unroll):
-        count = tl.minimum(first + window - 1 - time, FORM.unroll).to(tl.int32)
-        entering = _read_group(frames, view, block, time, count, total.dtype, FORM, EVICT_LAST)
-        for i in tl.static_range(FORM.unroll):
+    total = tl.zeros((CONFIG.rows, CONFIG.cols), tl.int64 if CONFIG.wide else tl.int32)
+    for time in range(first, first + window - 1, CONFIG.unroll):
+        count = tl.minimum(first + window - 1 - time, CONFIG.unroll).to(tl.int32)
+        entering = _read_group(frames, view, block, time, count, total.dtype, CONFIG, EVICT_LAST)
+        for i in tl.static_range(CONFIG.unroll):
             total += entering[i]
-    for time in range(first, last, FORM.unroll):
-        count = tl.minimum(last - time, FORM.unroll).to(tl.int32)
+    for time in range(first, last, CONFIG.unroll):
+        count = tl.minimum(last - time, CONFIG.unroll).to(tl.int32)
         ahead = time + window - 1
         # The cache should keep what has entered the window, and nothing else.
-        entering = _read_group(frames, view, block, ahead, count, total.dtype, FORM, EVICT_LAST)
-        leaving = _read_group(frames, view, block, time, count, total.dtype, FORM, EVICT_FIRST)
-        for i in tl.static_range(FORM.unroll):
+        entering = _read_group(frames, view, block, ahead, count, total.dtype, CONFIG, EVICT_LAST)
+        leaving = _read_group(frames, view, block, time, count, total.dtype, CONFIG, EVICT_FIRST)
+        for i in tl.static_range(CONFIG.unroll):
             total += entering[i]
-            _write_mean(total, window, target, time + i, i < count, FORM)
+            _write_mean(total, window, target, time + i, i < count, CONFIG)
             total -= leaving[i]
 
 
@@ -109,21 +131,21 @@ def _write_group(
     first: tl.tensor,
     last: tl.tensor,
     window: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> tl.tensor:
     """Write the means from `index` on that lie in `first` to `last`. Gives the entering sum."""
-    skipped = tl.minimum(tl.maximum(first - index, 0), FORM.unroll).to(tl.int32)
-    count = tl.minimum(tl.maximum(last - index, 0), FORM.unroll).to(tl.int32)
+    skipped = tl.minimum(tl.maximum(first - index, 0), CONFIG.unroll).to(tl.int32)
+    count = tl.minimum(tl.maximum(last - index, 0), CONFIG.unroll).to(tl.int32)
     entered = tl.zeros_like(entering[0])
-    for i in tl.static_range(FORM.unroll):
+    for i in tl.static_range(CONFIG.unroll):
         entered += entering[i]
         total = leaving[i] + entered + between.to(entered.dtype)
-        _write_mean(total, window, target, index + i, (i >= skipped) & (i < count), FORM)
+        _write_mean(total, window, target, index + i, (i >= skipped) & (i < count), CONFIG)
     return entered
 
 
 @triton.jit
-def _sums_around(terms: tl.tuple, slots: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def _sums_around(terms: tl.tuple, slots: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
     """For each row's group, the sums of the groups above it and below it.
 
     They go through scratch, because for a scan or a gather Triton would spread a warp over rows.
@@ -134,10 +156,10 @@ def _sums_around(terms: tl.tuple, slots: tl.tensor, FORM: tl.constexpr) -> tl.tu
     tl.debug_barrier()
     tl.store(slots, total)
     tl.debug_barrier()
-    row = tl.arange(0, FORM.rows)[:, None]
+    row = tl.arange(0, CONFIG.rows)[:, None]
     above, below = tl.zeros_like(total), tl.zeros_like(total)
-    for other in tl.static_range(FORM.rows):
-        group_sum = tl.load(slots + (other - row) * FORM.cols).to(total.dtype)
+    for other in tl.static_range(CONFIG.rows):
+        group_sum = tl.load(slots + (other - row) * CONFIG.cols).to(total.dtype)
         above += tl.where(row > other, group_sum, 0)
         below += tl.where(row < other, group_sum, 0)
     return above, below
@@ -146,58 +168,60 @@ def _sums_around(terms: tl.tuple, slots: tl.tensor, FORM: tl.constexpr) -> tl.tu
 @triton.jit
 def join_spans(
     frames: tl.tensor,
-    view: tl.tuple,
-    block: Block,
+    view: StridedView,
+    block: PixelBlock,
     first: tl.tensor,
     last: tl.tensor,
     window: tl.tensor,
     target: tl.tuple,
     scratch: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     """Write the means of the windows that start from `first`, which starts a span, to `last`."""
-    real: tl.constexpr = tl.float64 if FORM.wide else tl.float32
-    SIZE: tl.constexpr = FORM.rows * FORM.cols
-    zero = tl.zeros((FORM.rows, FORM.cols), tl.float64)
+    real: tl.constexpr = tl.float64 if CONFIG.wide else tl.float32
+    SIZE: tl.constexpr = CONFIG.rows * CONFIG.cols
+    zero = tl.zeros((CONFIG.rows, CONFIG.cols), tl.float64)
     end = last + window - 1  # of the frames
-    groups = 1 if FORM.rows_are_groups else tl.cdiv(window, FORM.unroll)
+    groups = 1 if CONFIG.rows_are_groups else tl.cdiv(window, CONFIG.unroll)
     if scratch is not None:
-        slots = tl.arange(0, FORM.rows)[:, None] * FORM.cols + tl.arange(0, FORM.cols)[None, :]
         slots = (
-            aligned(scratch, FORM.vector) + tl.program_id(0).to(tl.int64) * groups * SIZE + slots
+            tl.arange(0, CONFIG.rows)[:, None] * CONFIG.cols + tl.arange(0, CONFIG.cols)[None, :]
         )
-    if scratch is None or FORM.rows_are_groups:
+        slots = (
+            aligned(scratch, CONFIG.vector) + tl.program_id(0).to(tl.int64) * groups * SIZE + slots
+        )
+    if scratch is None or CONFIG.rows_are_groups:
         later = zero.to(real)
-        leaving = (later,) * FORM.unroll
-        ahead = tl.arange(0, FORM.rows)[:, None] * FORM.unroll if FORM.rows_are_groups else 0
+        leaving = (later,) * CONFIG.unroll
+        ahead = tl.arange(0, CONFIG.rows)[:, None] * CONFIG.unroll if CONFIG.rows_are_groups else 0
         for span in range(first, end, window):
             count = tl.minimum(end - span, window).to(tl.int32) - ahead
-            entering = _read_group(frames, view, block, span, count, real, FORM, EVICT_NORMALLY)
+            entering = _read_group(frames, view, block, span, count, real, CONFIG, EVICT_NORMALLY)
             between = later
-            if FORM.rows_are_groups:
-                earlier, later = _sums_around(entering, slots, FORM)
+            if CONFIG.rows_are_groups:
+                earlier, later = _sums_around(entering, slots, CONFIG)
                 between += earlier
             index = span - window + 1
             lowest, stop = first - ahead, index + count
-            _write_group(leaving, between, entering, target, index, lowest, stop, window, FORM)
+            _write_group(leaving, between, entering, target, index, lowest, stop, window, CONFIG)
             leaving = _sums_after(entering)
     else:
         for span in range(first, end, window):
             stop = tl.minimum(span + window, end)
             earlier = zero  # the entering span's groups so far
-            for time in range(span, stop, FORM.unroll):
-                slot = slots + (time - span) // FORM.unroll * SIZE
-                size = tl.minimum(span + window - time, FORM.unroll).to(tl.int32)
+            for time in range(span, stop, CONFIG.unroll):
+                slot = slots + (time - span) // CONFIG.unroll * SIZE
+                size = tl.minimum(span + window - time, CONFIG.unroll).to(tl.int32)
                 size = tl.where(span > first, size, 0)
                 behind = time - window
-                leaving = _read_group(frames, view, block, behind, size, real, FORM, EVICT_FIRST)
-                count = tl.minimum(stop - time, FORM.unroll).to(tl.int32)
-                entering = _read_group(frames, view, block, time, count, real, FORM, EVICT_LAST)
+                leaving = _read_group(frames, view, block, behind, size, real, CONFIG, EVICT_FIRST)
+                count = tl.minimum(stop - time, CONFIG.unroll).to(tl.int32)
+                entering = _read_group(frames, view, block, time, count, real, CONFIG, EVICT_LAST)
                 between = earlier + tl.load(slot, span > first, other=0)
                 index = time - window + 1
                 entered = _write_group(
                     _sums_after(leaving), between, entering, target, index, first, index + count,
-                    window, FORM,
+                    window, CONFIG,
                 ).to(tl.float64)  # fmt: skip
                 tl.debug_barrier()  # Triton may give a slot's load and store to different threads
                 tl.store(slot, entered)

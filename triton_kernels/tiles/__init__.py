@@ -1,5 +1,5 @@
 """The GPU kernels of tile statistics."""
 
-from .plan import plan_tile_stats
+from .stats_plan import plan_tile_stats
 
 __all__ = ["plan_tile_stats"]

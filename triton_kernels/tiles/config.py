@@ -1,39 +1,41 @@
-"""A tile job, and the terms in which `tile_shapes` and `tile_gather_shapes` say how to run it."""
+"""What a tile reduction is asked to do, and how a kernel is configured to do it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
-from torchframes.core.layout import MAX_PIXEL_STRIDE, UNIT, Layout, Tiling, ceil_div
+from torchframes.core.layout import (
+    MAX_PIXEL_STRIDE,
+    UNIT,
+    WARP,
+    Layout,
+    Tiling,
+    ceil_div,
+    value_range,
+)
 
 from ..common import moments
 from ..common.launch import Device
 
-CROWD = 512  # lanes a processor, from which memory and not latency sets the time
-SMALL_PIXELS = 2**26
-SCRATCH_SHARE = 128  # a piece reads at least this many times the scratch that it writes
+SATURATING_THREADS = 512  # for each SM, to saturate memory bandwidth
+SMALL_PIXELS = 2**26  # below which the launch costs more than a poorly fitted kernel does
+SCRATCH_SHARE = 128  # a subtile reads at least this many times the scratch that it writes
 
 
-class Memory(NamedTuple):
-    """What a plan may assume about addresses."""
-
-    address: int  # of the first pixel, modulo WIDEST_LOAD
-    ragged: bool  # whether the storage starts or ends in the middle of a vector
-    mask_address: int | None  # None if the mask must be read by the element
-
-
-class Job(NamedTuple):
-    """One reduction: everything about it but the data."""
+class TileProblem(NamedTuple):
+    """Everything about one reduction except the pixels' values."""
 
     layout: Layout
     row_tiling: Tiling
     col_tiling: Tiling
     dtype: torch.dtype
-    memory: Memory
+    address: int  # of the first pixel, modulo WIDEST_LOAD
+    ragged: bool  # whether the storage starts or ends in the middle of a widest load
+    mask_address: int | None  # None if the mask must be read an element at a time
     masked: bool
-    stats: bool
+    stats: bool  # whether it needs squares and extremes as well as sums
     device: Device
 
     @property
@@ -46,75 +48,103 @@ class Job(NamedTuple):
 
     @property
     def tile_count(self) -> int:
-        """Interleaved channels share their tiles."""
+        """Interleaved channels are read together, so their tiles count once."""
         return self.frame_count * self.row_tiling.tiles * self.col_tiling.tiles
 
     @property
-    def small(self) -> bool:
+    def is_small(self) -> bool:
         planes = self.frame_count * ceil_div(self.layout.channels.size, MAX_PIXEL_STRIDE)
         return planes * self.layout.rows.size * self.layout.cols.size < SMALL_PIXELS
 
     @property
     def has_bytes(self) -> bool:
-        """Whether `packed` can add its values."""
+        """Whether its pixels can be added four at a time, packed in a 32-bit word."""
         return self.dtype in (torch.uint8, torch.bool)
 
     @property
-    def crowd(self) -> int:
-        return CROWD * self.device.processors
+    def saturating_threads(self) -> int:
+        return SATURATING_THREADS * self.device.processors
 
     @property
-    def fields(self) -> int:
-        """The int64 values of scratch for one channel of a piece."""
+    def scratch_fields(self) -> int:
+        """How many int64 values of scratch one channel of a subtile writes."""
         return int((moments.FIELDS if self.stats else moments.FIELDS_WITHOUT_STATS).value)
 
     @property
     def fewest_pixels(self) -> int:
-        """The smallest piece that is worth its scratch."""
-        return ceil_div(SCRATCH_SHARE * 8 * self.fields, self.dtype.itemsize)
+        """The smallest subtile that is worth its scratch."""
+        return ceil_div(SCRATCH_SHARE * 8 * self.scratch_fields, self.dtype.itemsize)
 
 
 @dataclass(frozen=True)
-class Gather:
-    """What `tile_gathers` is compiled for."""
+class TileKernelConfig:
+    """Everything but the dtypes that a tile kernel is compiled for. A lane is one thread."""
 
-    run: int  # pixels across a unit: 1, or a word's
-    depth: int  # rows of a unit
-    apart: int  # pieces whose lanes alternate, because they are nearer in memory than pixels are
-    stride: int  # of pixels that are cut from whole words, or 0
-    mask_stride: int
-    mask_is_shared: bool  # among channels
-    channel_words: bool  # whether a pixel's four channels are loaded as one word
-
-
-class Shape(NamedTuple):
-    """The compile-time shape of a program."""
-
-    lanes: int
-    unroll: int
+    lanes: int  # side by side in a subtile
+    unroll: int  # steps whose loads are in flight together
     registers: int | None
-    channels: int  # that each lane takes
-    gather: Gather | None = None  # for `tile_gathers`; the rest is for `tile_walks`
-    vector: int = 1
-    row_lanes: int = 1
-    guarded: bool = False
-    packed: bool = False
-    drifts: bool = False
+    channels: int  # that each lane reads
+    packed: bool  # whether values come four bytes to a word
+    gathers: bool = False  # whether `gather_loads` reads the pixels, instead of `vector_loads`
 
-    @property
-    def warps(self) -> int:
-        return max(4, self.lanes * self.row_lanes * (self.gather.apart if self.gather else 1) // 32)
+    # For `vector_loads`
+    vector: int = 1  # elements in a load
+    row_lanes: int = 1  # lanes above each other in a subtile
+    guarded: bool = False  # whether a load must be kept from leaving the storage
+    drifts: bool = False  # whether the alignment changes from row to row
 
-    @property
-    def pieces(self) -> int:
-        return 32 * self.warps // (self.lanes * self.row_lanes)
+    # For `gather_loads`
+    unit_width: int = 1  # pixels: one, or the four of a word
+    unit_height: int = 1
+    interleave: int = 1  # subtiles whose lanes alternate, since they are nearer than pixels are
+    word_stride: int = 0  # bytes between pixels that are cut from whole words, or 0
+    mask_word_stride: int = 0
+    mask_is_shared: bool = False  # among channels
+    channel_words: bool = False  # whether a pixel's four channels are loaded as one word
+
+    # `complete_config` fills these in.
+    subtiles: int = 0  # in a program
+    pixel_stride: int = 1
+    splits: bool = False  # whether a tile has several subtiles
+    masked: bool = False
+    stats: bool = False
+    lowest: float = 0  # of the dtype
+    highest: float = 0  # 1 for bools, which are read as bytes, of which any but 0 is true
 
 
-class Cut(NamedTuple):
-    """How a job is shared among programs of one shape."""
+def count_warps(config: TileKernelConfig) -> int:
+    return max(4, config.lanes * config.row_lanes * config.interleave // WARP)
 
-    shape: Shape
+
+def count_subtiles(config: TileKernelConfig) -> int:
+    """In one program."""
+    return WARP * count_warps(config) // (config.lanes * config.row_lanes)
+
+
+class TileSplit(NamedTuple):
+    """How each tile is split into subtiles, and the kernel that reads them."""
+
+    config: TileKernelConfig
     row_parts: int
     col_parts: int
     part_width: int
-    repeats: int
+    repeats: int  # consecutive frames from which a program reads the same subtiles
+
+    @property
+    def parts(self) -> int:
+        return self.row_parts * self.col_parts
+
+
+def complete_config(problem: TileProblem, split: TileSplit) -> TileKernelConfig:
+    """The split's configuration, with the fields that follow from the problem."""
+    lowest, highest = value_range(problem.dtype)
+    return replace(
+        split.config,
+        subtiles=count_subtiles(split.config),
+        pixel_stride=problem.layout.pixel_stride,
+        splits=split.parts > 1,
+        masked=problem.masked,
+        stats=problem.stats,
+        lowest=lowest,
+        highest=highest,
+    )

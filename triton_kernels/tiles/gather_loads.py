@@ -1,8 +1,8 @@
-"""The tile kernel's inner loop for all that wide, aligned loads do not suit.
+"""Reads a subtile of any layout, a pixel or a word at a time.
 
-A piece is cut into *units*: one pixel, or a word's four, in each of `FORM.depth` rows. Its lanes
-take the units in turn, row after row, so none is idle whatever the piece's width. A lane keeps one
-set of sums for each channel. `tile_jobs.Gather` describes the choices.
+The subtile is cut into units, which are one or four pixels wide and a few rows high. Its lanes take
+the units in reading order, so none is idle whatever the subtile's width. Each lane keeps one state
+for each channel; `subtiles.py` describes the reduction.
 """
 
 from typing import NamedTuple
@@ -10,13 +10,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common import moments, packed
+from ..common import packed
 from ..common.launch import scale
-from ..common.moments import Moments
 
 
-class Source(NamedTuple):
-    """A piece's corner in one tensor, and that tensor's strides."""
+class GatherSource(NamedTuple):
+    """A subtile's corner in the frames or the mask, and that tensor's strides."""
 
     corner: tl.tensor
     rows: tl.tensor
@@ -24,41 +23,35 @@ class Source(NamedTuple):
     channels: tl.tensor
 
 
-class Turns(NamedTuple):
-    """How lanes go through units. `down` and `right` are a turn's step, in rows and pixels."""
+class LanePath(NamedTuple):
+    """Where a lane starts in its subtile and how it moves on, in pixels."""
 
     row: tl.tensor
     col: tl.tensor
     down: tl.tensor
     right: tl.tensor
-    wrap: tl.tensor  # the width after which a lane goes on in the next units' rows
-    count: tl.tensor
+    wrap: tl.tensor  # the width after which a lane goes on in the next row of units
+    steps: tl.tensor
 
 
 @triton.jit
-def take_turns(
-    member: tl.tensor,
+def find_path(
+    lane: tl.tensor,
     across: tl.tensor,
     per_across: tl.tensor,
-    count: tl.tensor,
-    GROUP: tl.constexpr,
-    FORM: tl.constexpr,
-) -> Turns:
-    """For the GROUP members of a piece that is `across` units wide."""
-    row, down = scale(member, per_across), scale(tl.full((), GROUP, tl.int32), per_across)
-    col, right = member - row * across, GROUP - down * across
-    return Turns(
-        row * FORM.depth,
-        col * FORM.run,
-        down * FORM.depth,
-        right * FORM.run,
-        across * FORM.run,
-        count,
-    )
+    steps: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> LanePath:
+    """For a subtile that is `across` units wide."""
+    row, down = scale(lane, per_across), scale(tl.full((), CONFIG.lanes, tl.int32), per_across)
+    col, right = lane - row * across, CONFIG.lanes - down * across
+    HEIGHT: tl.constexpr = CONFIG.unit_height
+    WIDTH: tl.constexpr = CONFIG.unit_width
+    return LanePath(row * HEIGHT, col * WIDTH, down * HEIGHT, right * WIDTH, across * WIDTH, steps)
 
 
 @triton.jit
-def _elements(
+def _load_elements(
     places: tl.tensor, stride: tl.tensor, live: tl.tensor, CHANNELS: tl.constexpr
 ) -> tl.tuple:
     values = ()
@@ -68,16 +61,16 @@ def _elements(
 
 
 @triton.jit
-def _words(
+def _load_words(
     places: tl.tensor,
     pixels: tl.tensor,
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tuple:
-    """For each channel a word of four pixels' bytes. Only the first `pixels` mean anything.
+    """For each channel, a word with the bytes of four pixels. Only the first `pixels` are valid.
 
-    It loads the aligned words that hold those, and no others.
+    It loads the aligned words that hold those bytes, and no others.
     """
     address = places.to(tl.int64)
     lead = address.to(tl.int32) & 3
@@ -96,24 +89,24 @@ def _words(
 
 
 @triton.jit
-def _read(
-    source: Source,
+def _load_unit_row(
+    source: GatherSource,
     places: tl.tensor,
     pixels: tl.tensor,
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tuple:
-    """One row of a unit, by channel. A STRIDE of 0 is a mask whose words cannot be loaded."""
-    if FORM.run == 1:
-        values = _elements(places, source.channels, pixels > 0, CHANNELS)
+    """One value for each channel. With a STRIDE of 0, a word is put together from single bytes."""
+    if CONFIG.unit_width == 1:
+        values = _load_elements(places, source.channels, pixels > 0, CHANNELS)
     elif STRIDE > 0:
-        values = _words(places, pixels, STRIDE, CHANNELS, ARCH)
+        values = _load_words(places, pixels, STRIDE, CHANNELS, ARCH)
     else:
         values = (tl.zeros_like(pixels),) * CHANNELS
-        for i in tl.static_range(FORM.run):
-            more = _elements(places + i * source.cols, source.channels, pixels > i, CHANNELS)
+        for i in tl.static_range(CONFIG.unit_width):
+            more = _load_elements(places + i * source.cols, source.channels, pixels > i, CHANNELS)
             joined = ()
             for channel in tl.static_range(CHANNELS):
                 joined += (values[channel] | more[channel].to(tl.int32) << 8 * i,)
@@ -122,172 +115,106 @@ def _read(
 
 
 @triton.jit
-def _turn(
+def _transpose_bytes(
     words: tl.tuple, flags: tl.tuple, pixels: tl.tuple, CHANNEL: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tuple:
-    """From a word of channels for each pixel, a word of one channel for every four pixels."""
-    turned, joined, counts = (), (), ()
+    """From a word of channels for each pixel, make a word of one channel for every four pixels."""
+    picked, joined, counts = (), (), ()
     for first in tl.static_range(0, len(words), 4):
         flag, count = tl.zeros_like(words[0]), tl.zeros_like(words[0])
         for i in tl.static_range(4):
             flag |= flags[first + i].to(tl.int32) << 8 * i
             count += (pixels[first + i] > 0).to(tl.int32)
-        turned += (packed.every(words[first : first + 4], CHANNEL, ARCH),)
+        picked += (packed.every(words[first : first + 4], CHANNEL, ARCH),)
         joined, counts = joined + (flag,), counts + (count,)
-    return turned, joined, counts
+    return picked, joined, counts
 
 
 @triton.jit
-def _add_around_pivot(sums: Moments, values: tl.tuple, uses: tl.tuple) -> Moments:
-    """As `moments.add`, with few selections: the pivot stands in for values that are not used.
-
-    It has the values' dtype. The extremes mean nothing until there is a count.
-    """
-    count, pivot, total, squares, low, high = sums
-    some = tl.zeros_like(values[0])
-    for i in tl.static_range(len(values)):
-        some = tl.where(uses[i], values[i], some)
-    fresh = count == 0
-    pivot = tl.where(fresh, some.to(pivot.dtype), pivot)
-    low, high = tl.where(fresh, pivot, low), tl.where(fresh, pivot, high)
-    for i in tl.static_range(len(values)):
-        value = tl.where(uses[i], values[i].to(pivot.dtype), pivot)
-        term = value.to(tl.float64) - pivot.to(tl.float64)
-        count, total, squares = count + uses[i].to(tl.int32), total + term, squares + term * term
-        low = tl.minimum(low, value, tl.PropagateNan.ALL)
-        high = tl.maximum(high, value, tl.PropagateNan.ALL)
-    return Moments(count, pivot, total, squares, low, high)
+def _decode(loaded: tl.tuple, flags: tl.tuple, pixels: tl.tuple, CONFIG: tl.constexpr) -> tl.tuple:
+    """The `values` and `uses` that a reduction takes."""
+    values, uses = (), ()
+    for i in tl.static_range(len(loaded)):
+        value = loaded[i]
+        if CONFIG.packed:
+            use = packed.first(pixels[i])
+            if CONFIG.masked:
+                use &= packed.nonzero(flags[i])
+            if CONFIG.highest == 1:
+                value = packed.nonzero(value)
+        else:
+            use = flags[i] != 0 if CONFIG.masked else pixels[i] > 0
+            if CONFIG.highest == 1:
+                value = value != 0
+        values, uses = values + (value,), uses + (use,)
+    return values, uses
 
 
 @triton.jit
-def _add_elements(
-    sums: Moments,
-    values: tl.tuple,
-    flags: tl.tuple,
-    pixels: tl.tuple,
-    BOOL: tl.constexpr,
-    MASKED: tl.constexpr,
-    STATS: tl.constexpr,
-) -> Moments:
-    uses = ()
-    for i in tl.static_range(len(values)):
-        uses += (flags[i] != 0 if MASKED else pixels[i] > 0,)
-    before = sums.total
-    if before.dtype.is_floating():  # a turn is summed by itself, so that the total rounds once
-        sums = Moments(sums[0], sums[1], tl.zeros_like(before), sums[3], sums[4], sums[5])
-    if STATS and before.dtype.is_floating():
-        sums = _add_around_pivot(sums, values, uses)
-    else:
-        for i in tl.static_range(len(values)):
-            value = values[i] != 0 if BOOL else values[i]
-            if MASKED:
-                value = tl.where(uses[i], value, tl.zeros_like(value))
-            sums = moments.add(sums, value, uses[i], STATS)
-    if before.dtype.is_floating():
-        sums = Moments(sums[0], sums[1], sums.total + before, sums[3], sums[4], sums[5])
-    return sums
-
-
-@triton.jit
-def _add_words(
-    sums: Moments,
-    words: tl.tuple,
-    flags: tl.tuple,
-    pixels: tl.tuple,
-    BOOL: tl.constexpr,
-    MASKED: tl.constexpr,
-    STATS: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> Moments:
-    for i in tl.static_range(len(words)):
-        choice = packed.first(pixels[i])
-        if MASKED:
-            choice &= packed.nonzero(flags[i])
-        word = packed.nonzero(words[i]) if BOOL else words[i]
-        sums = packed.add(sums, word, choice, True, STATS, ARCH)
-    return sums
-
-
-@triton.jit
-def by_units(
-    frames: Source,
-    mask: Source,
-    turns: Turns,
+def read_units(
+    frames: GatherSource,
+    mask: GatherSource,
+    path: LanePath,
     rows: tl.tensor,
     cols: tl.tensor,
-    FORM: tl.constexpr,
-    GROUP: tl.constexpr,
-    UNROLL: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    BOOL: tl.constexpr,
-    MASKED: tl.constexpr,
-    STATS: tl.constexpr,
-    LOWEST: tl.constexpr,
-    HIGHEST: tl.constexpr,
+    context: tl.tuple,
+    START: tl.constexpr,
+    ADD: tl.constexpr,
+    FINISH: tl.constexpr,
+    CONFIG: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tuple:
-    """A tuple of `Moments`, one for each channel of a piece of `rows` by `cols` pixels."""
-    PACKED: tl.constexpr = FORM.run > 1 or FORM.channel_words
-    if not PACKED:  # with room for statistics, which puts sums of floats in float64
-        empty = moments.start(rows, frames.corner.dtype.element_ty, True, True, LOWEST, HIGHEST)
-        empty = Moments(empty[0], tl.zeros_like(empty.low), empty[2], empty[3], empty[4], empty[5])
-    else:
-        empty = packed.start(rows)
-    sums = (empty,) * CHANNELS
-    FLAGS: tl.constexpr = 1 if FORM.mask_is_shared else CHANNELS
+    """Returns one result for each channel of a subtile of `rows` by `cols` pixels."""
+    CHANNELS: tl.constexpr = CONFIG.channels
+    FLAGS: tl.constexpr = 1 if CONFIG.mask_is_shared else CHANNELS
+    HEIGHT: tl.constexpr = CONFIG.unit_height
+    states = (START(rows, frames.corner.dtype.element_ty, context, CONFIG),) * CHANNELS
 
-    col, rows_left = turns.col, rows - turns.row
-    values = frames.corner + turns.row * frames.rows + col * frames.cols
-    flags = mask.corner + turns.row * mask.rows + col * mask.cols
-    step = turns.down * frames.rows + turns.right * frames.cols
-    mask_step = turns.down * mask.rows + turns.right * mask.cols
-    wrapped_step = step + FORM.depth * frames.rows - turns.wrap * frames.cols
-    wrapped_mask_step = mask_step + FORM.depth * mask.rows - turns.wrap * mask.cols
-    for _ in range(0, turns.count, UNROLL):
+    col, rows_left = path.col, rows - path.row
+    values = frames.corner + path.row * frames.rows + col * frames.cols
+    flags = mask.corner + path.row * mask.rows + col * mask.cols
+    step = path.down * frames.rows + path.right * frames.cols
+    mask_step = path.down * mask.rows + path.right * mask.cols
+    wrapped_step = step + HEIGHT * frames.rows - path.wrap * frames.cols
+    wrapped_mask_step = mask_step + HEIGHT * mask.rows - path.wrap * mask.cols
+    for _ in range(0, path.steps, CONFIG.unroll):
         found, used, counts = (), (), ()
-        for _unit in tl.static_range(UNROLL):
-            width = tl.minimum(cols - col, FORM.run)
-            for row in tl.static_range(FORM.depth):
+        for _unit in tl.static_range(CONFIG.unroll):
+            width = tl.minimum(cols - col, CONFIG.unit_width)
+            for row in tl.static_range(HEIGHT):
                 pixels = tl.where(rows_left > row, width, 0)
                 places = values + row * frames.rows
-                if FORM.channel_words:
+                if CONFIG.channel_words:
                     word = tl.load(places.to(tl.pointer_type(tl.int32)), pixels > 0, other=0)
                     unit = (word,) * CHANNELS
                 else:
-                    unit = _read(frames, places, pixels, FORM.stride, CHANNELS, FORM, ARCH)
+                    unit = _load_unit_row(
+                        frames, places, pixels, CONFIG.word_stride, CHANNELS, CONFIG, ARCH
+                    )
                 found, counts = found + unit, counts + (pixels,)
-                if MASKED:
+                if CONFIG.masked:
                     places = flags + row * mask.rows
-                    unit = _read(mask, places, pixels, FORM.mask_stride, FLAGS, FORM, ARCH)
+                    unit = _load_unit_row(
+                        mask, places, pixels, CONFIG.mask_word_stride, FLAGS, CONFIG, ARCH
+                    )
                 used += unit[:FLAGS]
-            col += turns.right
-            wraps = col >= turns.wrap
-            col = tl.where(wraps, col - turns.wrap, col)
-            rows_left -= tl.where(wraps, turns.down + FORM.depth, turns.down)
+            col += path.right
+            wraps = col >= path.wrap
+            col = tl.where(wraps, col - path.wrap, col)
+            rows_left -= tl.where(wraps, path.down + HEIGHT, path.down)
             values += tl.where(wraps, wrapped_step, step)
             flags += tl.where(wraps, wrapped_mask_step, mask_step)
         added = ()
         for channel in tl.static_range(CHANNELS):
             own, own_flags = found[channel::CHANNELS], used[channel % FLAGS :: FLAGS]
             sizes = counts
-            if FORM.channel_words:
-                own, own_flags, sizes = _turn(own, own_flags, counts, channel, ARCH)
-            if PACKED:
-                more = _add_words(sums[channel], own, own_flags, sizes, BOOL, MASKED, STATS, ARCH)
-            else:
-                more = _add_elements(sums[channel], own, own_flags, sizes, BOOL, MASKED, STATS)
-            added += (more,)
-        sums = added
+            if CONFIG.channel_words:
+                own, own_flags, sizes = _transpose_bytes(own, own_flags, counts, channel, ARCH)
+            own, uses = _decode(own, own_flags, sizes, CONFIG)
+            added += (ADD(states[channel], own, uses, True, CONFIG, ARCH),)
+        states = added
 
     results = ()
     for channel in tl.static_range(CHANNELS):
-        lane = sums[channel]
-        if PACKED:
-            lane = packed.finish(lane, 1 if BOOL else 255)
-        lane = Moments(lane[0], lane.pivot.to(lane.total.dtype), lane[2], lane[3], lane[4], lane[5])
-        if frames.corner.dtype.element_ty.primitive_bitwidth == 16 and GROUP > 4:
-            lane = moments.widen(lane)
-        column = Moments(*[field[:, None] for field in lane])
-        counted = column.count > 0 if STATS and lane.total.dtype.is_floating() else True
-        results += (moments.reduce(column, counted, GROUP, STATS, LOWEST, HIGHEST, FORM.apart),)
+        results += (FINISH(states[channel], True, CONFIG),)
     return results
