@@ -7,6 +7,7 @@ import backends
 import late_devices
 import processes
 import pytest
+import sampling
 import torch
 from hypothesis import HealthCheck, settings
 from stress import tally
@@ -31,17 +32,23 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail, instead of skipping, without a CUDA GPU"
     )
-    parser.addoption("--all", action="store_true", help="run the slow tests too")
+    parser.addoption("--all", action="store_true", help="run slow tests and full products too")
     parser.addoption("--stress", action="store_true", help="compare all the drawn cases, not a few")
     parser.addoption("--stress-run", type=int, default=0, help="draw another set of cases")
     parser.addoption("--seeds", help="compare only these drawn cases, with commas between them")
 
 
+def pytest_configure(config):
+    for mark in sampling.MARKS:
+        config.addinivalue_line("markers", mark)
+
+
+@pytest.hookimpl(tryfirst=True)  # so that -k and -m pick from the same sample
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
-        slow = [item for item in items if item.get_closest_marker("slow")]
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
-        config.hook.pytest_deselected(items=slow)
+        quick = sampling.quick_cases(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in quick])
+        items[:] = [item for item in items if item in quick]
     if torch.cuda.is_available():
         for item in items:
             if "triton" in str(getattr(item, "callspec", None) and item.callspec.id):
