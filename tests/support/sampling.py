@@ -15,6 +15,9 @@ MARKS = [
     "each_value(**limits): without --all, runs each value of each parameter at least once",
     "pairwise(**limits): without --all, runs each pair of values of two parameters at least once",
 ]
+# Limits for `backend`. On these a new dtype costs little, since Numba compiles nothing for it.
+TRITON = ["triton", "triton-crowded"]
+NOT_NUMBA = ["reference", *TRITON]
 
 
 def quick_cases(items):
@@ -23,23 +26,25 @@ def quick_cases(items):
     for item in items:
         if item.get_closest_marker("slow"):
             continue
-        mark = _sampling_mark(item)
-        if mark is None or not hasattr(item, "callspec"):
+        if not _sampling_marks(item) or not hasattr(item, "callspec"):
             chosen.add(item)
         else:
             # CUDA cases may skip, so they are sampled apart and never stand in for others.
             needs_gpu = item.get_closest_marker("cuda") is not None
             products[item.parent, item.originalname, needs_gpu].append(item)
     for cases in products.values():
-        mark = _sampling_mark(cases[0])
-        allowed = [case for case in cases if _is_within(case, mark.kwargs)]
-        chosen.update(_cover(allowed, STRENGTHS[mark.name]))
+        for mark in _sampling_marks(cases[0]):
+            allowed = [case for case in cases if _is_within(case, mark.kwargs)]
+            chosen.update(_cover(allowed, STRENGTHS[mark.name]))
     return chosen
 
 
-def _sampling_mark(item):
-    """A test's own mark overrides its module's."""
-    return next((mark for mark in item.iter_markers() if mark.name in STRENGTHS), None)
+def _sampling_marks(item):
+    """The test's own marks, or else its module's."""
+    for node in reversed(item.listchain()):
+        if marks := [mark for mark in node.own_markers if mark.name in STRENGTHS]:
+            return marks
+    return []
 
 
 def _is_within(case, limits):
