@@ -4,10 +4,11 @@ PYTHON ?= .venv/bin/python
 INSTALL ?= yes
 PYTEST_ARGS ?=
 RUN = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+PYTEST = $(RUN) -m pytest -n auto --maxprocesses 16 --dist worksteal
 # Without this pip may replace an installed torch, to suit the latest torchvision.
 KEEP_TORCH = $(shell $(PYTHON) -m pip list --format freeze 2>/dev/null | grep '^torch==')
 
-.PHONY: demo test test-gpu stress sanitize lint surface bench
+.PHONY: demo test test-all test-gpu stress sanitize lint surface bench
 
 ifeq ($(value FILE),)
 demo: install-plot
@@ -20,11 +21,16 @@ demo: install-plot,io
 	@echo Saved tile_means.png
 endif
 
+# The quick run. docs/development.md says how its cases are chosen.
 test: install-test
-	$(RUN) -m pytest -n auto --maxprocesses 16 $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
 
+test-all: install-test
+	$(PYTEST) --all $(PYTEST_ARGS)
+
+# The workers already fill the cores, so each gets few threads.
 test-gpu: install-test
-	$(RUN) -m pytest -n auto --maxprocesses 16 --require-gpu $(PYTEST_ARGS)
+	OMP_NUM_THREADS=2 TORCHINDUCTOR_COMPILE_THREADS=1 $(PYTEST) --require-gpu $(PYTEST_ARGS)
 
 # Every drawn case on CUDA, the CPU and the oracle. PYTEST_ARGS=--stress-run=1 draws another set.
 stress: install-test
