@@ -55,7 +55,7 @@ def tracking(frames):
     )
 
 
-def compile_every_job(target):
+def compile_every_job(target, count=None):
     """Runs in a process of its own, where kernels are not interpreted."""
     jobs = [
         adding(empty((1, 4800, 6400), torch.int16), torch.int16),
@@ -69,7 +69,7 @@ def compile_every_job(target):
         windowing(empty(SMALL, torch.int32), 1000),
     ]
     arch = 0 if target == "gfx942" else int(target)
-    for number, job in enumerate(jobs):
+    for number, job in enumerate(jobs[:count]):
         for found in launches.recorded(job, arch):
             ptx = launches.compile_and_check(target, *found)
             if arch and number == 0:
@@ -78,6 +78,7 @@ def compile_every_job(target):
 
 
 @pytest.mark.parametrize("target", ["80", "87", "90", "100", "gfx942"])
+@pytest.mark.slow
 def test_compiles_ahead_of_time(target):
     run_python(f"import test_accumulation_launches as t; t.compile_every_job({target!r})")
 
@@ -92,6 +93,7 @@ def compile_every_dtype():
                 assert launches.compile_for("90", *found).asm["cubin"]
 
 
+@pytest.mark.slow
 def test_every_dtype_compiles_ahead_of_time():
     run_python("import test_accumulation_launches as t; t.compile_every_dtype()")
 
@@ -107,6 +109,7 @@ def check_order_of_threads():
     assert "global.v" not in compiled["ptx"]
 
 
+@pytest.mark.slow
 def test_a_warp_follows_each_tensor_even_without_a_unit_stride():
     run_python("import test_accumulation_launches as t; t.check_order_of_threads()")
 
@@ -154,7 +157,7 @@ def test_small_frames_fill_the_gpu_with_scratch_that_does_not_grow(name):
 )
 def test_windows_have_short_parts_only_where_reading_again_is_cheap(frames, size, expected):
     ((call, _),) = launches.recorded(windowing(frames, size))
-    found = call.arguments["part_length"]
+    found = call.arguments["sizes_part_length"]
     assert found == expected if expected else found >= 128
 
 
@@ -174,6 +177,7 @@ def test_views_are_not_copied():
 @pytest.mark.cuda
 @pytest.mark.parametrize("shape", [(9000, 120, 240), (40, 1079, 1919), (33, 1024, 2048)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16], ids=str)
+@pytest.mark.each_value
 def test_full_stacks_give_the_cpu_bits(shape, dtype):
     frames = torch.randint(2 ** (8 * dtype.itemsize), shape, device="cuda", dtype=torch.int32)
     frames, shifts = frames.to(dtype), stack_oracle.random_shifts(shape[0], 30)
@@ -205,6 +209,7 @@ def test_a_running_mean_of_floats_gives_the_cpu_bits():
     assert torch.equal(on_gpu.cpu(), torchframes.running_mean_(average, frames, 0.1))
 
 
+@pytest.mark.each_value(device=["cuda"])
 def test_more_than_2_to_the_31_elements(device):
     frames = torch.zeros(257, 2048, 4096, dtype=torch.uint8, device=device)
     frames[-1] = 7

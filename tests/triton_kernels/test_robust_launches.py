@@ -58,6 +58,7 @@ def compile_every_way(target):
 
 
 @pytest.mark.parametrize("target", ["80", "87", "90", "100", "gfx942"])
+@pytest.mark.slow
 def test_compiles_ahead_of_time(target):
     run_python(f"import test_robust_launches as t; t.compile_every_way({target!r})")
 
@@ -69,6 +70,7 @@ def compile_every_dtype():
         assert all(compiled("90", job).asm["cubin"] for job in jobs)
 
 
+@pytest.mark.slow
 def test_every_dtype_compiles_ahead_of_time():
     run_python("import test_robust_launches as t; t.compile_every_dtype()")
 
@@ -78,6 +80,7 @@ def check_sorting_stays_in_threads():
         assert compiled("90", job).metadata.shared == 0
 
 
+@pytest.mark.slow
 def test_sorted_values_never_pass_between_threads():
     run_python("import test_robust_launches as t; t.check_sorting_stays_in_threads()")
 

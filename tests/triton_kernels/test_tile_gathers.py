@@ -28,6 +28,7 @@ INTERLEAVED = {
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.float32], ids=str)
 @pytest.mark.parametrize("name", INTERLEAVED)
+@pytest.mark.each_value(backend=["triton", "triton-crowded"], name=["crop", "green", "RGB of ARGB"])
 def test_odd_masks_on_interleaved_pixels(backend, name, dtype):
     shape, view = INTERLEAVED[name]
     frames = view(random_frames(shape, dtype))
@@ -45,6 +46,7 @@ def test_odd_masks_on_interleaved_pixels(backend, name, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32], ids=str)
 @pytest.mark.parametrize("bands", [6, 7, 8, 148])
+@pytest.mark.each_value(backend=["triton", "triton-crowded"], bands=[6, 7])
 def test_odd_numbers_of_bands(backend, bands, dtype):
     frames = channels_first(random_frames((5, 9, bands), dtype))
     oracle.check(backend, frames, grid=2)
@@ -64,6 +66,7 @@ WORDS_OF_CHANNELS = {
 
 
 @pytest.mark.parametrize("name", WORDS_OF_CHANNELS)
+@pytest.mark.each_value(backend=["triton", "triton-crowded"])
 def test_words_of_four_channels(backend, name):
     shape, view, grid, _ = WORDS_OF_CHANNELS[name]
     oracle.check(backend, view(random_frames(shape)), grid=grid)
@@ -74,6 +77,7 @@ def test_words_of_four_channels(backend, name):
     [("8 bands", torch.uint8, 4), ("8 bands", torch.bool, 2), ("columns", torch.uint8, 2)],
     ids=str,
 )
+@pytest.mark.each_value(backend=["triton", "triton-crowded"])
 def test_masked_words_of_four_channels(backend, name, dtype, mask_dims):
     shape, view, grid, _ = WORDS_OF_CHANNELS[name]
     frames = view(random_frames(shape, dtype))
@@ -86,6 +90,7 @@ def test_masked_words_of_four_channels(backend, name, dtype, mask_dims):
 @pytest.mark.parametrize(
     ("shape", "grid"), [((520, 250, 261, 8), (7, 9)), ((80, 715, 1284, 1), (2, 1284))], ids=str
 )
+@pytest.mark.each_value
 def test_large_batches_of_channel_words(shape, grid, masked):
     """Their units are deeper."""
     frames = channels_first(torch.randint(256, shape, dtype=torch.uint8, device="cuda"))
@@ -104,21 +109,25 @@ def test_channels_are_loaded_as_words_only_where_those_are_aligned(name):
     assert call.arguments["CONFIG"].channel_words.value == expected
 
 
+@pytest.mark.each_value(backend=["triton"])
 def test_every_other_band(backend):
     oracle.check(backend, channels_first(random_frames((2, 5, 9, 12)))[:, 1::2], grid=2)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
 @pytest.mark.parametrize("grid", [(1, 70), (2, 70), (37, 1), (1, 35)], ids=str)
+@pytest.mark.each_value(backend=["triton", "triton-crowded"])
 def test_odd_profiles_of_rows_and_columns(backend, grid, dtype):
     oracle.check(backend, random_frames((2, 37, 70), dtype), grid=grid)
 
 
+@pytest.mark.each_value(backend=["triton"])
 def test_bands_of_a_tile_in_parts(backend):
     oracle.check(backend, channels_first(random_frames((40, 41, 8), torch.float64)), grid=1)
 
 
 @pytest.mark.parametrize("hidden", [0.0, float("nan"), float("inf")])
+@pytest.mark.each_value(backend=["triton-crowded"])
 def test_a_masked_value_is_never_the_pivot(backend, hidden):
     """Lanes meet their first used pixel late, or never."""
     frames = 1e9 + random_frames((40, 50)).double()
@@ -133,6 +142,7 @@ def test_a_masked_value_is_never_the_pivot(backend, hidden):
 @pytest.mark.parametrize(
     "shape", [(4100, 4100, 3), (17, 2**20, 2), (2**21, 5, 3), (300, 301, 128)], ids=str
 )
+@pytest.mark.each_value
 def test_the_fullest_sums_do_not_overflow(monkeypatch, shape, dtype, crowded):
     backends.use_triton(monkeypatch, crowded)
     highest = torch.iinfo(dtype).max
@@ -143,6 +153,7 @@ def test_the_fullest_sums_do_not_overflow(monkeypatch, shape, dtype, crowded):
     assert count.eq(shape[0] * shape[1]).all()
 
 
+@pytest.mark.each_value(backend=["triton-crowded"])
 def test_a_float64_mean_of_repeated_values_is_not_worn_by_rounding(backend):
     frames = random_frames((12, 9, 1), torch.float64).expand(12, 9, 22)
     oracle.check(backend, frames, grid=1)

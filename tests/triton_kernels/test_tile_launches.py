@@ -15,6 +15,8 @@ import torchframes
 pytest.importorskip("triton")
 
 import launches
+import test_accumulation_launches
+from test_robust_launches import compiled, filtering, stacking
 
 from torchframes.triton_kernels.common import driver, launch
 from torchframes.triton_kernels.tiles import planning
@@ -52,8 +54,28 @@ def compile_every_branch(target):
 
 
 @pytest.mark.parametrize("target", ["80", "87", "90", "100", "gfx942"])
+@pytest.mark.slow
 def test_compiles_ahead_of_time(target):
     run_python(f"import test_tile_launches as t; t.compile_every_branch({target!r})")
+
+
+def compile_a_few():
+    """One of each way to read, since the interpreter accepts code that the compiler does not."""
+    mask = empty(1080, 1920, dtype=torch.bool)
+    for frames, arguments in (
+        (empty(2048, 4096), {"grid": (1, 1), "with_stats": True}),
+        (empty(1080, 1920, dtype=torch.bfloat16), {"mask": mask}),
+        (empty(1080, 1920, dtype=torch.float32), {"with_stats": True}),
+    ):
+        for found in launches.planned(frames, **arguments):
+            launches.compile_and_check("90", *found)
+    test_accumulation_launches.compile_every_job("90", count=3)
+    for job in filtering(torch.uint8, 1), stacking(torch.uint8, 5, 3.0, 5, None):
+        compiled("90", job)
+
+
+def test_a_few_kernels_of_each_family_compile():
+    run_python("import test_tile_launches as t; t.compile_a_few()")
 
 
 def compile_wide_loops():
@@ -66,6 +88,7 @@ def compile_wide_loops():
         assert launches.compile_for("90", *found).metadata.shared == 0
 
 
+@pytest.mark.slow
 def test_wide_loops_keep_their_pointers_in_registers():
     run_python("import test_tile_launches as t; t.compile_wide_loops()")
 
@@ -80,6 +103,7 @@ def compile_every_dtype(with_stats):
 
 
 @pytest.mark.parametrize("with_stats", [False, True])
+@pytest.mark.slow
 def test_every_dtype_compiles_ahead_of_time(with_stats):
     run_python(f"import test_tile_launches as t; t.compile_every_dtype({with_stats})")
 
@@ -90,6 +114,7 @@ def test_every_dtype_compiles_ahead_of_time(with_stats):
     "pair", [{}, {"grid": (1, 1)}, {"grid": (8, 8)}, {"tile": (8, 8)}], ids=str
 )
 @pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.each_value(dtype=[torch.uint8])
 def test_200_sizes_need_few_kernels(dtype, with_stats, pair, channels):
     rng, kernels = random.Random(0), set()
     for _ in range(200):
@@ -100,6 +125,7 @@ def test_200_sizes_need_few_kernels(dtype, with_stats, pair, channels):
 
 
 @pytest.mark.cuda
+@pytest.mark.slow
 def test_200_sizes_cause_few_compiles(tmp_path):
     code = """
 import random, torch, torchframes
@@ -115,6 +141,7 @@ for i in range(200):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float64], ids=str)
 @pytest.mark.parametrize("with_stats", [False, True])
+@pytest.mark.each_value
 def test_scratch_is_under_one_percent(dtype, with_stats):
     for shape in (2048, 4096), (8, 2047, 4097), (3, 1_000_001), (1_000_001, 3), (300, 8192, 77):
         frames = empty(*shape, dtype=dtype)
@@ -177,6 +204,7 @@ def test_later_launches_skip_triton(monkeypatch):
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16], ids=str)
+@pytest.mark.each_value
 def test_full_batches_give_the_cpu_bits(shape, grid, dtype):
     frames = oracle.random_frames(math.prod(shape), dtype).view(shape)
     expected = torchframes.tile_stats(frames, grid)

@@ -206,8 +206,8 @@ def read_units(
             flags += tl.where(wraps, wrapped_mask_step, mask_step)
         added = ()
         for channel in tl.static_range(CHANNELS):
-            own, own_flags = found[channel::CHANNELS], used[channel % FLAGS :: FLAGS]
-            sizes = counts
+            own, sizes = found[channel::CHANNELS], counts
+            own_flags = used if CONFIG.mask_is_shared else used[channel::CHANNELS]
             if CONFIG.channel_words:
                 own, own_flags, sizes = _transpose_bytes(own, own_flags, counts, channel, ARCH)
             own, uses = _decode(own, own_flags, sizes, CONFIG)
