@@ -264,24 +264,9 @@ else:
 
 
 @pytest.mark.cuda
-def test_a_view_on_a_gpu_with_addresses_of_its_own(monkeypatch):
-    monkeypatch.setattr(
-        torchframes.streaming.memory.driver, "_shares_addresses", lambda index: False
-    )
-    frame = torchframes.pinned_empty((8, 8), torch.uint8).fill_(7)
-    assert torchframes.tile_means(torchframes.device_view(frame[2:]), 1).item() == 7
-
-
-@pytest.mark.cuda
 def test_an_old_driver_keeps_memory_that_a_side_stream_still_reads(monkeypatch):
     driver, side = torchframes.streaming.memory.driver, torch.cuda.Stream()
-    library = driver._library()
-
-    class OldLibrary:
-        def __getattr__(self, name):
-            return getattr(object if name == "cuCtxRecordEvent" else library, name)
-
-    monkeypatch.setattr(driver, "_library", OldLibrary)
+    monkeypatch.setattr(driver, "_has_context_events", lambda: False)
     with torch.cuda.stream(side):
         late_devices.linger(torch.empty(1, device="cuda"), 0.3)
     for event in driver.fence():

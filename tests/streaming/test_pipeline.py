@@ -1,12 +1,10 @@
 """`Pipeline`."""
 
-import _thread
 import collections
 import concurrent.futures
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import gc
 import signal
 import sys
@@ -24,7 +22,7 @@ from processes import run_python
 from torch.testing._internal.two_tensor import TwoTensor
 
 from torchframes import Pipeline
-from torchframes.streaming import copiers, device_transfer, relay, staging
+from torchframes.streaming import copiers, staging
 from torchframes.streaming import futures as results
 
 
@@ -76,17 +74,8 @@ def test_fn_waits_for_the_upload(late):
     assert all(torch.equal(pipe.submit(frame).result(), -frame) for frame in tagged(20))
 
 
-def in_a_crowd(pipe, call):
-    """`call`'s outcome, while another thread is inside `submit`."""
-    pipe._callers.add(other := object())
-    try:
-        return call()
-    finally:
-        pipe._callers.discard(other)
-
-
 @pytest.mark.parametrize("kind", ["pageable", "strided", "pinned", "zero copy", "empty", "large"])
-def test_a_relayed_frame_is_like_any_other(late, kind):
+def test_any_frame_may_change_once_it_is_submitted(late, kind):
     frame = {
         "strided": lambda: tagged(9)[:, ::2],
         "pinned": lambda: late_devices.pinned_copy(tagged(9)),
@@ -95,13 +84,13 @@ def test_a_relayed_frame_is_like_any_other(late, kind):
         "large": lambda: tagged(9, (700, 700)),
     }.get(kind, lambda: tagged(9))()
     expected, pipe = -frame, Pipeline(lambda x: -linger(x), device=late)
-    future = in_a_crowd(pipe, lambda: pipe.submit(frame, zero_copy=kind == "zero copy"))
+    future = pipe.submit(frame, zero_copy=kind == "zero copy")
     if kind != "zero copy":
         frame.fill_(-1)
     assert torch.equal(future.result(), expected)
 
 
-def test_a_relayed_fn_sees_its_callers_modes_and_reports_to_it(late):
+def test_fn_sees_its_callers_modes_and_reports_to_it(late):
     def fn(frame):
         if len(frame) == 1:
             raise KeyboardInterrupt
@@ -109,7 +98,7 @@ def test_a_relayed_fn_sees_its_callers_modes_and_reports_to_it(late):
         return torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"), inner[0]
 
     def outcome(size):
-        return in_a_crowd(pipe, lambda: pipe.submit(torch.ones(size))).result(9)
+        return pipe.submit(torch.ones(size)).result(9)
 
     pipe = Pipeline(fn, device=late)
     with torch.inference_mode():
@@ -123,31 +112,19 @@ def test_a_relayed_fn_sees_its_callers_modes_and_reports_to_it(late):
     assert late_devices.our_threads() == []
 
 
-def test_the_relay_ends_however_short_its_polls(late, monkeypatch):
-    monkeypatch.setattr(relay, "BUSY_POLL_SECONDS", 1e-7)
-    monkeypatch.setattr(relay, "IDLE_SECONDS", 1e-7)
-    pipe = Pipeline(torch.neg, device=late)
-    for frame in tagged(50):
-        future = in_a_crowd(pipe, functools.partial(pipe.submit, frame))
-        assert torch.equal(future.result(), -frame)
-    late_devices.assert_all_returned()
-
-
-def test_a_relayed_fn_sees_context_variables(late):
+def test_fn_sees_context_variables(late):
     (variable := contextvars.ContextVar("name")).set("mine")
     pipe = Pipeline(lambda _: variable.get(), device=late)
-    assert in_a_crowd(pipe, lambda: pipe.submit(torch.ones(2))).result() == "mine"
+    assert pipe.submit(torch.ones(2)).result() == "mine"
 
 
-def test_ctrl_c_withdraws_a_frame_that_waits_for_the_relay(late):
-    if not device_transfer.open_transfer(late).stages:
-        pytest.skip("the CPU has no relay")
+def test_ctrl_c_withdraws_a_frame_that_waits_for_fn(late):
     seen, entered, leave = [], threading.Event(), threading.Event()
     pipe = Pipeline(lambda x: (seen.append(len(x)), entered.set(), leave.wait(9)), device=late)
-    slow = threading.Thread(target=in_a_crowd, args=(pipe, lambda: pipe.submit(torch.ones(1))))
+    slow = threading.Thread(target=pipe.submit, args=[torch.ones(1)])
     slow.start()
     assert entered.wait(9)
-    threading.Timer(0.1, _thread.interrupt_main).start()
+    threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         pipe.submit(torch.ones(2))
     leave.set()
@@ -156,7 +133,7 @@ def test_ctrl_c_withdraws_a_frame_that_waits_for_the_relay(late):
     assert seen == [1]
 
 
-def test_fn_may_close_its_pipeline_while_a_frame_is_relayed(late):
+def test_fn_may_close_its_pipeline_while_another_frame_waits(late):
     def fn(frame):
         if len(frame) == 1:
             other.start()
@@ -176,9 +153,10 @@ def test_it_works_when_no_thread_can_start(late, monkeypatch):
         raise RuntimeError("can't create new thread at interpreter shutdown")
 
     pipe, frame = Pipeline(torch.neg, device=late), tagged(3, (500, 500))
-    monkeypatch.setattr(copiers, "_copiers", copiers._Copiers())
+    monkeypatch.setattr(copiers, "_threads", copiers._CopyThreads())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    assert torch.equal(in_a_crowd(pipe, lambda: pipe.submit(frame)).result(), -frame)
+    assert torch.equal(pipe.submit(frame).result(), -frame)
     pipe.close()
 
 
@@ -187,9 +165,9 @@ def test_a_failed_frame_is_freed_without_the_collector(late):
     pipe = Pipeline(lambda x: (frames.append(weakref.ref(x)), x[9]), device=late)
     gc.disable()
     try:
-        for submit in pipe.submit, lambda x: in_a_crowd(pipe, lambda: pipe.submit(x)):
+        for _ in range(2):
             with contextlib.suppress(IndexError):
-                submit(torch.ones(2)).result()
+                pipe.submit(torch.ones(2)).result()
         pipe.close()
         assert [frame() for frame in frames] == [None, None]
     finally:
@@ -244,12 +222,11 @@ def interrupt(*_):
 
 
 def test_ctrl_c_in_a_download_loses_nothing(late, monkeypatch):
-    monkeypatch.setattr(results, "POLL_SECONDS", 0.3)
-    monkeypatch.setattr(results, "IDLE_POLLS", 1)
+    monkeypatch.setattr(results.FrameFuture, "sleep_until_computed", lambda _: time.sleep(0.3))
     future = Pipeline(torch.neg, device=late).submit(torch.ones(2**19))
     if not future.done():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            patch.setattr(staging.Piece, "start_emptying", interrupt)
+            patch.setattr(staging.StagedSegment, "drain", interrupt)
             future.result()
     assert future.result().unique().item() == -1
 

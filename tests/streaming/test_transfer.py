@@ -29,11 +29,13 @@ def test_a_copy_moves_its_bytes_and_no_others(nbytes):
     np.testing.assert_array_equal(target, np.pad(source.numpy()[5 : 5 + nbytes], (3, 6)))
 
 
-def test_many_callers_and_dropped_copies():
+def test_many_callers_share_the_threads():
     def work(tag):
         target = torch.zeros(2**20 + tag, dtype=torch.uint8)
         for value in range(tag, tag + 40):
-            copiers.HostCopy().start(target, 0, torch.full_like(target, value), 0, len(target))
+            copy = copiers.HostCopy()
+            copy.start(target, 0, torch.full_like(target, value), 0, len(target))
+            copy.wait()
             if (target.numpy() != value).any():
                 return False
         return True
@@ -43,7 +45,7 @@ def test_many_callers_and_dropped_copies():
 
 def test_a_forked_child_gets_threads_of_its_own():
     code = """
-import os, torch
+import os, threading, torch
 from torchframes.streaming.copiers import HostCopy
 torch.get_num_threads = lambda: 2
 source, target = torch.frombuffer(bytearray(b"ab" * 2**24), dtype=torch.uint8).chunk(2)
@@ -53,7 +55,10 @@ if os.fork():
     print(os.waitstatus_to_exitcode(os.wait()[1]))
 else:
     del parents
-    HostCopy().start(target, 0, source, 1, 2**23)
+    copy = HostCopy()
+    copy.start(target, 0, source, 1, 2**23)
+    copy.wait()
+    assert threading.active_count() > 1
     assert target[2**23 - 2].item() == ord("b")
 """
     assert run_python(code) == "0\n"
@@ -108,15 +113,3 @@ def test_chunks_halve_when_they_and_their_overlap_do_not_fit(late, monkeypatch):
     assert torch.equal(found, frames.diff(dim=0))
     with pytest.raises(torch.OutOfMemoryError, match="lower overlap"):
         map_chunks(torch.neg, iter(frames), overlap=10, device=late)
-
-
-@pytest.mark.cuda
-def test_lanes_that_go_through_torch_alone(monkeypatch):
-    monkeypatch.setattr(device_transfer, "DriverStream", device_transfer.CudaStream)
-    plain = device_transfer.CudaTransfer(torch.device("cuda", 0))
-    monkeypatch.setattr(device_transfer, "_transfer", lambda device: plain)
-    frames = late_devices.tagged(40)
-    assert torch.equal(
-        map_chunks(lambda x: -late_devices.linger(x), frames, chunk_frames=3), -frames
-    )
-    assert torch.equal(torchframes.Pipeline(torch.neg).submit(frames).result(), -frames)

@@ -16,7 +16,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -48,25 +47,6 @@ def seeds_of(shard, shards):
     return [seed for turn in itertools.zip_longest(*groups[shard::shards]) for seed in turn if seed]
 
 
-def take_turns_in_the_driver():
-    """Under the sanitizer, a launch deadlocks with another thread's copy, which keeps the GIL."""
-    from torchframes.streaming.memory.driver import Context
-    from torchframes.triton_kernels.common.driver import PackedLaunch
-    from torchframes.triton_kernels.common.launch import Launch
-
-    lock = threading.RLock()
-
-    def in_turn(method):
-        def call(*arguments, **keywords):
-            with lock:
-                return method(*arguments, **keywords)
-
-        return call
-
-    for owner, name in (Context, "call"), (Launch, "run"), (PackedLaunch, "run"):
-        setattr(owner, name, in_turn(getattr(owner, name)))
-
-
 def work(shard, shards, deadline, device="cuda", streams=True):
     """What the sanitizer runs. It prints each case before it starts, and each kernel once."""
     import torch
@@ -75,8 +55,6 @@ def work(shard, shards, deadline, device="cuda", streams=True):
 
     from . import cases, running
 
-    if device == "cuda":
-        take_turns_in_the_driver()
     launched, run = set(), Launch.run
 
     def run_and_tell(launch, *arguments, **keywords):

@@ -1,7 +1,7 @@
 """Devices for the streaming tests, whose streams run late so that a missing wait shows.
 
 "simulated" needs no GPU. Its memory is host memory, its copy streams are threads, and work on any
-other lane happens at once.
+other stream happens at once.
 """
 
 import gc
@@ -21,7 +21,7 @@ NAMES = ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.cuda)]
 LATE_SECONDS = 0.002
 
 
-class _Mark(threading.Event):
+class _LateEvent(threading.Event):
     query = threading.Event.is_set
     synchronize = threading.Event.wait
 
@@ -33,7 +33,7 @@ def _run(steps):
             del step
 
 
-class _LateLane(streams.Stream):
+class _LateStream(streams.Stream):
     def __init__(self):
         self.steps = queue.SimpleQueue()
         threading.Thread(target=_run, args=(self.steps,), daemon=True).start()
@@ -43,17 +43,17 @@ class _LateLane(streams.Stream):
         self.steps.put(lambda: time.sleep(LATE_SECONDS) or target.data.copy_(source))
 
     def record_event(self, spin=False):
-        mark = _Mark()
-        self.steps.put(mark.set)
-        return mark
+        event = _LateEvent()
+        self.steps.put(event.set)
+        return event
 
 
-class _Simulated(device_transfer.DeviceTransfer):
+class _SimulatedTransfer(device_transfer.DeviceTransfer):
     stages = True
 
     def __init__(self):
         self.device = torch.device("cpu")
-        self.upload, self.download = _LateLane(), _LateLane()
+        self.upload, self.download = _LateStream(), _LateStream()
 
 
 def linger(tensor, seconds=LATE_SECONDS):
@@ -77,10 +77,10 @@ def assert_all_returned():
 
 
 def _late(copy):
-    def late_copy(lane, *arguments):
-        with torch.cuda.stream(lane.stream):
+    def late_copy(stream, *arguments):
+        with torch.cuda.stream(stream.stream):
             torch.cuda._sleep(int(LATE_SECONDS * 1.5e9))
-        copy(lane, *arguments)
+        copy(stream, *arguments)
 
     return late_copy
 
@@ -88,13 +88,10 @@ def _late(copy):
 def activate(name, monkeypatch):
     """Gives the device's name, then checks that threads have ended and leases returned."""
     if name == "simulated":
-        simulated = _Simulated()
+        simulated = _SimulatedTransfer()
         monkeypatch.setattr(device_transfer, "_transfer", lambda device: simulated)
     if name == "cuda":
-        for method in "copy", "copy_bytes":
-            monkeypatch.setattr(
-                streams.DriverStream, method, _late(getattr(streams.DriverStream, method))
-            )
+        monkeypatch.setattr(streams.CudaStream, "copy", _late(streams.CudaStream.copy))
     yield "cuda" if name == "cuda" else "cpu"
     assert_all_returned()
     torchframes.set_pinned_limit(0)

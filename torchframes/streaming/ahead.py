@@ -7,11 +7,9 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-import torch
-
 from .device_transfer import DeviceTransfer
-from .memory.driver import reset_after_fork
 from .memory.pool import Event
+from .threads import in_callers_mode, reset_after_fork
 
 Item = TypeVar("Item")
 
@@ -29,11 +27,6 @@ def _end_readers() -> None:
 
 
 reset_after_fork(_readers, _readers.clear)
-
-
-def in_callers_mode() -> Callable[[], contextlib.AbstractContextManager[Any]]:
-    """For other threads: tensors made in inference mode can be written only in that mode."""
-    return torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad
 
 
 def run_ahead(

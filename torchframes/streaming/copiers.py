@@ -1,100 +1,92 @@
-"""Copies of host bytes, on threads that all callers share.
+"""Copies between host buffers, on a pool of threads that all callers share.
 
-Torch's own copy starts a team of threads for each calling thread, and keeps the caller
+Torch's own copy would start a team of threads for each calling thread, and would keep the caller
 from preparing the next copy meanwhile.
 """
 
 import ctypes
-import functools
-import sys
+import queue
 import threading
-import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import cpu_kernels
-from .memory.driver import reset_after_fork
-from .threads import start_thread
+from .threads import reset_after_fork, start_thread
 
-SHARED_BYTES = 2**19  # a smaller copy takes less time than waking the threads
-BLOCK_BYTES = 2**16  # at least. A copy no larger keeps the GIL, which is slower to hand over
-BLOCKS_EACH = 3  # of a copy for each thread, so that a late one delays it little
+PARALLEL_BYTES = 2**19  # A smaller copy takes less time than waking the threads.
+MIN_BLOCK_BYTES = 2**18
+MAX_BLOCKS = 6  # Each block takes the GIL once, so a copy is cut into only a few.
+TINY_BYTES = 2**16  # Copying this much takes less time than handing over the GIL.
 
-_move_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+_memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
 
 
-class _Copiers:
+class _CopyBlock:
+    """Part of a copy. The first thread to call `run` does it, and later ones wait for that."""
+
+    def __init__(self, target: int, source: int, nbytes: int, owners: object) -> None:
+        self._lock = threading.Lock()
+        self._arguments = target, source, nbytes
+        self._owners = owners  # keeps the memory alive, and is None once the block is copied
+
+    def run(self) -> None:
+        with self._lock:
+            if self._owners is not None:
+                ctypes.memmove(*self._arguments)  # releases the GIL
+                self._owners = None
+
+
+class _CopyThreads:
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self.count = 0
-        self.kernel: Any = None
-        self.queue = 0  # its address
-        self._lacks_kernel = False
+        self._count = 0
+        self.blocks: queue.SimpleQueue[_CopyBlock] = queue.SimpleQueue()
 
-    def _open_queue(self) -> None:
-        self.kernel = cpu_kernels.load("common.copy_queue")
-        record, idle = self.new_record(), self.new_record()
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(record))  # its threads never end
-        queue = ctypes.addressof(record)
-        self.kernel.act(self.kernel.WAIT, queue, ctypes.addressof(idle))  # compiles it
-        self.queue = queue
+    def _serve(self) -> None:
+        while True:
+            self.blocks.get().run()
 
-    def hire(self, count: int) -> bool:
-        """Whether there are any, after trying for `count`."""
-        if self.count >= count:
-            return True
+    def start(self, count: int) -> bool:
+        """Try to have `count` threads running, and return whether there are any."""
         with self._lock:
-            if not self.queue and not self._lacks_kernel:
-                try:
-                    self._open_queue()
-                except cpu_kernels.NumbaError as error:
-                    self._lacks_kernel = True
-                    warnings.warn(f"host copies will use one thread, as {error}", stacklevel=1)
-            if self._lacks_kernel:
-                return False
-            serve = functools.partial(self.kernel.act, self.kernel.SERVE, self.queue, 0)
-            while self.count < count and start_thread(serve, "copier", daemon=True):
-                self.count += 1
-        return self.count > 0
-
-    def new_record(self, *words: int) -> Any:
-        return (ctypes.c_int64 * self.kernel.WORDS)(*words)
+            while self._count < count and start_thread(self._serve, "copier", daemon=True):
+                self._count += 1
+        return self._count > 0
 
 
-_copiers = _Copiers()
-reset_after_fork(_copiers, _copiers.reset)
+_threads = _CopyThreads()
+reset_after_fork(_threads, _threads.reset)
 
 
 class HostCopy:
-    """Made before it starts, so that whoever cleans up after Ctrl-C can always wait for it."""
+    """A copy that runs in the background. `wait` is safe at any time, also after Ctrl-C."""
 
-    _running: tuple[Any, ...] | None = None
+    def __init__(self) -> None:
+        self._blocks: list[_CopyBlock] = []
 
     def start(self, target: Tensor, to: int, source: Tensor, at: int, nbytes: int) -> None:
-        """`to` and `at` are offsets in bytes."""
-        span = target.data_ptr() + to, source.data_ptr() + at, nbytes
-        threads = torch.get_num_threads() if nbytes >= SHARED_BYTES else 1
-        threads -= threads // 4  # the callers need cores too
-        if threads == 1 or sys.platform != "linux" or not _copiers.hire(threads):
-            (ctypes.memmove if nbytes > BLOCK_BYTES else _move_with_gil)(*span)
+        """Copy `nbytes` from byte `at` of `source` to byte `to` of `target`."""
+        to, at = target.data_ptr() + to, source.data_ptr() + at
+        threads = torch.get_num_threads() if nbytes >= PARALLEL_BYTES else 1
+        threads -= threads // 4  # The callers need cores too.
+        if threads == 1 or not _threads.start(threads):
+            (ctypes.memmove if nbytes > TINY_BYTES else _memmove_with_gil)(to, at, nbytes)
             return
-        block = max(1, nbytes // (BLOCKS_EACH * threads * BLOCK_BYTES)) * BLOCK_BYTES
-        job, kernel = _copiers.new_record(*span, block), _copiers.kernel
-        self._running = _copiers.queue, job, target, source
-        kernel.act(kernel.POST, _copiers.queue, ctypes.addressof(job))
+        size = -(-nbytes // (MAX_BLOCKS * MIN_BLOCK_BYTES)) * MIN_BLOCK_BYTES
+        self._blocks = [
+            _CopyBlock(to + offset, at + offset, min(size, nbytes - offset), (target, source))
+            for offset in range(0, nbytes, size)
+        ]
+        for block in self._blocks:
+            _threads.blocks.put(block)
 
     def wait(self) -> None:
-        if self._running is not None:
-            (queue, job, *_), kernel = self._running, _copiers.kernel
-            if queue == _copiers.queue:  # a forked child has none of its parent's threads
-                kernel.act(kernel.WAIT, queue, ctypes.addressof(job))
-            self._running = None
-
-    __del__ = wait  # the threads must not outlast the memory
+        """Return when the copy is done. The caller copies any block that no thread has begun."""
+        for block in reversed(self._blocks):
+            block.run()
+        self._blocks = []

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..core.torch_private import current_stream_handle, is_forked_after_cuda
 from .memory import driver
 from .memory.pool import new_pages
-from .streams import CudaStream, DriverStream, Stream
+from .streams import CudaStream, Stream
 
 DeviceLike = torch.device | str | int | None
 OWN_PAGES_BYTES = 2**21  # from which chunks on the heap would fragment it
@@ -71,17 +71,16 @@ class CudaTransfer(DeviceTransfer):
     stages = True
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = CudaStream if torch.version.hip else DriverStream
         self._streams: dict[int, Stream] = {}  # by handle, since torch is slow to wrap a stream
         super().__init__(device)
 
     def new_stream(self, urgent: bool = False) -> Stream:
-        return self._stream(torch.cuda.Stream(self.device, priority=-urgent))
+        return CudaStream(torch.cuda.Stream(self.device, priority=-urgent))
 
     def current(self) -> Stream:
         handle = current_stream_handle(self.device.index)
         if handle not in self._streams:
-            self._streams[handle] = self._stream(torch.cuda.current_stream(self.device))
+            self._streams[handle] = CudaStream(torch.cuda.current_stream(self.device))
         return self._streams[handle]
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Tensor:

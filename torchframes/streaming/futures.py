@@ -1,10 +1,9 @@
-"""The futures of a `Pipeline`, and the thread that finishes those that nobody waits for."""
+"""The futures of a `Pipeline`, and the thread that completes those that nobody waits for."""
 
 import collections
+import concurrent.futures
 import contextlib
 import threading
-import time
-from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 import torch
@@ -16,139 +15,156 @@ from .staging import Download, is_plain, snapshot
 from .streams import Stream
 from .threads import start_thread
 
-SMALL_RESULT = 2**20  # bytes; a larger one leaves the compute stream before it is downloaded
-POLL_SECONDS = 1e-3
-IDLE_POLLS = 100  # after which the watcher ends, until the next frame
+SMALL_RESULT = 2**20  # Results of up to this many bytes are downloaded on the compute stream.
+IDLE_SECONDS = 0.1  # The worker ends after this long without a frame, and the next restarts it.
 
 
-class Result(Future[Any]):
-    """Finished by whoever comes first: a caller that wants it, or the pipeline's watcher."""
+class FrameFuture(concurrent.futures.Future[Any]):
+    """Completed by whoever comes first: a caller that asks for the result, or the worker."""
 
     def __init__(self) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
         self._fetching = threading.Lock()
+        self._downloads: list[Download] = []
+        self._computed: Event | None = None
+        self._wakes_worker: Event | None = None
+        self.worker: threading.Thread | None = None
         self.fetched = False
-        self.computed: Event | None = None
-        self.downloads: list[Download] = []
-        self.is_small = True  # so that its bytes are on the host once it is computed
         self.value: Any = None
         self.error: BaseException | None = None
 
-    def expect(self, transfer: DeviceTransfer, stream: Stream, result: Tensor) -> Tensor:
-        """The host tensor that will hold what `stream` computes."""
+    def add_download(self, transfer: DeviceTransfer, stream: Stream, result: Tensor) -> Tensor:
+        """Return the host tensor that will receive `result`, which `stream` is computing."""
         target = torch.empty(result.shape, dtype=result.dtype, device="cpu")
         if not transfer.must_download(result):
             return target.copy_(result)
         if result.nbytes > SMALL_RESULT:
-            self.is_small = False
-            self.downloads.append(Download(transfer.download, target, snapshot(transfer, result)))
+            self._downloads.append(Download(transfer.download, target, snapshot(transfer, result)))
         else:
-            # Memory that is not torch's may be the host's, from which a copy waits for the lane.
+            # Memory that torch did not allocate may be a `device_view` of the host's. Copying
+            # straight from that would make this thread wait for the stream.
             is_own = is_plain(result) and result.untyped_storage().resizable()
             plain = result if is_own else snapshot(transfer, result)
-            self.downloads.append(Download(stream, target, plain))
-            self.downloads[-1].queue()
+            self._downloads.append(Download(stream, target, plain))
+            self._downloads[-1].queue()
         return target
 
+    def record_end(self, stream: Stream) -> None:
+        """Callers spin on one event, for low latency. The worker sleeps on another."""
+        self._computed = stream.record_event(spin=True)
+        self._wakes_worker = stream.record_event()
+
+    def sleep_until_computed(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The device has failed, which `fetch` reports.
+            if self._wakes_worker is not None and not self.fetched:
+                self._wakes_worker.synchronize()
+
     def fetch(self) -> None:
-        """Bring the value to the host. Every step can be repeated, as after Ctrl-C."""
+        """Bring the value to the host. This can be called again after Ctrl-C."""
         with self._fetching:
             try:
-                if self.computed is not None and not self.fetched:
-                    self.computed.synchronize()
-                for download in self.downloads:
+                if self._computed is not None and not self.fetched:
+                    self._computed.synchronize()
+                for download in self._downloads:
                     download.finish()
             except Exception as error:
                 self.error = self.error or error
-            while self.downloads:
-                self.downloads.pop().abandon()
+            while self._downloads:
+                self._downloads.pop().abandon()
             self.fetched = True
 
     def finish(self) -> None:
-        """Also runs the callbacks, so `submit` leaves it to others: its caller may hold a lock."""
+        """Fetch the value and run the callbacks."""
+        if self.done():
+            return
         self.fetch()
-        with contextlib.suppress(InvalidStateError):
+        with contextlib.suppress(concurrent.futures.InvalidStateError):  # Another thread was first.
             if self.error is None:
                 self.set_result(self.value)
             else:
                 self.set_exception(self.error)
 
-    def is_ready(self) -> bool:
+    def _is_computed(self) -> bool:
         try:
-            return self.computed is None or self.computed.query()
-        except RuntimeError:  # the device has failed, which `finish` reports
+            return self.fetched or self._computed is None or self._computed.query()
+        except RuntimeError:  # The device has failed, which `fetch` reports.
             return True
 
-    def _await(self, timeout: float | None) -> None:
-        """Without the watcher, which may be the caller."""
-        if timeout is not None:
-            deadline = time.monotonic() + timeout
-            while not self.is_ready():
-                if time.monotonic() >= deadline:
-                    return
-                time.sleep(POLL_SECONDS / 10)
-        if not self.done():
-            self.finish()
+    def _finish_within(self, timeout: float | None) -> None:
+        """CUDA cannot wait with a timeout, so we wait for the worker, unless this thread is it."""
+        if timeout is not None and threading.current_thread() is not self.worker:
+            if not self._is_computed():
+                concurrent.futures.wait([self], timeout)
+            if not self._is_computed():
+                return
+        self.finish()
 
     def result(self, timeout: float | None = None) -> Any:
-        self._await(timeout)
+        self._finish_within(timeout)
         try:
             return super().result(None if timeout is None else 0)
         finally:
-            del self  # or its error's traceback would lead back to it
+            del self  # Otherwise the error's traceback would form a cycle with this future.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._await(timeout)
+        self._finish_within(timeout)
         return super().exception(None if timeout is None else 0)
 
 
-class Outstanding:
-    """The results that are not done, oldest first."""
+class PendingFutures:
+    """A pipeline's unfinished futures, oldest first, and the worker thread that finishes them."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._futures: collections.deque[Result] = collections.deque()
-        self._watcher: threading.Thread | None = None
+        self._changed = threading.Condition()
+        self._futures: collections.deque[FrameFuture] = collections.deque()
+        self._worker: threading.Thread | None = None
         self.closed = False
 
-    def watch(self, future: Result) -> bool:
-        """False if there can be no watcher."""
-        with self._lock:
-            self._watcher = self._watcher or start_thread(self._poll, "pipeline")
-            if self._watcher is not None:
+    def add(self, future: FrameFuture) -> None:
+        with self._changed:
+            future.worker = self._worker = self._worker or start_thread(self._work, "pipeline")
+            if self._worker is not None:
                 self._futures.append(future)
-            return self._watcher is not None
+                self._changed.notify()
+                return
+        future.finish()
 
-    def _oldest(self) -> Result | None:
-        with self._lock:
+    def _oldest(self) -> FrameFuture | None:
+        with self._changed:
             while self._futures and self._futures[0].done():
                 self._futures.popleft()
             return self._futures[0] if self._futures else None
 
     def make_room(self, depth: int) -> None:
+        """Wait until fewer than `depth` results are on the device.
+
+        This runs no callbacks, since the caller of `submit` may hold a lock that they need.
+        """
         if len(self._futures) >= depth:
-            with self._lock:
+            with self._changed:
                 waiting = [future for future in self._futures if not future.fetched]
             for future in waiting[: max(0, len(waiting) - depth + 1)]:
                 future.fetch()
 
-    def _poll(self) -> None:
-        """It polls, because waking it would delay those who wait for a result themselves."""
-        idle = 0
+    def _work(self) -> None:
         while True:
-            time.sleep(POLL_SECONDS)
-            idle = 0 if self._futures else idle + 1
-            while (future := self._oldest()) is not None and future.is_ready():
+            while (future := self._oldest()) is not None:
+                future.sleep_until_computed()
                 future.finish()
-            with self._lock:
-                if not self._futures and (idle >= IDLE_POLLS or self.closed):
-                    self._watcher = None
+            with self._changed:
+                self._changed.wait_for(lambda: self._futures or self.closed, IDLE_SECONDS)
+                if not self._futures:
+                    self._worker = None
                     return
 
-    def finish_all(self) -> None:
-        while (future := self._oldest()) is not None:
-            future.finish()
-        watcher = self._watcher
-        if watcher is not None and watcher is not threading.current_thread():
-            watcher.join()
+    def close(self, wait: bool) -> None:
+        with self._changed:
+            self.closed = True
+            self._changed.notify()
+        if wait:
+            while (future := self._oldest()) is not None:
+                future.finish()
+            worker = self._worker
+            if worker is not None and worker is not threading.current_thread():
+                worker.join()

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..core.host_memory import release_pages
 from ..core.torch_private import version
-from .ahead import in_callers_mode
 from .chunks import Chunk, note, stream_chunks
 from .device_transfer import DeviceLike, DeviceTransfer, open_transfer
 from .memory.pool import Event
@@ -19,6 +18,7 @@ from .results import Results
 from .sizing import Sizing
 from .sources import Source, open_source
 from .staging import Download, copy_now, is_direct, snapshot
+from .threads import in_callers_mode
 
 COPIES = 2  # a chunk, and a result as large
 

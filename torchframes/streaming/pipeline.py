@@ -1,39 +1,44 @@
 """`Pipeline`: single frames from any thread to a device, and their results back."""
 
+import functools
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..core.arguments import at_least
-from ..core.torch_private import may_be_in_dispatch_mode
+from .containers import map_tensors
 from .device_transfer import DeviceLike, open_transfer, refuse_capture
-from .relay import Relay
+from .futures import FrameFuture, PendingFutures
+from .memory.pinned import device_view, is_pinned
+from .memory.pool import Event
 from .sources import to_frame
-from .submission import Relayed, Submission, Work
-
-
-def _has_thread_state(frame: Tensor) -> bool:
-    """Whether torch would treat `fn` differently in another thread."""
-    casts = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
-    dispatches = bool(may_be_in_dispatch_mode())
-    return casts or dispatches or torch.overrides.has_torch_function((frame,))
+from .staging import upload
+from .threads import in_callers_mode
 
 
 class Pipeline:
     """Runs `fn` on a device for frames that any number of threads submit.
 
-    Uploads overlap each other and `fn`. `fn` is called for one frame at a time, before its
-    `submit` returns, on a stream of the pipeline's own and without gradients, so it may keep state.
-    When several threads submit at once, a thread of the pipeline's calls it for them.
+    Uploads overlap each other and `fn`. `fn` is called for one frame at a time, so it may keep
+    state or reuse its result. It runs inside `submit`, in the caller's thread, on a stream of the
+    pipeline's own and without gradients. Leaving a `with` block closes the pipeline.
 
     Args:
-        fn: Takes one frame, and returns tensors, alone or in tuples, lists or dicts.
-        device: The default is CUDA where there is one, and otherwise the CPU.
+        fn: Takes one frame on the device. It returns tensors or NumPy arrays, alone or in tuples,
+            lists, mappings or dataclasses. Any other object is handed over as it is.
+        device: Where `fn` runs. The default is CUDA where there is one, and otherwise the CPU.
         depth: With this many results outstanding, `submit` waits for the oldest. Each thread that
             is inside `submit` may have one frame more on the device.
+
+    Example:
+        >>> import torch, torchframes
+        >>> with torchframes.Pipeline(lambda frame: frame.sum()) as pipeline:
+        ...     future = pipeline.submit(torch.ones(4, 6))
+        >>> future.result()
+        tensor(24.)
     """
 
     def __init__(
@@ -41,43 +46,89 @@ class Pipeline:
     ) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function, got {type(fn).__name__}")
-        self._depth = at_least(1, "depth", depth)
-        self._work, self._relay = Work(fn, open_transfer(device)), Relay()
-        self._callers: set[object] = set()  # inside `submit`
+        self._fn, self._depth = fn, at_least(1, "depth", depth)
+        self._transfer = open_transfer(device)
+        self._stream = self._transfer.new_stream()
+        self._fn_lock = threading.RLock()  # reentrant, since `fn` may submit
+        self._thread_in_fn: int | None = None
+        self._pending = PendingFutures()
 
     def submit(self, frame: Any, *, zero_copy: bool = False) -> Future[Any]:
-        """Start on a frame. The future's `result()` is on the host, and is the caller's to keep.
+        """Upload a frame and call `fn` on it, without waiting for the device.
 
-        The frame may be overwritten as soon as this returns. With `zero_copy` and a pinned frame,
-        `fn` reads the frame where it lies, so leave it unchanged until the future is done. An
-        error in `fn` is raised by `result()`.
+        Args:
+            frame: A tensor, array or PIL image. It may be overwritten as soon as this returns.
+            zero_copy: If the frame is pinned, `fn` gets the frame's own memory instead of a copy.
+                Leave the frame unchanged until the future is done.
+
+        Returns:
+            A future whose `result()` is on the host and is the caller's to keep. If `fn` failed,
+            `result()` raises its error.
+
+        Raises:
+            RuntimeError: The pipeline is closed, or a CUDA graph is being captured.
         """
-        work = self._work
-        if work.outstanding.closed:
+        if self._pending.closed:
             raise RuntimeError("cannot submit to a Pipeline that has been closed")
         tensor = to_frame(frame)
-        refuse_capture(work.transfer, "a Pipeline")
-        work.outstanding.make_room(self._depth)
-        tensor, caller = tensor.detach() if tensor.requires_grad else tensor, object()
-        try:
-            self._callers.add(caller)
-            if self._is_crowded(tensor):
-                return Relayed(work, tensor, zero_copy, self._relay).run()
-            return Submission(work, tensor, zero_copy).run()
-        finally:
-            self._callers.discard(caller)
+        tensor = tensor.detach() if tensor.requires_grad else tensor
+        refuse_capture(self._transfer, "a Pipeline")
+        self._pending.make_room(self._depth)
+        with in_callers_mode()():
+            on_device, uploaded, reads_frame = self._upload(tensor, zero_copy)
+            future = FrameFuture()
+            try:
+                self._call(on_device, uploaded, future)
+                return future
+            finally:
+                if self._transfer.stages:
+                    self._pending.add(future)
+                else:
+                    future.finish()
+                del future  # An error's traceback leads here, and would form a cycle with it.
+                if reads_frame and uploaded is not None:
+                    uploaded.synchronize()
 
-    def _is_crowded(self, frame: Tensor) -> bool:
-        if len(self._callers) < 2 or not self._work.transfer.stages or not frame.is_cpu:
-            return False
-        return not self._work.is_inside() and not _has_thread_state(frame)
+    def _upload(self, frame: Tensor, zero_copy: bool) -> tuple[Tensor, Event | None, bool]:
+        """The frame on the device, the event of its arrival, and whether it is read until then."""
+        transfer = self._transfer
+        if zero_copy and frame.is_cpu and is_pinned(frame):
+            return device_view(frame) if transfer.device.type == "cuda" else frame, None, False
+        stream = transfer.upload if frame.is_cpu else transfer.current()
+        with stream.entered():
+            on_device = transfer.empty_like(frame)
+            reads_frame = upload(transfer, stream, on_device, frame)
+        return on_device, stream.record_event(spin=True), reads_frame
+
+    def _call(self, frame: Tensor, uploaded: Event | None, future: FrameFuture) -> None:
+        stream = self._stream
+        # The caller may have queued work that sets up `fn`'s state, such as its weights.
+        callers_work = self._transfer.current().record_event(spin=True)
+        with self._fn_lock, stream.entered():
+            stream.wait(callers_work)
+            if uploaded is not None:
+                stream.wait(uploaded)
+                stream.hold(frame)
+            outer, self._thread_in_fn = self._thread_in_fn, threading.get_ident()
+            download = functools.partial(future.add_download, self._transfer, stream)
+            try:
+                result = self._fn(frame)
+                is_single = isinstance(result, Tensor)  # the usual case, which skips a slow search
+                future.value = download(result) if is_single else map_tensors(download, result)
+            except Exception as error:
+                future.error = error
+            finally:
+                self._thread_in_fn = outer
+                future.record_end(stream)
+                del future, download  # as in `submit`
 
     def close(self) -> None:
-        """Wait for the outstanding results, and refuse more frames. Dropping it is safe too."""
-        self._work.outstanding.closed = True
-        if not self._work.is_inside():  # where other threads may be waiting for this one
-            self._relay.join()
-            self._work.outstanding.finish_all()
+        """Wait for the outstanding results, and refuse more frames.
+
+        Dropping a pipeline without closing it is safe too.
+        """
+        # Inside `fn` we must not wait: a callback in the worker may be waiting to call `fn`.
+        self._pending.close(wait=self._thread_in_fn != threading.get_ident())
 
     def __enter__(self) -> "Pipeline":
         return self

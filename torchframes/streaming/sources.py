@@ -17,7 +17,7 @@ from ..core.interop import is_pil_image, is_viewable, to_tensor
 from .device_transfer import DeviceTransfer
 from .memory.pool import pool
 from .pager import Pager
-from .staging import memory_order, send, upload
+from .staging import as_bytes, memory_order, upload
 from .streams import Stream
 
 SMALL_FRAME = 2**20  # bytes; smaller ones share a staging buffer
@@ -220,10 +220,11 @@ class IteratedSource(Source):
             return 0
         size, buffer, first = target[0].nbytes, pool.lease(target.nbytes), self.position
         try:
-            self._copy_to(buffer.holding(target[: buffer.size // size]), stop)
+            self._copy_to(buffer.view_like(target[: buffer.size // size]), stop)
         finally:  # also the frames before one that failed
             try:
-                send(stream, target, 0, buffer, (self.position - first) * size)
+                nbytes = (self.position - first) * size
+                stream.copy(as_bytes(target)[:nbytes], buffer.memory[:nbytes])
             finally:
                 pool.release(buffer, stream.record_event())
         return self.position - first

@@ -1,4 +1,9 @@
-"""Copies between the host and a device, in pieces, through leased buffers."""
+"""Copies between the host and a device.
+
+A GPU copies quickly only from pinned memory, so other host memory is *staged*: it passes through
+recycled pinned buffers, a segment at a time. The host copies one segment while the GPU copies
+another.
+"""
 
 import collections
 
@@ -6,17 +11,17 @@ import torch
 from torch import Tensor
 
 from ..core.torch_private import is_zero_tensor
-from .copiers import SHARED_BYTES, HostCopy
+from .copiers import PARALLEL_BYTES, HostCopy
 from .device_transfer import DeviceTransfer
 from .memory.pinned import is_pinned
-from .memory.pool import Buffer, Event, pool
+from .memory.pool import Event, StagingBuffer, pool
 from .streams import Stream
 
-AT_ONCE = 3  # pieces of a copy, so that neither the host's threads nor the device runs dry
+AT_ONCE = 3  # Segments in flight, enough to keep both the copy threads and the GPU busy.
 
 
 def memory_order(tensor: Tensor, first: int = 0) -> list[int]:
-    """Its dimensions from the outermost in memory. The `first` few keep their places."""
+    """The tensor's dimensions by falling stride. The `first` few keep their places."""
     if tensor.is_contiguous():
         return list(range(tensor.dim()))
     strides = torch.empty_like(tensor[(0,) * first], device="meta").stride()
@@ -27,36 +32,44 @@ def memory_order(tensor: Tensor, first: int = 0) -> list[int]:
 
 
 def snapshot(transfer: DeviceTransfer, result: Tensor) -> Tensor:
-    """What can be downloaded later, although its maker may reuse the tensor."""
+    """Copy a result that will be downloaded later, since the code that made it may reuse it."""
     if transfer.must_download(result):
         return result.clone(memory_format=torch.contiguous_format)
     return result
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its bytes are its values, in order."""
+    """Whether copying the tensor's bytes copies its values, in order."""
     is_dense = type(tensor) is Tensor and tensor.is_contiguous()
     return is_dense and not (tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor))
 
 
 def is_direct(transfer: DeviceTransfer, on_host: Tensor) -> bool:
-    """Whether a copy to or from a host tensor is left to torch, with no staging."""
+    """Whether a copy to or from this tensor needs no staging."""
     if not transfer.stages or not on_host.is_cpu or type(on_host) is not Tensor:
         return True
     return is_plain(on_host) and is_pinned(on_host)
 
 
+def as_bytes(contiguous: Tensor) -> Tensor:
+    """A flat uint8 view of a contiguous tensor."""
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
 def copy_now(target: Tensor, source: Tensor) -> None:
-    """After even a small copy, torch's threads spin on cores that a decoder needs."""
-    is_small = source.nbytes < SHARED_BYTES and source.is_cpu and target.is_cpu
+    """`copy_`, but small host copies avoid torch, whose threads would then spin on every core."""
+    is_small = source.nbytes < PARALLEL_BYTES and source.is_cpu and target.is_cpu
     if is_small and is_plain(source) and is_plain(target):
         HostCopy().start(target, 0, source, 0, source.nbytes)
     else:
         target.copy_(source)
 
 
-def _run(host: Tensor, offset: int, room: int) -> Tensor:
-    """The largest slice that fits `room`, from `offset` bytes into a contiguous copy of `host`."""
+def _largest_slice(host: Tensor, offset: int, room: int) -> Tensor:
+    """The largest slice of at most `room` bytes that starts `offset` bytes into `host`.
+
+    Bytes are counted as if `host` were contiguous.
+    """
     host = host[None]
     while True:
         row = host.nbytes // len(host)
@@ -66,98 +79,83 @@ def _run(host: Tensor, offset: int, room: int) -> Tensor:
         host = host[index]
 
 
-class Piece:
-    """As much of a host tensor, from a byte `offset`, as fits a buffer."""
+class StagedSegment:
+    """As much of a host tensor, from byte `offset` on, as fits in one staging buffer."""
 
-    def __init__(self, host: Tensor, offset: int, buffer: Buffer) -> None:
-        self.offset, self.buffer, room = offset, buffer, buffer.size
+    def __init__(self, host: Tensor, offset: int, buffer: StagingBuffer) -> None:
+        self._offset, self._buffer, room = offset, buffer, buffer.size
         self._is_plain, self._copy = is_plain(host), HostCopy()
-        self._host = host if self._is_plain else _run(host, offset, room)
+        self._host = host if self._is_plain else _largest_slice(host, offset, room)
         self.nbytes = min(room, host.nbytes - offset) if self._is_plain else self._host.nbytes
 
-    def start_filling(self) -> None:
-        if self._is_plain:
-            self._copy.start(self.buffer.memory, 0, self._host, self.offset, self.nbytes)
-        else:
-            self.buffer.holding(self._host).copy_(self._host)
+    def in_buffer(self) -> Tensor:
+        return self._buffer.memory[: self.nbytes]
 
-    def start_emptying(self) -> None:
-        self.wait()
+    def within(self, device_bytes: Tensor) -> Tensor:
+        return device_bytes[self._offset : self._offset + self.nbytes]
+
+    def start_filling(self) -> None:
+        """Start to copy from the host tensor to the buffer."""
         if self._is_plain:
-            self._copy.start(self._host, self.offset, self.buffer.memory, 0, self.nbytes)
+            self._copy.start(self._buffer.memory, 0, self._host, self._offset, self.nbytes)
         else:
-            self._host.copy_(self.buffer.holding(self._host))
+            self._buffer.view_like(self._host).copy_(self._host)
+
+    def drain(self) -> None:
+        """Copy from the buffer to the host tensor."""
+        self.wait()  # for an earlier call that Ctrl-C interrupted
+        if self._is_plain:
+            self._copy.start(self._host, self._offset, self._buffer.memory, 0, self.nbytes)
+            self.wait()
+        else:
+            self._host.copy_(self._buffer.view_like(self._host))
 
     def wait(self) -> None:
         self._copy.wait()
 
     def release(self, free_after: Event | None) -> None:
         self.wait()
-        pool.release(self.buffer, free_after)
+        pool.release(self._buffer, free_after)
 
 
-def send(stream: Stream, target: Tensor, offset: int, buffer: Buffer, nbytes: int) -> None:
-    stream.copy_bytes(target, offset, buffer.memory, 0, nbytes, buffer.is_pinned)
-
-
-def stage_first(transfer: DeviceTransfer, source: Tensor) -> Piece | None:
-    """Start early on a host tensor that `upload` will stage for a contiguous target."""
-    if not source.nbytes or not is_plain(source) or is_direct(transfer, source):
-        return None
-    piece = Piece(source, 0, pool.lease(source.nbytes))
-    try:
-        piece.start_filling()
-    except BaseException:
-        piece.release(None)
-        raise
-    return piece
-
-
-def _stage(stream: Stream, target: Tensor, source: Tensor, first: Piece | None) -> None:
-    filling = collections.deque([first] if first else [])
-    offset, end = first.nbytes if first else 0, source.nbytes
+def _stage(stream: Stream, target: Tensor, source: Tensor) -> None:
+    filling: collections.deque[StagedSegment] = collections.deque()
+    offset, end, target = 0, source.nbytes, as_bytes(target)
     try:
         while offset < end or filling:
             if offset < end and len(filling) < AT_ONCE:
-                filling.append(piece := Piece(source, offset, pool.lease(end - offset)))
-                piece.start_filling()
-                offset += piece.nbytes
+                filling.append(segment := StagedSegment(source, offset, pool.lease(end - offset)))
+                segment.start_filling()
+                offset += segment.nbytes
             else:
-                piece = filling[0]
-                piece.wait()
-                send(stream, target, piece.offset, piece.buffer, piece.nbytes)
-                sent = stream.record_event(
-                    spin=True
-                )  # a sleeper wakes too late to keep the link busy
+                segment = filling[0]
+                segment.wait()
+                stream.copy(segment.within(target), segment.in_buffer())
+                # A thread that slept on this event would wake too late to keep the GPU busy.
+                sent = stream.record_event(spin=True)
                 filling.popleft().release(sent)
     finally:
-        for piece in filling:
-            piece.release(stream.record_event())
+        for segment in filling:
+            segment.release(stream.record_event())
 
 
-def upload(
-    transfer: DeviceTransfer,
-    stream: Stream,
-    target: Tensor,
-    source: Tensor,
-    first: Piece | None = None,
-) -> bool:
-    """Queue a copy into a dense device tensor. The lane must be entered.
+def upload(transfer: DeviceTransfer, stream: Stream, target: Tensor, source: Tensor) -> bool:
+    """Queue a copy into a dense device tensor. `stream` must be the current stream.
 
     Returns whether the device will read `source` itself, which must then not change until it has.
     """
     if not target.is_contiguous():
         order = memory_order(target)
         target, source = target.permute(order), source.permute(order)
-    if first is None and is_direct(transfer, source):
+    if is_direct(transfer, source):
         (stream.copy if transfer.stages else copy_now)(target, source)
         return transfer.stages and source.is_cpu
-    _stage(stream, target, source, first)
+    _stage(stream, target, source)
     return False
 
 
 def bring(transfer: DeviceTransfer, tensor: Tensor) -> Tensor:
-    """The tensor on the device, for the current lane. The host's may then change at once."""
+    """The tensor on the device, ready for the current stream. The original may change at once."""
     if transfer.has(tensor):
         return tensor
     stream, moved = transfer.current(), torch.empty_like(tensor, device=transfer.device)
@@ -167,42 +165,42 @@ def bring(transfer: DeviceTransfer, tensor: Tensor) -> Tensor:
 
 
 class Download:
-    """A copy from a plain device tensor. `finish` may be called again after Ctrl-C."""
+    """A staged copy from a contiguous device tensor to a host tensor."""
 
     def __init__(self, stream: Stream, target: Tensor, source: Tensor) -> None:
-        self._stream, self._target, self._source = stream, target, source
-        self._offset = 0  # of the next piece
-        self._queued: collections.deque[tuple[Piece, Event]] = collections.deque()
+        self._stream, self._target, self._source = stream, target, as_bytes(source)
+        self._offset = 0  # in bytes, of the next segment
+        self._queued: collections.deque[tuple[StagedSegment, Event]] = collections.deque()
 
     def queue(self, most: float = torch.inf) -> None:
-        """Have up to `most` pieces under way. The lane must be entered."""
+        """Queue segments until `most` are in flight. The stream must be the current one."""
         stream, end = self._stream, self._source.nbytes
         while self._offset < end and len(self._queued) < most:
             buffer = pool.lease(end - self._offset)
             try:
-                piece = Piece(self._target, self._offset, buffer)
-                span = self._source, self._offset, piece.nbytes
-                stream.copy_bytes(buffer.memory, 0, *span, buffer.is_pinned)
-                queued = piece, stream.record_event()
+                segment = StagedSegment(self._target, self._offset, buffer)
+                stream.copy(segment.in_buffer(), segment.within(self._source))
+                queued = segment, stream.record_event()
             except BaseException:
                 pool.release(buffer, stream.record_event())
                 raise
             self._queued.append(queued)
-            self._offset += piece.nbytes
+            self._offset += segment.nbytes
 
     def finish(self) -> None:
+        """Return when the target is complete. This can be called again after Ctrl-C."""
         while self._offset < self._source.nbytes or self._queued:
             if self._offset < self._source.nbytes:
                 with self._stream.entered():
                     self.queue(AT_ONCE)
-            piece, arrived = self._queued[0]
+            segment, arrived = self._queued[0]
             arrived.synchronize()
-            piece.start_emptying()
-            piece.wait()
+            segment.drain()
             self._queued.popleft()
-            piece.release(None)
+            segment.release(None)
 
     def abandon(self) -> None:
+        """Give back the buffers of any segments that are still in flight."""
         while self._queued:
-            piece, arrived = self._queued.popleft()
-            piece.release(arrived)
+            segment, arrived = self._queued.popleft()
+            segment.release(arrived)

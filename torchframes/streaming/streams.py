@@ -1,7 +1,6 @@
-"""Queues of work on a device. On the CPU every step happens at once, through the same calls."""
+"""One interface for CUDA streams and for the CPU, where every step happens at once."""
 
 import contextlib
-import ctypes
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +11,7 @@ from .memory import driver
 from .memory.pool import Event
 
 
-class _Passed:
+class _CompletedEvent:
     def query(self) -> bool:
         return True
 
@@ -20,39 +19,34 @@ class _Passed:
         pass
 
 
-def _bytes(dense: Tensor, start: int, nbytes: int) -> Tensor:
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)[start : start + nbytes]
-
-
 @dataclass
 class Stream:
+    """A queue of work on a device. This base class is the CPU's."""
+
     def entered(self) -> contextlib.AbstractContextManager[None]:
-        """Makes this the calling thread's current lane."""
+        """Make this the calling thread's current stream."""
         return contextlib.nullcontext()
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        """Queue a copy. The lane must be entered."""
+        """Queue a copy. This must be the current stream."""
         target.copy_(source)
 
-    def copy_bytes(
-        self, target: Tensor, to: int, source: Tensor, at: int, nbytes: int, pinned: bool
-    ) -> None:
-        """The same for part of two contiguous tensors, whose host side may be `pinned`."""
-        self.copy(_bytes(target, to, nbytes), _bytes(source, at, nbytes))
-
     def record_event(self, spin: bool = False) -> Event:
-        """The end of the work so far. A thread that waits for it sleeps, or will `spin`."""
-        return _Passed()
+        """An event that completes after the work queued so far.
+
+        A thread that waits for it sleeps. With `spin` it keeps its core busy, and wakes sooner.
+        """
+        return _CompletedEvent()
 
     def wait(self, event: Event) -> None:
-        """Hold later work back until `event`, but not the host."""
+        """Make later work on this stream wait for `event`. On a GPU the host does not wait."""
         event.synchronize()
 
     def hold(self, tensor: Tensor) -> None:
-        """Keep a tensor's memory from being reused, once it is freed, until this lane is done."""
+        """Once the tensor is freed, keep its memory from reuse until this stream has caught up."""
 
 
-class _Entered:
+class _CudaStreamContext:
     """`torch.cuda.stream`, with fewer Python calls."""
 
     def __init__(self, stream: torch.Stream) -> None:
@@ -74,20 +68,16 @@ class _Entered:
 
 @dataclass
 class CudaStream(Stream):
-    """Through torch alone, for ROCm."""
-
     stream: torch.cuda.Stream
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
-        return _Entered(self.stream)
+        return _CudaStreamContext(self.stream)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source, non_blocking=True)
 
     def record_event(self, spin: bool = False) -> Event:
-        event = torch.cuda.Event(blocking=not spin)
-        event.record(self.stream)
-        return event
+        return driver.record_event(self.stream, spin)
 
     def wait(self, event: Event) -> None:
         self.stream.wait_event(event)  # type: ignore[arg-type]
@@ -95,26 +85,3 @@ class CudaStream(Stream):
     def hold(self, tensor: Tensor) -> None:
         if tensor.is_cuda:
             tensor.record_stream(self.stream)
-
-
-class DriverStream(CudaStream):
-    """Makes no tensor and no event for a step, since torch hands over the GIL for each of those."""
-
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        super().__init__(stream)
-        self._context = driver.context(stream.device_index)
-        self._handle = ctypes.c_void_p(stream.cuda_stream)
-
-    def copy_bytes(
-        self, target: Tensor, to: int, source: Tensor, at: int, nbytes: int, pinned: bool
-    ) -> None:
-        if pinned:
-            self._context.copy(target.data_ptr() + to, source.data_ptr() + at, nbytes, self._handle)
-        else:  # which waits for the stream
-            super().copy_bytes(target, to, source, at, nbytes, pinned)
-
-    def record_event(self, spin: bool = False) -> Event:
-        return driver.Event(self._context, self._handle, spin)
-
-    def wait(self, event: Event) -> None:
-        event.hold_back(self._handle)  # type: ignore[attr-defined]

@@ -1,184 +1,151 @@
-"""The CUDA driver calls that torch lacks or makes slowly, and whether CUDA may be used at all."""
+"""The CUDA driver calls that torch lacks, made through NVIDIA's cuda-bindings.
 
-import copy
-import ctypes
+Those bindings release the GIL in every call. That matters because a driver call can block behind
+another thread that needs the GIL, such as a stream callback written in Python.
+"""
+
+import contextlib
 import functools
-import os
-from collections.abc import Callable
+import importlib
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import torch
 
 from ...core.torch_private import is_forked_after_cuda
 
-LIBRARY = "libcuda.so.1"
-PORTABLE_AND_MAPPED, READ_ONLY = 3, 8  # flags of cuMemHostRegister
-BLOCKING, UNTIMED = 1, 2  # of cuEventCreate
-SHARES_ADDRESSES = 91  # CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
-NOT_READY, ALREADY_REGISTERED = 600, 712
+CONTEXT_EVENTS_VERSION = 12050  # CUDA 12.5 added cuCtxRecordEvent
 
 
 def may_use_cuda() -> bool:
-    """Not in a DataLoader's worker, nor in a process forked after CUDA started."""
+    """False without a GPU, in a DataLoader's worker, and in a process forked after CUDA started."""
     in_worker = torch.utils.data.get_worker_info() is not None
     return not in_worker and not is_forked_after_cuda() and torch.cuda.is_available()
 
 
 def is_capturing() -> bool:
+    """Whether the current stream is being captured into a CUDA graph."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def _bindings() -> Any:
     if torch.version.hip:
         raise RuntimeError("pinning memory needs NVIDIA's driver; use Tensor.pin_memory() on ROCm")
     torch.cuda.init()
-    return ctypes.CDLL(LIBRARY)
+    try:
+        return importlib.import_module("cuda.bindings.driver")
+    except ImportError as error:
+        major = str(torch.version.cuda).split(".")[0]
+        raise ImportError(
+            "streaming to a GPU needs NVIDIA's bindings, which this build of torch did not "
+            f'install; run pip install "cuda-bindings=={major}.*"'
+        ) from error
 
 
-def _check(status: int, action: str) -> None:
-    if status:
-        text = ctypes.c_char_p()
-        _library().cuGetErrorString(status, ctypes.byref(text))
-        error = ValueError if status == ALREADY_REGISTERED else RuntimeError
-        raise error(f"CUDA could not {action}: {(text.value or b'unknown error').decode()}")
+def _check(returned: tuple[Any, ...], action: str) -> Any:
+    """Raise if a call failed, and return its last output. Every call returns its status first."""
+    status, cuda = returned[0], _bindings()
+    if status != cuda.CUresult.CUDA_SUCCESS:
+        reason = (cuda.cuGetErrorString(status)[1] or b"unknown error").decode()
+        is_misuse = status == cuda.CUresult.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
+        raise (ValueError if is_misuse else RuntimeError)(f"CUDA could not {action}: {reason}")
+    return returned[-1]
 
 
-def _device(index: int) -> ctypes.c_int:
-    device = ctypes.c_int()
-    _check(_library().cuDeviceGet(ctypes.byref(device), index), f"find GPU {index}")
-    return device
+def _device(index: int) -> Any:
+    return _check(_bindings().cuDeviceGet(index), f"find GPU {index}")
 
 
 def _is_in_use(index: int) -> bool:
     """Whether this process has started the GPU's primary context. Asking does not start it."""
-    flags, is_active = ctypes.c_uint(), ctypes.c_int()
-    state = ctypes.byref(flags), ctypes.byref(is_active)
-    _check(_library().cuDevicePrimaryCtxGetState(_device(index), *state), f"query GPU {index}")
-    return bool(is_active.value)
-
-
-class Context:
-    """A GPU's primary context, which is the one that torch uses."""
-
-    def __init__(self, index: int) -> None:
-        device, self.handle = _device(index), ctypes.c_void_p()
-        self.blocking, self.quick = _library(), ctypes.PyDLL(LIBRARY)  # which keeps the GIL
-        _check(self.blocking.cuDevicePrimaryCtxRetain(ctypes.byref(self.handle), device), "start")
-        self._push, self._pop = self.quick.cuCtxPushCurrent_v2, self.quick.cuCtxPopCurrent_v2
-        self.spare_events: tuple[list[ctypes.c_void_p], ...] = [], []  # that sleep, and that spin
-
-    def call(self, action: str, function: Callable[..., int], *arguments: object) -> bool:
-        """False for "not ready". The calling thread may have another context, or none yet."""
-        refused = 0
-        try:
-            refused = self._push(self.handle)
-            status = refused or function(*arguments)
-        finally:
-            if not refused:
-                self._pop(None)
-        if status and status != NOT_READY:
-            _check(status, action)
-        return not status
-
-    def copy(self, target: int, source: int, nbytes: int, stream: ctypes.c_void_p) -> None:
-        """Queue a copy between the device and pinned memory."""
-        span = ctypes.c_void_p(target), ctypes.c_void_p(source), ctypes.c_size_t(nbytes)
-        self.call("copy", self.quick.cuMemcpyAsync, *span, stream)
-
-
-context = functools.cache(Context)
-
-
-class Event:
-    """The end of a stream's work so far. Its handle is used again, and never destroyed."""
-
-    _handle = None
-
-    def __init__(self, context: Context, stream: ctypes.c_void_p, spin: bool) -> None:
-        self._context, self._spare, self._has_passed = context, context.spare_events[spin], False
-        try:
-            handle = self._spare.pop()
-        except IndexError:
-            handle, flags = ctypes.c_void_p(), UNTIMED | BLOCKING * (not spin)
-            context.call("make an event", context.quick.cuEventCreate, ctypes.byref(handle), flags)
-        self._handle = handle
-        context.call("record an event", context.quick.cuEventRecord, handle, stream)
-
-    def __del__(self) -> None:
-        if self._handle is not None:
-            self._spare.append(self._handle)
-
-    def query(self) -> bool:
-        on = self._context
-        if not self._has_passed and on.call("finish", on.quick.cuEventQuery, self._handle):
-            self._has_passed = True
-        return self._has_passed
-
-    def synchronize(self) -> None:
-        if not self.query():
-            self._context.call("finish", self._context.blocking.cuEventSynchronize, self._handle)
-            self._has_passed = True
-
-    def hold_back(self, stream: ctypes.c_void_p) -> None:
-        on = self._context
-        on.call("order two streams", on.quick.cuStreamWaitEvent, stream, self._handle, 0)
-
-
-def register(address: int, nbytes: int, read_only: bool, index: int) -> None:
-    """Pin memory for every GPU, by way of GPU `index`."""
-    span = ctypes.c_void_p(address), ctypes.c_size_t(nbytes)
-    flags = PORTABLE_AND_MAPPED | READ_ONLY * read_only
-    context(index).call(f"pin {nbytes:,} bytes", _library().cuMemHostRegister_v2, *span, flags)
+    state = _bindings().cuDevicePrimaryCtxGetState(_device(index))
+    return bool(_check(state, f"query GPU {index}"))
 
 
 @functools.cache
-def _shares_addresses(index: int) -> bool:
-    shares = ctypes.c_int()
-    status = _library().cuDeviceGetAttribute(ctypes.byref(shares), SHARES_ADDRESSES, _device(index))
-    _check(status, f"query GPU {index}")
-    return bool(shares.value)
+def _primary_context(index: int) -> Any:
+    return _check(_bindings().cuDevicePrimaryCtxRetain(_device(index)), f"start GPU {index}")
 
 
-def device_address(address: int) -> int:
-    """Where the current GPU's kernels find pinned memory. On most, that is where the host does."""
-    index = torch.cuda.current_device()
-    if torch.version.hip or _shares_addresses(index):
-        return address
-    mapped, find = ctypes.c_size_t(), _library().cuMemHostGetDevicePointer_v2
-    context(index).call(
-        "map pinned memory", find, ctypes.byref(mapped), ctypes.c_void_p(address), 0
-    )
-    return mapped.value
+@contextlib.contextmanager
+def _in_context(index: int) -> Iterator[Any]:
+    """Make torch's context for a GPU current, since the thread may have another or none yet."""
+    cuda = _bindings()
+    _check(cuda.cuCtxPushCurrent(_primary_context(index)), f"use GPU {index}")
+    try:
+        yield cuda
+    finally:
+        cuda.cuCtxPopCurrent()
+
+
+class CudaEvent(torch.cuda.Event):
+    """Torch's event, with a `query` that releases the GIL as its other methods do."""
+
+    # These are class attributes because a module's globals may be gone when `__del__` runs.
+    _is_forked = staticmethod(is_forked_after_cuda)
+    _leaked: ClassVar[list["CudaEvent"]] = []
+
+    def query(self) -> bool:
+        if torch.version.hip:
+            return super().query()
+        cuda = _bindings()
+        returned = cuda.cuEventQuery(self.cuda_event)  # works without a current context
+        if returned[0] == cuda.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        _check(returned, "finish its work")
+        return True
+
+    def __del__(self) -> None:
+        if self._is_forked():  # Destroying an event in a forked child would abort it.
+            self._leaked.append(self)
+
+
+def record_event(stream: torch.cuda.Stream, spin: bool = False) -> CudaEvent:
+    event = CudaEvent(blocking=not spin)
+    event.record(stream)
+    return event
+
+
+def register(address: int, nbytes: int, read_only: bool, index: int) -> None:
+    """Pin host memory for every GPU, using the context of GPU `index`."""
+    with _in_context(index) as cuda:
+        flags = cuda.CU_MEMHOSTREGISTER_PORTABLE | cuda.CU_MEMHOSTREGISTER_DEVICEMAP
+        flags |= cuda.CU_MEMHOSTREGISTER_READ_ONLY if read_only else 0
+        _check(cuda.cuMemHostRegister(address, nbytes, flags), f"pin {nbytes:,} bytes")
 
 
 def unregister(address: int, index: int) -> None:
-    context(index).call("unpin memory", _library().cuMemHostUnregister, ctypes.c_void_p(address))
+    with _in_context(index) as cuda:
+        _check(cuda.cuMemHostUnregister(address), "unpin memory")
 
 
-def fence() -> list[torch.cuda.Event]:
-    """Events that follow all the work queued so far, on every stream, without waiting for it.
+def device_address(address: int) -> int:
+    """The address of pinned memory for the current GPU's kernels. On most it is the host's."""
+    if torch.version.hip:
+        return address
+    with _in_context(torch.cuda.current_device()) as cuda:
+        return int(_check(cuda.cuMemHostGetDevicePointer(address, 0), "map pinned memory"))
 
-    Drivers before CUDA 12.5 have no such event, so there it does wait for that work.
+
+def _has_context_events() -> bool:
+    version = _check(_bindings().cuDriverGetVersion(), "tell its version")
+    return bool(version >= CONTEXT_EVENTS_VERSION)
+
+
+def fence() -> list[CudaEvent]:
+    """Events that complete after all the work queued so far, on every stream of every GPU.
+
+    Drivers before CUDA 12.5 have no such event, so there this call waits for the work.
     """
     events = []
     for index in filter(_is_in_use, range(torch.cuda.device_count())):
-        events.append(torch.cuda.current_stream(index).record_event())
-        events.append(torch.cuda.default_stream(index).record_event())
-        if hasattr(_library(), "cuCtxRecordEvent"):
-            on, handle = context(index), ctypes.c_void_p(events[-1].cuda_event)
-            on.call("record an event", _library().cuCtxRecordEvent, on.handle, handle)
+        events.append(record_event(torch.cuda.current_stream(index)))
+        events.append(record_event(torch.cuda.default_stream(index)))
+        if _has_context_events():
+            with _in_context(index) as cuda:
+                returned = cuda.cuCtxRecordEvent(_primary_context(index), events[-1].cuda_event)
+                _check(returned, "record an event")
         else:
             torch.cuda.synchronize(index)
     return events
-
-
-def reset_after_fork(state: object, reset: Callable[[], None]) -> None:
-    """Have a child call `reset`, but keep what `state` held: freeing an event there aborts."""
-
-    def in_child() -> None:
-        inherited = copy.copy(state)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
-        reset()
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=in_child)

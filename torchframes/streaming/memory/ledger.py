@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...core import host_memory
+from ..threads import reset_after_fork
 from . import driver
 
 DEFAULT_SHARE = 4  # of the memory that the process may use
@@ -142,4 +143,4 @@ class Ledger:
 
 
 ledger = Ledger()
-driver.reset_after_fork(ledger, ledger.reset)  # a child's copies are not pinned
+reset_after_fork(ledger, ledger.reset)  # a child's copies are not pinned

@@ -14,7 +14,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .driver import reset_after_fork
+from ..threads import reset_after_fork
 from .ledger import Region, ledger
 
 LARGEST_BUFFER = 2**23  # larger ones fall out of the cache, and smaller ones cost more calls
@@ -32,7 +32,7 @@ class Event(Protocol):
 
 
 @dataclass(eq=False)
-class Buffer:
+class StagingBuffer:
     memory: Tensor  # of bytes
     size: int
     region: Region | None
@@ -42,7 +42,7 @@ class Buffer:
     def is_pinned(self) -> bool:
         return self.region is not None
 
-    def holding(self, like: Tensor) -> Tensor:
+    def view_like(self, like: Tensor) -> Tensor:
         """Its first bytes, with another tensor's shape and dtype."""
         return self.memory[: like.nbytes].view(like.dtype).view(like.shape)
 
@@ -64,10 +64,10 @@ class Pool:
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self._returned: dict[int, list[Buffer]] = defaultdict(list)  # by size, oldest first
+        self._returned: dict[int, list[StagingBuffer]] = defaultdict(list)  # by size, oldest first
         self.leased = 0
 
-    def _take(self, size: int, spare: int = 1) -> Buffer | None:
+    def _take(self, size: int, spare: int = 1) -> StagingBuffer | None:
         """A free buffer of a size, or else the oldest, if `spare` have come back."""
         with self._lock:
             found = self._returned[size]
@@ -91,14 +91,14 @@ class Pool:
         with self._lock:
             return [size for size, buffers in self._returned.items() if buffers]
 
-    def _new(self, size: int) -> Buffer | None:
+    def _new(self, size: int) -> StagingBuffer | None:
         if ledger.used + size > ledger.limit:
             ledger.collect()  # only now, since its fence would spoil another thread's capture
         if ledger.used + size > ledger.limit:
             return None
         memory, span = new_pages(size)
         region = ledger.lock(memory, span)
-        return None if region is None else Buffer(memory, size, region)
+        return None if region is None else StagingBuffer(memory, size, region)
 
     def free_one(self) -> bool:
         buffer = next(filter(None, map(self._take, self._idle_sizes())), None)
@@ -106,7 +106,7 @@ class Pool:
             ledger.unlock(buffer.region)
         return buffer is not None
 
-    def _find(self, wanted: int) -> Buffer:
+    def _find(self, wanted: int) -> StagingBuffer:
         most = min(LARGEST_BUFFER, 1 << max(1, ledger.limit // LIMIT_SHARE).bit_length() - 1)
         size = first = max(mmap.PAGESIZE, min(most, 1 << (wanted - 1).bit_length()))
         while size >= max(mmap.PAGESIZE, first // SMALLEST_SHARE):
@@ -122,16 +122,16 @@ class Pool:
                 size //= 2
         size = max(mmap.PAGESIZE, min(wanted, LARGEST_BUFFER))
         with torch.inference_mode(False):
-            return Buffer(torch.empty(size, dtype=torch.uint8, device="cpu"), size, None)
+            return StagingBuffer(torch.empty(size, dtype=torch.uint8, device="cpu"), size, None)
 
-    def lease(self, wanted: int) -> Buffer:
+    def lease(self, wanted: int) -> StagingBuffer:
         """A free buffer of at least a page, which may be smaller than `wanted`."""
         buffer = self._find(wanted)
         with self._lock:
             self.leased += 1
         return buffer
 
-    def release(self, buffer: Buffer, free_after: Event | None) -> None:
+    def release(self, buffer: StagingBuffer, free_after: Event | None) -> None:
         buffer.free_after = free_after
         with self._lock:
             self.leased -= 1
