@@ -53,7 +53,11 @@ def _holds_integers(value: Tensor) -> bool:
 
 
 class _Transform(nn.Module):
-    """`forward` takes a tensor and is scriptable. An eager call also takes images and samples."""
+    """The base of all transforms.
+
+    `forward` takes one tensor and can be scripted. An eager call also takes images and whole
+    samples, which `_map` takes apart.
+    """
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         if not inputs and "frames" in named:
@@ -74,8 +78,8 @@ class _Transform(nn.Module):
         return nn.Module.__call__(module, frames)
 
 
-class _Average(_Transform):
-    """A transform whose means are floats, whatever the dtype of the frames."""
+class _AveragingTransform(_Transform):
+    """A transform that averages, so its results are floats whatever the dtype of the frames."""
 
     scale: bool | None
 
@@ -86,7 +90,7 @@ class _Average(_Transform):
         self.scale = scale
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Version 0.1 had no `scale`, and always kept the frames' scale.
+        # Pickles of version 0.1 have no `scale`. That version always kept the frames' scale.
         super().__setstate__({"scale": False} | state)
 
     def _map(self, sample: Any) -> Any:
@@ -97,6 +101,7 @@ class _Average(_Transform):
         return self._run(samples.as_tensor(value))
 
     def _follow(self, value: Any, frames: list[Any]) -> Any:
+        """Update a value of the sample that is not frames, such as a mask or boxes."""
         return value
 
     def _check(self, value: Any) -> None:
@@ -119,7 +124,7 @@ class _Average(_Transform):
         return "" if self.scale is None else f", scale={self.scale}"
 
 
-class _TileTransform(_Average):
+class _TileTransform(_AveragingTransform):
     grid: list[int] | None
     tile: list[int] | None
     scale: bool | None  # repeated, since TorchScript reads the annotations of one class only
@@ -145,11 +150,12 @@ class _TileTransform(_Average):
         self.narrow = narrow
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"narrow": False} | state)  # which version 0.1 did not have
+        super().__setstate__({"narrow": False} | state)  # pickles of version 0.1 lack it
 
     def _transform(self, value: Any) -> Any:
         if is_pil_image(value) and value.width <= checks.MAX_CHANNELS:
-            return self._run(samples.as_tensor(value), narrow=True)  # its layout is known
+            # a PIL image's layout is never in doubt
+            return self._run(samples.as_tensor(value), narrow=True)
         return super()._transform(value)
 
     def _follow(self, value: Any, frames: list[Any]) -> Any:
@@ -169,14 +175,21 @@ class _TileTransform(_Average):
 
 
 class TileMeans(_TileTransform):
-    """`torchframes.tile_means`. A sample's masks, boxes and key points shrink with its image.
+    """`tile_means` as a module. A sample's masks, boxes and key points shrink with its image.
 
     Args:
-        grid, tile, narrow: As for the function.
-        mask: As for the function. It is a buffer, so it moves with the module.
+        grid: The number of tiles, as one integer or (rows, columns). The default is 32 by 32.
+        tile: The size of a tile, instead of `grid`.
+        mask: Bools that broadcast to the frames. It is a buffer, so it moves with the module.
         scale: True divides the means of integer frames by their dtype's highest value, as
             torchvision's `ToDtype(scale=True)` does. False keeps the frames' scale. So does None,
             but it refuses an integer `tv_tensors.Image` or `Video`.
+        narrow: True if the frames really are at most 4 pixels wide, and not channels-last.
+
+    Example:
+        >>> shrink = torchframes.transforms.TileMeans(tile=4, scale=True)
+        >>> shrink(torch.full((4, 8), 255, dtype=torch.uint8))
+        tensor([[1., 1.]])
     """
 
     def forward(self, frames: Tensor) -> Tensor:
@@ -187,9 +200,17 @@ class TileMeans(_TileTransform):
 
 
 class TileStats(_TileTransform):
-    """`torchframes.tile_stats`. It takes samples, `mask` and `scale` as `TileMeans` does.
+    """`tile_stats` as a module. It takes samples as `TileMeans` does, and returns `Stats`.
 
-    With `scale=True`, `min` and `max` are scaled too, so they become floats.
+    Args:
+        grid, tile, mask, narrow: As for `TileMeans`.
+        correction: The variance divides by `count - correction`.
+        scale: As for `TileMeans`. With True, `min` and `max` are scaled too and become floats.
+
+    Example:
+        >>> frame = torch.tensor([[0, 10, 20, 20]], dtype=torch.uint8)
+        >>> torchframes.transforms.TileStats(tile=2)(frame).std
+        tensor([[5., 0.]])
     """
 
     def __init__(
@@ -216,9 +237,9 @@ class TileStats(_TileTransform):
         return f"{super().extra_repr()}, correction={self.correction}"
 
 
-class _TimeTransform(_Average):
+class _TimeTransform(_AveragingTransform):
     def _check(self, value: Any) -> None:
-        """Torchvision's types say where time is, and it is first only in 4 dimensions."""
+        """Refuse an `Image` or `Video` that is not `(T, C, H, W)`, where time is first."""
         if samples.is_image(value) and (is_pil_image(value) or value.dim() != 4):
             got = "a PIL image" if is_pil_image(value) else f"the shape {checks.shown(value.shape)}"
             raise ValueError(
@@ -230,7 +251,16 @@ class _TimeTransform(_Average):
 
 
 class FrameStats(_TimeTransform):
-    """`torchframes.frame_stats`. It takes `mask` and `scale` as `TileStats` does."""
+    """`frame_stats` as a module. It takes `(T, ..., H, W)` frames and returns `Stats`.
+
+    Args:
+        mask, correction, scale: As for `TileStats`.
+
+    Example:
+        >>> frames = torch.tensor([[[10, 5]], [[20, 5]]], dtype=torch.uint8)
+        >>> torchframes.transforms.FrameStats()(frames).mean
+        tensor([[15.,  5.]])
+    """
 
     if TYPE_CHECKING:
         mask: Tensor | None
@@ -253,9 +283,18 @@ class FrameStats(_TimeTransform):
 
 
 class WindowMean(_TimeTransform):
-    """`torchframes.window_mean`. It takes `scale` as `TileMeans` does.
+    """`window_mean` as a module. It takes `(T, ..., H, W)` frames.
 
     If a sample has masks or key points for each frame, a window keeps those of its middle frame.
+
+    Args:
+        size: The number of frames in a window.
+        scale: As for `TileMeans`.
+
+    Example:
+        >>> frames = torch.tensor([0, 10, 20, 60], dtype=torch.uint8).view(4, 1, 1)
+        >>> torchframes.transforms.WindowMean(2)(frames).flatten()
+        tensor([ 5., 15., 40.])
     """
 
     def __init__(self, size: int, *, scale: bool | None = None) -> None:
@@ -275,10 +314,18 @@ class WindowMean(_TimeTransform):
 
 
 class ModeFilter(_Transform):
-    """`torchframes.mode_filter`. In a sample with torchvision `Mask`s, it filters only those.
+    """`mode_filter` as a module. In a sample with torchvision `Mask`s, it filters only those.
 
     In a PIL image with several bands whole colours vote, and `ignore` means the colour that has
     this value in every band.
+
+    Args:
+        radius, bitshift, min_count, ignore, narrow: As for `mode_filter`.
+
+    Example:
+        >>> labels = torch.tensor([[1, 1, 2, 2], [1, 7, 2, 2], [1, 1, 2, 2]], dtype=torch.uint8)
+        >>> torchframes.transforms.ModeFilter(radius=1)(labels)[1].tolist()
+        [1, 1, 2, 2]
     """
 
     ignore: int | None
@@ -300,7 +347,7 @@ class ModeFilter(_Transform):
         self.narrow = narrow
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"narrow": False} | state)  # which version 0.1 did not have
+        super().__setstate__({"narrow": False} | state)  # pickles of version 0.1 lack it
 
     def forward(self, frames: Tensor) -> Tensor:
         modes: Tensor = torch.ops.torchframes.mode_filter(
@@ -317,7 +364,7 @@ class ModeFilter(_Transform):
         # A palette's indices are the labels.
         bands = samples.as_tensor(np.array(value)[None] if value.mode == "P" else value)
         if len(bands) == 1:
-            return self._run(bands, narrow=True)  # its layout is known
+            return self._run(bands, narrow=True)  # a PIL image's layout is never in doubt
         colors = PackedColors(len(bands), bands.dtype, self.bitshift)
         settings = {"bitshift": colors.bitshift, "ignore": colors.pack_gray(self.ignore)}
         return colors.unpack(self._run(colors.pack(bands), **settings))

@@ -63,6 +63,7 @@ def assert_same_bytes(frames, expected):
         assert found.tobytes() == wanted.tobytes()
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(dumps(), st.sampled_from(HOLDERS))
 def test_a_buffer(dump, hold):
@@ -74,6 +75,7 @@ def test_a_buffer(dump, hold):
         assert_same_bytes(as_frames(hold(data), **layout.options), expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(dumps(), st.integers(0, 9), SLICES, st.booleans())
 def test_a_file_or_a_pipe(path, dump, offset, picked, is_pipe):
@@ -95,6 +97,7 @@ def test_a_file_or_a_pipe(path, dump, offset, picked, is_pipe):
             read()
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(dumps(), st.sampled_from(["shape", "dtype", "pitch", "layout", "pixel_format"]), JUNK)
 @example(ONE_PIXEL, "dtype", {"names": ["a"], "formats": ["u1"], "itemsize": 2**70})
@@ -110,6 +113,7 @@ def test_any_option_of_a_buffer(dump, name, value):
     assert name in message or FITS_NO_OTHER.search(message)
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(dumps(), st.sampled_from(["shape", "dtype", "pitch", "offset", "rate"]), JUNK)
 @example(ONE_PIXEL, "offset", np.array([2, 2]))

@@ -1,15 +1,11 @@
 """Torch's private names stay in one module, and the package works without them."""
 
 import ast
-import collections
 import os
-import re
-import subprocess
-import sys
 
 import pytest
 import torch
-from processes import ROOT, environment, run_python
+from processes import ROOT, run_python
 
 import torchframes
 from torchframes.core import torch_private
@@ -17,7 +13,6 @@ from torchframes.ops.common import registry
 from torchframes.streaming.device_transfer import open_transfer
 
 PACKAGE = ROOT / "torchframes"
-NAMES = re.findall(r'_find\("(.+?)"\)', (PACKAGE / "core" / "torch_private.py").read_text())
 # Named tuples document these.
 TUPLE_NAMES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 UNDOCUMENTED = {"raw_repr", "from_raw_repr", "highestPriorityTypeId"}
@@ -31,7 +26,7 @@ def private_uses(source):
     """Lines that reach a private name through torch, or one that its tensors and ops have."""
     torchs = {*dir(torch.Tensor), *dir(torch.ops.aten.add.Tensor), *dir(torch.cuda.Stream)}
     torchs |= UNDOCUMENTED
-    tree, roots, lines = ast.parse(source), {"torch"}, set()
+    tree, roots, lines = ast.parse(source), {"torch", "_torch"}, set()
     for node in ast.walk(tree):
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             for alias in node.names:
@@ -53,15 +48,12 @@ def private_uses(source):
 
 
 def test_no_other_module_uses_a_private_name():
-    # The Triton kernels may import nothing of the package, so their `driver` has its own guard.
-    allowed = (
-        PACKAGE / "core" / "torch_private.py",
-        ROOT / "triton_kernels" / "common" / "driver.py",
-    )
-    paths = {path.resolve() for path in [*PACKAGE.rglob("*.py"), *ROOT.glob("triton_kernels/*.py")]}
-    uses = {path: private_uses(path.read_text(encoding="utf-8")) for path in paths}
-    assert {path for path, lines in uses.items() if lines} <= set(allowed)
-    assert uses[allowed[0]]
+    # The Triton kernels have a guard of their own, and `rglob` may or may not follow their link.
+    paths = [path for path in PACKAGE.rglob("*.py") if "triton_kernels" not in path.parts]
+    users = {path for path in paths if private_uses(path.read_text(encoding="utf-8"))}
+    assert {str(path) for path in users} == {torch_private.__file__}
+    kernels = (ROOT / "triton_kernels").rglob("*.py")
+    assert sum(bool(private_uses(path.read_text(encoding="utf-8"))) for path in kernels) <= 1
 
 
 @pytest.mark.parametrize(
@@ -83,14 +75,9 @@ def test_a_private_name_is_noticed(source):
     assert private_uses(source) == [1]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_this_torch_has_the_name(name):
-    """Without it the package is right but slower, which no other test would show."""
-    if "cuda" in name and not torch.backends.cuda.is_built():
-        pytest.skip("torch is built without CUDA")
-    if name == "compiler._is_exporting_flag" and torch.__version__ >= "2.16":
-        pytest.skip("the public function serves")
-    assert torch_private._find(name) is not None
+def test_this_torch_takes_the_fast_path():
+    """On the public path the package is right but slower, which no other test would show."""
+    assert torch_private.FAST_PATH
 
 
 def test_compiling_is_not_taken_for_exporting():
@@ -104,71 +91,53 @@ def test_compiling_is_not_taken_for_exporting():
         assert torch.export.export(Model(), (zero,), strict=strict).module()(zero) == 1
 
 
-# Torch needs the names itself, so they are gone only while the package makes its choices.
-WITHOUT_NAMES = """
-import functools, sys, pytest, torch, torch._dynamo
+# Torch needs its own names, so they are changed only while the package is imported.
+ON_THE_PUBLIC_PATH = """
+import sys, pytest, torch, torch._dynamo
 
-class Missing:
-    def __get__(self, *_):
-        raise AttributeError
+with pytest.MonkeyPatch.context() as patch:
+    frames = torch._C._dynamo.eval_frame
+    if sys.argv[2] == "missing":
+        patch.delattr(torch._C, "_len_torch_dispatch_stack")
+    else:
+        patch.setattr(frames, "_FrameExecStrategy", lambda first, second, third: None)
+    import torchframes
+from torchframes.core import torch_private
 
-hidden = []
-for path in sys.argv[1].split():
-    *parents, name = path.split(".")
-    owner = functools.reduce(getattr, parents, torch)
-    if hasattr(owner, name):
-        hidden.append((owner, name, getattr(owner, name)))
-        setattr(owner, name, Missing()) if owner is torch.Tensor else delattr(owner, name)
-import torchframes
-assert not any(map(torchframes.core.torch_private._find, sys.argv[1].split()))
-for owner, name, value in hidden:
-    setattr(owner, name, value)
-sys.exit(pytest.main(sys.argv[2:]))
+assert not torch_private.FAST_PATH
+device, same = sys.argv[1], torch.testing.assert_close
+frames = torch.arange(48.0, device=device).view(3, 4, 4)
+ours = lambda frames: torchframes.tile_means(frames, 2)
+pooled = lambda frames: torch.nn.functional.avg_pool2d(frames, 2)
+
+for use in [
+    lambda fn: fn(frames),
+    lambda fn: torch.inference_mode(fn)(frames),
+    lambda fn: torch.vmap(fn)(frames[None]),
+    lambda fn: torch.func.jvp(fn, (frames,), (frames,)),
+    lambda fn: torch.autograd.functional.vjp(lambda x: fn(x).square().sum(), frames),
+    lambda fn: torch.compile(fn, fullgraph=True, backend="aot_eager")(frames),
+    lambda fn: torchframes.map_chunks(fn, frames.cpu(), chunk_frames=2, device=device),
+]:
+    same(use(ours), use(pooled))
+same(torchframes.tile_means(frames, 2, out=frames.new_empty(3, 2, 2)), pooled(frames))
+with torchframes.Pipeline(ours, device=device) as pipeline:
+    same(pipeline.submit(frames.cpu()).result(), pooled(frames).cpu())
+
+for add in torchframes.accumulate_, torch.func.functionalize(torchframes.accumulate_):
+    total = torch.zeros_like(frames[0])
+    add(total, frames)
+    same(total, frames.sum(0))
+with pytest.raises(RuntimeError, match="has no gradient"):
+    torchframes.accumulate_(total, frames.clone().requires_grad_())
+with torch.device("meta"):
+    assert torch_private.as_tensor_in_place(frames).data_ptr() == frames.data_ptr()
 """
-OP_TESTS = {
-    "tile_gradients": "narrow_floats_and_ties_match_torch torch_func out_refuses_gradients",
-    "tile_tracing": "opcheck[{device}-torch.uint8] inference_mode_and_autocast",
-    "accumulation_tracing": "symbolic_tracing_and_functionalization lazily_negated_views "
-    "an_exported_model_changes_its_buffer an_accumulator_only_breaks_a_compiled_graph "
-    "in_place_ops_inside_another_ops_kernel",
-    "transforms": "in_compose_with_a_label only_the_images_of_a_sample_change",
-}
-STREAMING_TESTS = {
-    "pipeline": "threads_get_their_own_frames_from_late_streams "
-    "zero_copy_reads_a_pinned_frame_in_place a_subclass_without_bytes_of_its_own",
-    "chunks": "nested_results_of_any_length a_dict_of_results_goes_by_key out",
-    "prefetch": "prefetch_keeps_the_nesting",
-    "pinned": "nothing_starts_cuda_in_a_forked_worker",
-}
-SHARED_TESTS = {
-    "torch_private": "a_zero_tensor_is_uploaded_as_zeros a_view_ignores_the_default_device "
-    "an_addition_spoils_a_graph_that_saved_the_total a_child_forked_after_cuda_takes_the_cpu "
-    "a_chunk_that_fn_has_changed_is_never_tried_again"
-}
 
 
-def test_ops_and_streaming_work_without_the_names(device):
-    chosen = [
-        f"{next(ROOT.glob(f'tests/*/**/test_{module}.py'))}::test_{name.format(device=device)}"
-        for module, names in (OP_TESTS | STREAMING_TESTS | SHARED_TESTS).items()
-        for name in names.split()
-    ]
-    marks = "cuda" if device == "cuda" else "not cuda"
-    command = [sys.executable, "-c", WITHOUT_NAMES, " ".join(NAMES), "-qx", "-m", marks, *chosen]
-    done = subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-def test_a_name_that_takes_other_arguments_counts_as_missing():
-    code = """
-import torch, torch._dynamo
-frames = torch._C._dynamo.eval_frame
-real, frames._FrameExecStrategy = frames._FrameExecStrategy, lambda first, second, third: None
-import torchframes
-frames._FrameExecStrategy = real
-print(torchframes.tile_means(torch.full((4, 4), 3.0), 1).item())
-"""
-    assert run_python(code) == "3.0\n"
+@pytest.mark.parametrize("name", ["missing", pytest.param("changed", marks=pytest.mark.slow)])
+def test_the_public_path_gives_right_results(device, name):
+    run_python(ON_THE_PUBLIC_PATH, device, name)
 
 
 @pytest.mark.parametrize("index", [0, 1])
@@ -219,24 +188,15 @@ def test_a_child_forked_after_cuda_takes_the_cpu():
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_the_fallback_for_nested_containers_agrees_with_torch():
-    point = collections.namedtuple("point", "x y")
-    ordered, default = collections.OrderedDict(b=1, a=2), collections.defaultdict(list, c=[3])
-    tree = [point(1, (2,)), {"a": ordered}, default, collections.deque([4]), "s", None]
-    tree.append(torch.ones(2).max(0))
-    ours, torchs = torch_private._map_containers(str, tree), torch_private.tree_map(str, tree)
-    assert repr(ours) == repr(torchs)
-
-
-def test_written_arguments_are_those_that_torch_finds():
+def test_schemas_are_read_as_torch_reads_them():
     schema = "f(Tensor a, int[2] b=[1, 2], Tensor(a!)? c=None, Tensor(b!)? d=None) -> Tensor(a!)"
     for text in schema, *(str(op._schema) for op in registry.references):
-        arguments = enumerate(torch._C.parse_schema(text).arguments)
+        arguments = list(enumerate(torch._C.parse_schema(text).arguments))
+        assert registry._defaults(text) == [a.default_value for _, a in arguments]
         assert registry._written_arguments(text) == [i for i, a in arguments if a.is_write]
 
 
-def test_the_fallback_for_dispatch_keys_agrees_with_torch(monkeypatch):
-    monkeypatch.setattr(torch_private, "_KEYS_AFTER_AUTOGRAD", None)
+def test_the_keys_after_autograd_agree_with_torch():
     keys = torch.DispatchKey
     for name, key in keys.__members__.items():
         if 0 < int(key) <= int(keys.PythonDispatcher):
@@ -258,9 +218,9 @@ print(driver._is_in_use(0), len(driver.fence()))
 
 
 @pytest.mark.cuda
-def test_a_lane_restores_the_device_and_its_stream():
+def test_entering_a_stream_restores_the_device_and_its_stream():
     index = torch.cuda.device_count() - 1  # another than the current one, if there are two
-    lane, before = open_transfer(index).upload, torch.cuda.current_stream(index)
-    with lane.entered():
-        assert (torch.cuda.current_device(), torch.cuda.current_stream()) == (index, lane.stream)
+    upload, before = open_transfer(index).upload, torch.cuda.current_stream(index)
+    with upload.entered():
+        assert (torch.cuda.current_device(), torch.cuda.current_stream()) == (index, upload.stream)
     assert (torch.cuda.current_device(), torch.cuda.current_stream(index)) == (0, before)

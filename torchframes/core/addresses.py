@@ -1,4 +1,4 @@
-"""Where in memory an array's elements lie."""
+"""Which addresses an array covers, and whether two arrays overlap."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-OVERLAP_SEARCH_LIMIT: Any = 10_000  # steps, after which interleaved tensors count as overlapping
+# NumPy's exact test of overlap can be very slow. After this many steps we assume an overlap.
+OVERLAP_SEARCH_LIMIT: Any = 10_000
 
 
 def byte_range(address: int, shape: Sequence[int], strides: Sequence[int], size: int) -> range:
-    """The addresses that an array reaches. Its strides are in bytes."""
+    """The addresses from an array's lowest byte to its highest. `strides` and `size` are bytes."""
     reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     lowest = address + sum(reach for reach in reaches if reach < 0)
     return range(lowest, lowest if 0 in shape else lowest + sum(map(abs, reaches)) + size)
@@ -26,7 +27,7 @@ def extent(tensor: Tensor) -> int:
 
 
 def _addresses(tensor: Tensor | np.ndarray) -> np.ndarray:
-    """An array over the tensor's addresses, on any device. It must never be read."""
+    """A NumPy array with the tensor's addresses. It may point to a GPU, so never read it."""
     if isinstance(tensor, np.ndarray):
         return tensor
     interface = {

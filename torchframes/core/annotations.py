@@ -1,4 +1,4 @@
-"""Moves torchvision's masks, boxes and key points to where a resized image has their pixels.
+"""Resizes torchvision's masks, boxes and key points to match a resized image.
 
 A resize is described by the `Edges` of its rows and of its columns. Torchvision is imported only
 when one of its tensors is given, so it stays optional.
@@ -51,11 +51,11 @@ def _centre_pixels(mask: Tensor, rows: Edges, cols: Edges) -> Tensor:
 
 
 def _move_along_axis(positions: Tensor, edges: Edges) -> Tensor:
-    """Edge i moves to i, and positions between two edges are interpolated linearly."""
+    """Map coordinates to the resized axis: edge i goes to i, and the rest is interpolated."""
     bounds = positions.new_tensor(edges)
     inside = positions.clamp(edges[0], edges[-1]).contiguous()
     pixel = torch.bucketize(inside, bounds[1:-1], right=True)
-    # The last pixel may be a sliver, so positions outside the image use the first pixel's scale.
+    # The last tile may be partial, so coordinates outside the image use the first tile's scale.
     outside = (positions - inside) / (edges[1] - edges[0])
     return pixel + (inside - bounds[pixel]) / bounds.diff()[pixel] + outside
 
@@ -79,7 +79,8 @@ def _move_rotated_boxes(boxes: Tensor, like: Any, rows: Edges, cols: Edges) -> T
     from torchvision.tv_tensors import BoundingBoxFormat
 
     corners = _move_points(_convert(boxes, like.format, "XYXYXYXY"), rows, cols)
-    # Torchvision fits and clamps only as part of a resize, so let it halve a doubled canvas.
+    # Torchvision fits and clamps boxes only while it resizes them, so we double the coordinates and
+    # let it halve them.
     height, width = _size(rows, cols)
     fitted, _ = resize_bounding_boxes(
         2 * corners,

@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` out of code that works on the host, with threads or with state."""
+"""Keeps `torch.compile` from tracing code that uses threads, files or Python state."""
 
 import functools
 import sys

@@ -1,4 +1,4 @@
-"""Anything that holds pixels, as a tensor of frames."""
+"""`as_frames`, which views arrays, images and raw buffers as tensors of frames."""
 
 from collections.abc import Sequence
 
@@ -42,12 +42,16 @@ def as_frames(
         pixel_format: `"nv12"`, `"i420"`, `"yuyv"`, `"uyvy"`, `"p010"`, `"gray8"` or `"gray16"`.
             The result is the luma as it is stored: p010 keeps its 10 bits in the high bits.
 
+    Returns:
+        A plain tensor with the rows and columns last.
+
     Raises:
         TypeError: `data` or an argument is of a kind that is not supported.
         ValueError: The arguments conflict with each other or do not fit `data`.
 
     Example:
-        >>> as_frames(bytes(2 * 720 * 640), shape=(480, 640), pixel_format="nv12").shape
+        >>> buffer = bytes(2 * 720 * 640)
+        >>> torchframes.as_frames(buffer, shape=(480, 640), pixel_format="nv12").shape
         torch.Size([2, 480, 640])
     """
     layout, encoding, luma = parse_options(layout, dtype, pixel_format)
@@ -57,7 +61,8 @@ def as_frames(
             "padding of an array that has rows already, pass data[..., :W]."
         )
 
-    if hasattr(data, "_lend"):  # a `FrameFile`, whose module imports this one
+    # `FrameFile` cannot be imported here, because its module imports this one.
+    if hasattr(data, "_lend"):
         raise TypeError(
             "data is an opened file, which may not fit in memory. Stream it with map_chunks, "
             "FrameAccumulator.extend or a chunked_ function, or read all its frames with "
@@ -74,7 +79,9 @@ def as_frames(
         encoding = _encoding_left_to_apply(encoding, data, frames, luma, flat=shape is not None)
 
     if shape is not None:
-        frames = _cut(frames, parse_shape(shape, layout, luma), layout, encoding, pitch, luma)
+        frames = _split_into_frames(
+            frames, parse_shape(shape, layout, luma), layout, encoding, pitch, luma
+        )
     else:
         _check_dimensions(frames, layout, luma)
         if luma is not None:
@@ -82,7 +89,7 @@ def as_frames(
     return frames.movedim(-1, -3) if layout == "HWC" else frames
 
 
-def _cut(
+def _split_into_frames(
     data: Tensor,
     shape: tuple[int, ...],
     layout: str | None,
@@ -90,7 +97,7 @@ def _cut(
     pitch: int | None,
     luma: PixelFormat | None,
 ) -> Tensor:
-    """Flat `data` as `(T, *shape)`. With an `encoding`, `data` holds the pixels' bytes."""
+    """View flat `data` as `(T, *shape)`. With an `encoding`, `data` holds the pixels' bytes."""
     if not _is_flat(data):
         raise ValueError(
             f"shape={shape} cuts flat data into frames, but data already has shape "
@@ -111,7 +118,7 @@ def _cut(
             "pixel_format, or slice off any header or partial frame."
         )
 
-    # Slicing in the data's own dtype keeps autograd history, so bytes are the last resort.
+    # Viewing the data as bytes loses its autograd history, so do that only where it is needed.
     if pitch % flat.element_size():
         flat, encoding = flat.contiguous().view(torch.uint8), pixel
     elif encoding is not None:
@@ -125,14 +132,14 @@ def _cut(
 
 
 def _is_flat(data: Tensor) -> bool:
-    """Also true of the single row in which OpenCV returns an unconverted camera frame."""
+    """Whether at most one dimension is longer than 1. OpenCV gives raw frames as `(1, N)`."""
     return sum(length != 1 for length in data.shape) <= 1
 
 
 def _encoding_left_to_apply(
     wanted: Encoding, data: object, tensor: Tensor, luma: PixelFormat | None, *, flat: bool
 ) -> Encoding | None:
-    """`wanted` if `tensor` holds the pixels' bytes, or None if it holds their values."""
+    """Return `wanted` if `tensor` holds bytes to decode, or None if it holds the pixel values."""
     was_swapped = not getattr(getattr(data, "dtype", None), "isnative", True)
     if wanted.dtype == tensor.dtype and (was_swapped or not wanted.swapped):
         return None

@@ -1,4 +1,4 @@
-"""How much memory this process may use, and advice to the system about its pages."""
+"""How much memory this process may use, and `madvise` hints about its pages."""
 
 import contextlib
 import ctypes
@@ -19,11 +19,12 @@ from .addresses import byte_range
 ROOT = Path("/")
 HUGE_PAGE = 2**21
 ASSUMED_BYTES = 2**33
-ALWAYS_FITS = 2**26  # bytes, for which asking the system would take longer than it is worth
+# Allocations of up to this many bytes are not checked, because the check would cost too much.
+ALWAYS_FITS = 2**26
 
 
 def _container_limits() -> Iterator[int]:
-    """Those of this process's control group and of the groups above it, in either version."""
+    """The memory limits of this process's cgroup and its ancestors, in cgroup v1 or v2."""
     listing = ROOT / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else []:
         _, controllers, group = line.split(":", 2)
@@ -40,7 +41,7 @@ def _container_limits() -> Iterator[int]:
 
 
 def usable_bytes(assumed: int = ASSUMED_BYTES) -> int:
-    """The host's memory, or the container's limit. `assumed` is for systems that do not tell."""
+    """The host's memory or the container's limit, or `assumed` if the system does not tell."""
     has_count = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())
     installed = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if has_count else assumed
     return min([installed, *_container_limits()])
@@ -67,7 +68,7 @@ def check_fits(what: str, nbytes: int, device: torch.device) -> None:
 
 @functools.cache
 def _madvise() -> Any:
-    """Unlike `mmap.madvise`, it takes any memory and lets other threads run."""
+    """The C library's `madvise`. Unlike Python's, it takes any address and releases the GIL."""
     return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
         ("madvise", ctypes.CDLL(None))
     )
@@ -79,19 +80,21 @@ def _advise(span: range, advice: int) -> None:
 
 
 def prefer_huge_pages(fresh: Tensor) -> Tensor:
-    """Touching new memory a small page at a time takes longer than the copy into it."""
+    """Ask for huge pages in a new tensor: faulting in small ones takes longer than filling them."""
     if fresh.nbytes >= 2 * HUGE_PAGE and fresh.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         _advise(range(fresh.data_ptr(), fresh.data_ptr() + fresh.nbytes), mmap.MADV_HUGEPAGE)
     return fresh
 
 
 def _advise_file(array: object, advice: int, most_spread: float) -> None:
+    """Apply `advice` to a memmap, unless it spans over `most_spread` times its own bytes."""
     mapping: Any = getattr(array, "_mmap", None)
     # A copy-on-write map would lose its changes.
     if not isinstance(array, np.memmap) or mapping is None or array.mode == "c" or not array.size:
         return
     span = byte_range(array.ctypes.data, array.shape, array.strides, array.itemsize)
-    # While it is viewed the mapping cannot be closed, and its addresses given to other memory.
+    # Holding a view keeps other threads from closing the mapping, after which its addresses could
+    # belong to other memory.
     with contextlib.suppress(ValueError), memoryview(mapping) as held:
         first = np.frombuffer(held, np.uint8).ctypes.data
         is_inside = first <= span.start and span.stop <= first + len(held)
@@ -100,12 +103,12 @@ def _advise_file(array: object, advice: int, most_spread: float) -> None:
 
 
 def read_in_huge_pages(array: object) -> None:
-    """A file that is cached in them maps faster. Not if the memmap is strewn over much more."""
+    """Ask the system to cache a memmap's file in huge pages, which are faster to map."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         _advise_file(array, mmap.MADV_HUGEPAGE, most_spread=2)
 
 
 def release_pages(array: object) -> None:
-    """Keep part of a memmap from counting as resident. The file and its cache stay as they are."""
+    """Drop a memmap's pages from this process's resident memory. They stay in the file cache."""
     if hasattr(mmap, "MADV_DONTNEED"):
         _advise_file(array, mmap.MADV_DONTNEED, math.inf)

@@ -1,4 +1,4 @@
-"""Other libraries' arrays as tensors, on the same memory wherever torch can describe it."""
+"""Converts other libraries' arrays to tensors, without a copy wherever torch allows that."""
 
 import math
 import sys
@@ -49,7 +49,7 @@ class Encoding(NamedTuple):
 
 
 class _Exporter:
-    """Describes memory to NumPy or torch, which hold on to this object and so to the owner."""
+    """Describes memory to NumPy or torch. They keep this object alive, and with it the owner."""
 
     def __init__(self, owner: object, protocol: str, interface: Mapping[str, object]) -> None:
         self.owner = owner
@@ -57,7 +57,7 @@ class _Exporter:
 
 
 def is_pil_image(data: object) -> bool:
-    """Needs no import: until Pillow is loaded, there are no images."""
+    """Whether `data` is a PIL image. It does not import Pillow, which is optional."""
     return isinstance(data, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
@@ -83,7 +83,7 @@ def to_tensor(data: Any) -> Tensor:
 
 
 def is_viewable(data: object) -> bool:
-    """Whether `to_tensor` leaves an array's values where they are."""
+    """Whether `to_tensor` gives a view of this array, as opposed to a copy."""
     if not isinstance(data, np.ndarray) or data.size == 0:
         return True
     corner = data[(slice(2),) * data.ndim + (...,)]
@@ -96,7 +96,7 @@ def is_read_only(tensor: Tensor) -> bool:
 
 
 def check_writable(name: str, tensor: Tensor) -> None:
-    """Refuse to write to read-only memory. The tensor must have a storage, as in a kernel."""
+    """Raise ValueError if the tensor views read-only memory. It must be real, not fake."""
     if is_read_only(tensor):
         raise ValueError(
             f"{name} is written to, but it is a view of read-only memory, such as bytes, a "
@@ -106,7 +106,7 @@ def check_writable(name: str, tensor: Tensor) -> None:
 
 
 def decode(pixel_bytes: Tensor, encoding: Encoding) -> Tensor:
-    """Pixels from a uint8 tensor whose last dimension holds the bytes of each one."""
+    """Read pixels from a uint8 tensor whose last dimension holds the bytes of one pixel."""
     dtype, swapped = encoding
     size = dtype.itemsize
     if dtype == torch.bool:
@@ -117,7 +117,7 @@ def decode(pixel_bytes: Tensor, encoding: Encoding) -> Tensor:
     if aligned and not swapped:
         return pixel_bytes.view(dtype).squeeze(-1)
     native = pixel_bytes.new_empty(pixel_bytes.shape)
-    word_size = size // 2 if dtype.is_complex else size  # each part is swapped by itself
+    word_size = size // 2 if dtype.is_complex else size  # complex numbers are swapped in halves
     if not swapped:
         native.copy_(pixel_bytes)
     elif native.is_cpu and byte_stride == 1:  # NumPy swaps several times faster than the loop
@@ -151,7 +151,7 @@ def _from_numpy(array: npt.NDArray[Any]) -> Tensor:
     dtype, swapped = Encoding.from_numpy(array.dtype)
     size = array.itemsize
     address, read_only = array.__array_interface__["data"]
-    strides = _steps_taken(array.shape, array.strides, size)
+    strides = _normalized_strides(array.shape, array.strides, size)
     if swapped or address % size or any(stride < 0 or stride % size for stride in strides):
         array = np.array(array, dtype=array.dtype.newbyteorder("="))
         address, strides, read_only = array.ctypes.data, array.strides, False
@@ -162,17 +162,17 @@ def _from_numpy(array: npt.NDArray[Any]) -> Tensor:
         "typestr": "u2" if dtype == torch.bfloat16 else array.dtype.str,
     }
     tensor = torch.from_numpy(np.asarray(_Exporter(array, "__array_interface__", interface)))
-    return _marked(tensor if tensor.dtype == dtype else tensor.view(dtype), read_only)
+    return _mark_read_only(tensor if tensor.dtype == dtype else tensor.view(dtype), read_only)
 
 
-def _marked(tensor: Tensor, read_only: bool) -> Tensor:
+def _mark_read_only(tensor: Tensor, read_only: bool) -> Tensor:
     if read_only:
         setattr(tensor.untyped_storage(), _READ_ONLY, True)
     return tensor
 
 
-def _steps_taken(shape: Sequence[int], strides: Sequence[int], size: int) -> tuple[int, ...]:
-    """Byte strides, tidied where a dimension has one entry, so that they force no copy."""
+def _normalized_strides(shape: Sequence[int], strides: Sequence[int], size: int) -> tuple[int, ...]:
+    """Replace negative or misaligned strides of length-1 dimensions, which would force a copy."""
     return tuple(
         size if length <= 1 and (stride < 0 or stride % size) else stride
         for length, stride in zip(shape, strides, strict=True)
@@ -247,12 +247,12 @@ def _from_cuda_array(owner: object, interface: Mapping[str, Any]) -> Tensor:
     if 0 in shape:
         return torch.empty(shape, dtype=encoding.dtype, device="cuda")
     packed = [size * math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-    strides = _steps_taken(shape, interface.get("strides") or packed, size)
+    strides = _normalized_strides(shape, interface.get("strides") or packed, size)
     address, read_only = interface["data"]
     span = byte_range(address, shape, strides, size)
     memory = cuda_bytes(owner, span.start, len(span), read_only)
 
-    producer = _other_stream(interface.get("stream"), memory.device)
+    producer = _producer_stream(interface.get("stream"), memory.device)
     if producer is not None:
         torch.cuda.current_stream(memory.device).wait_stream(producer)
     pixel_bytes = memory.as_strided((*shape, size), (*map(abs, strides), 1))
@@ -264,26 +264,28 @@ def _from_cuda_array(owner: object, interface: Mapping[str, Any]) -> Tensor:
     else:
         tensor = decode(pixel_bytes, encoding)
     if producer is not None and tensor.data_ptr() != span.start:
-        # A copy does not hold the owner, whose memory may be reused while the copy is queued.
+        # The copy does not keep the owner alive, so make the owner's stream wait for it before the
+        # memory can be reused.
         producer.wait_stream(torch.cuda.current_stream(memory.device))
     return tensor
 
 
 def host_bytes(owner: object, address: int, nbytes: int, read_only: bool = False) -> Tensor:
-    """A tensor on raw memory, which keeps `owner` alive."""
+    """A uint8 tensor on host memory at `address`, which keeps `owner` alive."""
     interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
     array = np.asarray(_Exporter(owner, "__array_interface__", interface))
-    return _marked(torch.from_numpy(array), read_only)
+    return _mark_read_only(torch.from_numpy(array), read_only)
 
 
 def cuda_bytes(owner: object, address: int, nbytes: int, read_only: bool = False) -> Tensor:
+    """A uint8 tensor on CUDA memory at `address`, which keeps `owner` alive."""
     interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
     exporter = _Exporter(owner, "__cuda_array_interface__", interface)
-    return _marked(as_tensor_in_place(exporter), read_only)
+    return _mark_read_only(as_tensor_in_place(exporter), read_only)
 
 
-def _other_stream(handle: int | None, device: torch.device) -> torch.cuda.Stream | None:
-    """The stream that an array is being written on, unless that is the current one."""
+def _producer_stream(handle: int | None, device: torch.device) -> torch.cuda.Stream | None:
+    """The stream on which a CUDA array is being written, or None if it needs no waiting for."""
     if handle is None:
         return None
     if handle in _LEGACY_DEFAULT_STREAMS:

@@ -1,4 +1,4 @@
-"""How tensors lie in memory, reduced to the few dimensions that a kernel walks."""
+"""Describes how tensors lie in memory, in the terms that kernels and their plans use."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-# Pixels this many elements apart, or fewer, are read as one dense run: RGB, RGBA, YUYV, Bayer.
+# A row whose pixels are at most this many elements apart is read whole, including what lies between
+# them. That covers RGB, RGBA, YUYV and Bayer frames.
 MAX_PIXEL_STRIDE = 4
 WARP = 32
-WIDEST_LOAD = 16  # bytes
-LONGEST_NARROW_SUM = 2**15  # values of 8 or 16 bits whose sum fits in 32
-MAD_TO_STD = 1.482602218505602  # normal noise's deviation over its median absolute deviation
+WIDEST_LOAD = 16  # bytes that one GPU thread can load at once
+LONGEST_NARROW_SUM = 2**15  # this many 8- or 16-bit values can be summed in 32 bits
+# The standard deviation of normal noise, divided by its median absolute deviation (MAD).
+MAD_TO_STD = 1.482602218505602
 OVERFLOW_MESSAGE = (
     "accumulate_: integer overflow, the sum does not fit the dtype of total; use a wider total or "
     "a FrameAccumulator, or pass overflow='wrap'"
@@ -20,7 +22,7 @@ OVERFLOW_MESSAGE = (
 
 
 class Dim(NamedTuple):
-    """One dimension: its length, and its stride in elements in each tensor."""
+    """One dimension: its length, and its stride in elements in the frames, mask and output."""
 
     size: int
     frames: int
@@ -35,7 +37,7 @@ class Layout(NamedTuple):
     """Frames as batch x channels x rows x columns, with the columns closest together in memory."""
 
     batch: tuple[Dim, ...]  # outermost first
-    channels: Dim  # interleaved within each pixel, so read together
+    channels: Dim  # channels that are interleaved within each pixel, and so are read together
     rows: Dim
     cols: Dim
     transposed: bool  # whether `rows` is the caller's last dimension
@@ -43,7 +45,7 @@ class Layout(NamedTuple):
 
     @property
     def pixel_stride(self) -> int:
-        """Elements that a kernel reads for each pixel."""
+        """The number of elements that a kernel reads for each pixel."""
         return self.cols.frames if self.dense else 1
 
 
@@ -52,11 +54,12 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 
 def power_of_two(least: int) -> int:
+    """The smallest power of two that is at least `least`."""
     return 1 << (least - 1).bit_length()
 
 
 def value_range(dtype: torch.dtype) -> tuple[float, float]:
-    """The lowest and highest value of a dtype, which start a running maximum and minimum."""
+    """The lowest and highest value of a dtype. For floats they are the infinities."""
     if dtype.is_floating_point:
         return -torch.inf, torch.inf
     if dtype == torch.bool:
@@ -70,12 +73,15 @@ def sums_exactly(dtype: torch.dtype) -> bool:
 
 
 def relative_rounding(dtype: torch.dtype) -> float:
-    """How far two equal distances between stored values can differ, as a share of the values."""
+    """How much rounding can make two equal distances differ, relative to the values' size."""
     return 2 * torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
 
 
 def largest_step(dtype: torch.dtype) -> float:
-    """That of data with 16 levels. Equal values farther apart are outliers, such as saturation."""
+    """The largest quantisation step that `clipped_mean` believes: that of data with 16 levels.
+
+    Repeated values that lie farther from the median are outliers, such as saturated pixels.
+    """
     return torch.inf if dtype.is_floating_point else (256.0**dtype.itemsize - 1) / 15
 
 
@@ -92,9 +98,9 @@ def placement(tensor: torch.Tensor) -> Placement:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """All that a launch plan may know of a tensor. It can be written down without having one.
+    """Everything that a launch plan may know about a tensor. It can be made without a tensor.
 
-    Its methods have the names and meanings of a tensor's.
+    Its methods have the same names and meanings as a tensor's.
     """
 
     shape: tuple[int, ...]
@@ -102,7 +108,7 @@ class TensorSpec:
     dtype: torch.dtype
     device: torch.device
     address: int = 0  # of the first element, modulo WIDEST_LOAD
-    ragged: bool = False  # whether the storage starts or ends in the middle of a widest load
+    ragged: bool = False  # whether the storage's start or size is no multiple of WIDEST_LOAD
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "TensorSpec":
@@ -139,7 +145,7 @@ def optional_placement(tensor: torch.Tensor | None) -> Placement | None:
 
 
 def mask_spec(mask: torch.Tensor | None, frames: torch.Tensor) -> TensorSpec | None:
-    """Plans take a mask in the frames' shape."""
+    """The spec of the mask expanded to the frames' shape, which is how plans take it."""
     return None if mask is None else TensorSpec.of(mask.expand(frames.shape))
 
 
@@ -154,7 +160,7 @@ def dims_of(
 
 
 def stack_dims(frames: TensorSpec, mask: TensorSpec | None, out: TensorSpec) -> list[Dim]:
-    """`mask` has the frames' shape. `out` has that shape too, or one frame's."""
+    """The dimensions of a stack. `mask` has its shape, and `out` has its shape or one frame's."""
     mask_strides = None if mask is None else mask.stride()
     return dims_of(
         frames.shape, frames.stride(), mask_strides, (0, *out.strides)[-len(frames.shape) :]
@@ -162,11 +168,12 @@ def stack_dims(frames: TensorSpec, mask: TensorSpec | None, out: TensorSpec) -> 
 
 
 def is_transposed(rows: Dim, cols: Dim) -> bool:
+    """Whether memory is best read down the columns of a frame, not along its rows."""
     return rows.size > 1 and (cols.size == 1 or 0 < rows.frames < cols.frames)
 
 
 def merge_dims(dims: Iterable[Dim]) -> tuple[Dim, ...]:
-    """Drop dimensions of length 1, and join those that step evenly in every tensor."""
+    """Sort dimensions by stride, drop those of length 1, and join those that act as one."""
     merged: list[Dim] = []
     for dim in sorted((d for d in dims if d.size > 1), key=lambda d: d[1:], reverse=True):
         if merged and merged[-1][1:] == tuple(stride * dim.size for stride in dim[1:]):
@@ -188,7 +195,7 @@ def describe(
     if transposed:
         rows, cols = cols, rows
 
-    # A mask has one value a pixel, so it cannot follow a row that is read with its gaps.
+    # A mask has no gaps between its pixels, so with a mask only a row without gaps is read whole.
     dense = 1 <= cols.frames <= (MAX_PIXEL_STRIDE if mask_strides is None else 1)
     channels = UNIT
     if dense:
@@ -202,8 +209,9 @@ class Tiling(NamedTuple):
     """Tiles along one axis. Edge i lies at `min(size, i * extent // tiles)`."""
 
     tiles: int
-    extent: int  # the frame's size for a grid; past it when a last tile is partial
+    extent: int  # the frame's size, or more than that if the last tile is partial
 
     @property
     def largest(self) -> int:
+        """The size of the largest tile, in pixels."""
         return ceil_div(self.extent, self.tiles)

@@ -5,27 +5,30 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .layout import ceil_div
+
 _MAX_CHANNELS = 4
 
 
 class PixelFormat(NamedTuple):
     name: str
     dtype: torch.dtype
-    # "packed": between the luma samples. The others follow the luma, at half its height.
+    # Where the chroma lies: "packed" between the luma samples, or after the luma in planes of half
+    # its height.
     chroma: Literal["none", "packed", "one plane", "two planes"]
-    first_luma: int = 0  # within a packed row
+    first_luma: int = 0  # the index of the first luma sample in a packed row
 
     def row_samples(self, width: int) -> int:
-        """Samples in a row that holds luma. Packed pixels come in whole pairs."""
-        return 4 * _half(width) if self.chroma == "packed" else width
+        """The number of samples in a row of luma, with any packed chroma. Those come in pairs."""
+        return 4 * ceil_div(width, 2) if self.chroma == "packed" else width
 
     def chroma_bytes(self, height: int, width: int, pitch: int) -> int:
         """Bytes between the last row of luma and the next frame."""
         if self.chroma == "one plane":
             # An odd width makes unpadded chroma rows one sample longer than the luma's.
-            return _half(height) * max(pitch, 2 * _half(width) * self.dtype.itemsize)
+            return ceil_div(height, 2) * max(pitch, 2 * ceil_div(width, 2) * self.dtype.itemsize)
         if self.chroma == "two planes":
-            return 2 * _half(height) * _half(pitch)
+            return 2 * ceil_div(height, 2) * ceil_div(pitch, 2)
         return 0
 
     def luma_of_rows(self, rows: Tensor, width: int) -> Tensor:
@@ -69,7 +72,8 @@ PIXEL_FORMATS = {
     )
 }
 
-# What FFmpeg, V4L2 and GenICam call formats whose luma lies the same way, for error messages.
+# Other names from FFmpeg, V4L2 and GenICam for formats with the same luma layout. Error messages
+# use them to suggest our name.
 SAME_LUMA = {
     "nv12": ("nv21",),
     "i420": ("yuv420p", "yuvj420p", "yu12", "yv12", "iyuv"),
@@ -79,7 +83,3 @@ SAME_LUMA = {
     "gray8": ("gray", "grey", "grey8", "y8", "y800", "mono8"),
     "gray16": ("gray16le", "grey16", "y16", "mono16"),
 }
-
-
-def _half(count: int) -> int:
-    return (count + 1) // 2

@@ -1,4 +1,4 @@
-"""The options that say how frames lie in flat bytes."""
+"""Parses the options that say how frames lie in flat bytes: shape, dtype, pitch and format."""
 
 import itertools
 import math
@@ -12,10 +12,11 @@ from .interop import DTYPES, Encoding
 from .pixel_formats import PIXEL_FORMATS, SAME_LUMA, PixelFormat
 
 _LAYOUTS = ("HWC", "CHW", "HW")
-_MOST_SIZES = 8  # of a shape are looked at, since pixels or an endless iterator may be in its place
+# Only this many items of `shape` are read, in case it is a whole image or an endless iterator.
+_MOST_SIZES = 8
 
 
-class Extent(NamedTuple):
+class RawFrameSize(NamedTuple):
     rows: int
     row_bytes: int
     pitch: int
@@ -28,7 +29,8 @@ def measure(
     itemsize: int,
     pitch: object,
     luma: PixelFormat | None,
-) -> Extent:
+) -> RawFrameSize:
+    """Work out the bytes of one row and of one whole frame, including padding and chroma."""
     row_dims = 2 if layout == "HWC" else 1
     rows = math.prod(shape[:-row_dims])
     row_bytes = itemsize * (luma.row_samples(shape[-1]) if luma else math.prod(shape[-row_dims:]))
@@ -39,7 +41,7 @@ def measure(
             f"a frame of the shape {shape} with a pitch of {step} takes {frame_bytes:,} bytes, but "
             "the limit is that of a tensor, below 2**63."
         )
-    return Extent(rows, row_bytes, step, frame_bytes)
+    return RawFrameSize(rows, row_bytes, step, frame_bytes)
 
 
 def parse_options(

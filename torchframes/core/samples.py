@@ -1,7 +1,7 @@
-"""Finds the frames in a data set's sample, and what has to change with them.
+"""Finds the frames in a data set's sample, and the annotations that must change with them.
 
-The frames are found by the rules of torchvision's v2 transforms. An annotation is a `Mask`,
-`BoundingBoxes` or `KeyPoints`. A picture is marked if it has one of torchvision's types.
+A sample is one value, or nested tuples, lists and dicts. Its frames are found by the rules of
+torchvision's v2 transforms. An annotation is a `Mask`, `BoundingBoxes` or `KeyPoints`.
 """
 
 import sys
@@ -18,12 +18,12 @@ from .frames import as_frames
 from .interop import is_pil_image
 from .torch_private import tree_map
 
-# Takes one other value of a sample, and all the sample's frames as they were. Gives its new value.
+# Updates a value of a sample that is not frames. It is given the value and the original frames.
 Follow = Callable[[Any, list[Any]], Any]
 
 
 def is_tv_tensor(value: object, *names: str) -> bool:
-    """Needs no import: until torchvision is loaded, nothing has one of its types."""
+    """Whether `value` has one of these types of `tv_tensors`. It does not import torchvision."""
     loaded = sys.modules.get("torchvision.tv_tensors")
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in names))
 
@@ -70,8 +70,8 @@ def _choose_frames(leaves: list[Any]) -> list[int]:
     return images or [i for i, leaf in enumerate(leaves) if _is_bare_array(leaf)][:1]
 
 
-def _refuse_unmarked(value: Any, frames: Sequence[Any]) -> None:
-    """Refuse a PIL image or plain array that could be the labels of one of `frames`."""
+def _refuse_possible_labels(value: Any, frames: Sequence[Any]) -> None:
+    """Refuse a PIL image or plain array of the size of one of `frames`: it may hold labels."""
     if is_pil_image(value) or _is_bare_array(value):
         size = _size(value)
         if any(other is not value and _size(other) == size for other in frames):
@@ -83,9 +83,9 @@ def _refuse_unmarked(value: Any, frames: Sequence[Any]) -> None:
 
 
 def _typed_as(value: Any, result: Any) -> Any:
-    """Keep torchvision's type, or its next transform would take another tensor for the image."""
-    is_marked = is_tv_tensor(value, "Image", "Video")
-    return result.as_subclass(type(value)) if is_marked and isinstance(result, Tensor) else result
+    """Give `result` the torchvision type of `value`, so that the next transform can find it."""
+    has_tv_type = is_tv_tensor(value, "Image", "Video")
+    return result.as_subclass(type(value)) if has_tv_type and isinstance(result, Tensor) else result
 
 
 def _leaves(sample: Any) -> list[Any]:
@@ -108,7 +108,7 @@ def map_frames(function: Callable[[Any], Any], sample: Any, follow: Follow) -> A
 
     frames = [leaves[i] for i in chosen]
     for value in frames:
-        _refuse_unmarked(value, frames)
+        _refuse_possible_labels(value, frames)
     results = {i: _typed_as(leaves[i], function(leaves[i])) for i in chosen}
     leaves = [results[i] if i in results else follow(leaf, frames) for i, leaf in enumerate(leaves)]
     return tree_map(lambda _: leaves.pop(0), sample)
@@ -121,7 +121,7 @@ def map_labels(function: Callable[[Any], Any], sample: Any) -> Any:
         return function(value).as_subclass(type(value)) if is_tv_tensor(value, "Mask") else value
 
     def unchanged(value: Any, frames: list[Any]) -> Any:
-        _refuse_unmarked(value, frames)
+        _refuse_possible_labels(value, frames)
         return value
 
     if any(is_tv_tensor(leaf, "Mask") for leaf in _leaves(sample)):
@@ -129,14 +129,14 @@ def map_labels(function: Callable[[Any], Any], sample: Any) -> Any:
     return map_frames(function, sample, unchanged)
 
 
-# Following the frames
+# Updating annotations
 
 
 def follow_resize(
     value: Any, frames: list[Any], edges: Callable[[Sequence[int]], Sequence[Edges]]
 ) -> Any:
-    """Resize an annotation as its image was. `edges` gives the rows and columns for a size."""
-    _refuse_unmarked(value, frames)
+    """Resize an annotation like its image. `edges` gives the tile edges for an image size."""
+    _refuse_possible_labels(value, frames)
     size = _size(value)
     if size is None or not is_annotation(value):
         return value
@@ -150,14 +150,14 @@ def follow_resize(
 
 
 def follow_windows(value: Any, clips: list[Any], size: int) -> Any:
-    """Of masks or key points for each frame, keep those of each window's middle frame."""
-    is_marked = is_tv_tensor(value, "Mask", "KeyPoints")
-    if size == 1 or not (is_marked or _is_bare_array(value)) or len(_shape(value)) < 3:
+    """If there are masks or key points for each frame, keep those of each window's middle one."""
+    has_tv_type = is_tv_tensor(value, "Mask", "KeyPoints")
+    if size == 1 or not (has_tv_type or _is_bare_array(value)) or len(_shape(value)) < 3:
         return value
     clips = [clip for clip in clips if len(clip) == len(value)]
-    if not is_marked:
-        _refuse_unmarked(value, clips)
-    if not (is_marked and clips):
+    if not has_tv_type:
+        _refuse_possible_labels(value, clips)
+    if not (has_tv_type and clips):
         return value
     if value.ndim == 3 and all(value.shape != clip.shape for clip in clips):
         name = type(value).__name__

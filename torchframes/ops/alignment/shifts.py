@@ -1,28 +1,30 @@
-"""`estimate_shifts`: how far each frame must move to land on a reference.
+"""`estimate_shifts`: how far each frame must move to land on a reference frame.
 
-Plain phase correlation gives every frequency one vote, so what stays in place outvotes the scene:
-the frame's edges, codec blocks, hot pixels. This one correlates the slopes between neighbouring
-pixels, which know of no edge and of no unused pixel. It caps them, whitens their spectrum only
-halfway, and fades the highest frequencies.
+Plain phase correlation weights all frequencies equally. Patterns that stay in place, such as the
+frame's border, codec blocks and hot pixels, then outweigh the scene and pull the shift to 0. So we
+correlate image gradients, which are 0 at the border and at unused pixels. The gradients are
+clamped, their spectrum is whitened only halfway, and the highest frequencies are attenuated.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..common import checks, registry, stacks, stats
-from ..common.batching import batch_first
+from ..common.batching import Dims, batch_first
 from ..common.checks import known, shown
 
-STEEPEST = 4  # times a frame's average slope, so that a hot pixel counts as one ordinary edge
-BLUR = 1.2  # pixels, of the correlation
-# Scores within these parts of the peak are equal, since rounding changes them by less.
+# Gradients are clamped at this multiple of the frame's mean, so a hot pixel counts as one edge.
+STEEPEST = 4
+BLUR = 1.2  # the sigma of the Gaussian that smooths the correlation, in pixels
+# Scores within this fraction of the peak count as a tie, since rounding could reorder them.
 FLOAT32_TIE, FLOAT64_TIE = 2**-17, 2**-40
-CPU_PIXELS, GPU_PIXELS = 2**18, 2**22  # at a time, each of which takes some 80 bytes
+# The most pixels that are matched at a time. Each needs about 80 bytes of working memory.
+CPU_PIXELS, GPU_PIXELS = 2**18, 2**22
 
 
 def _check(
@@ -32,7 +34,7 @@ def _check(
     reference_mask: Tensor | None,
     narrow: bool,
 ) -> bool:
-    """Gives whether `frames` is a single frame."""
+    """Check the arguments, and return whether `frames` is a single frame."""
     for name, tensor in ("frames", frames), ("reference", reference):
         checks.check_strided(name, tensor)
     checks.check_frames(frames.shape, frames.dtype)
@@ -59,7 +61,7 @@ def _check(
 
 
 def _planes(stack: Tensor, mask: Tensor | None) -> Tensor:
-    """`(T, channels, H, W)` floats that keep small differences, with NaN where not used."""
+    """The stack as `(T, channels, H, W)` floats of enough precision, with NaN where masked out."""
     fits = stack.dtype.itemsize < 4 or stack.dtype is torch.float32
     values = stack.float() if fits else stats.widen_to_float(stack)
     values = values if mask is None else torch.where(mask, values, torch.nan)
@@ -67,6 +69,7 @@ def _planes(stack: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _slope_spectra(planes: Tensor) -> Tensor:
+    """The Fourier transforms of the clamped vertical and horizontal gradients."""
     pad = torch.nn.functional.pad
     down = pad(planes[..., 1:, :] - planes[..., :-1, :], (0, 0, 0, 1))
     right = pad(planes[..., 1:] - planes[..., :-1], (0, 1))
@@ -79,31 +82,32 @@ def _slope_spectra(planes: Tensor) -> Tensor:
 
 
 def _conjugate(values: Tensor) -> Tensor:
-    """A decomposed program would lose the flag of `conj`, and ONNX has no `conj_physical`."""
+    """The complex conjugate. Decomposition loses `conj`'s flag, and ONNX lacks `conj_physical`."""
     real, imaginary = torch.view_as_real(values).unbind(-1)
     return torch.complex(real, -imaginary)
 
 
 def _offsets(size: int, device: torch.device) -> Tensor:
-    """What each place along a circular axis stands for. Halfway counts as forward."""
+    """The signed shift that each index of a circular correlation means: 0, 1, ..., -2, -1."""
     places = torch.arange(size, device=device)
     return torch.where(places > size // 2, places - size, places)
 
 
 def _peak(scores: Tensor, distances: Tensor, tie: float) -> Tensor:
-    """Among equals, as along a stripe or in a flat frame, the shortest move wins."""
+    """The index of the best score. In a tie, as on a stripe or flat frame, the least shift wins."""
     is_best = scores >= scores.amax(1, keepdim=True) * (1 - tie)
     return torch.where(is_best, distances, torch.inf).argmin(1)
 
 
 def _profile_spectrum(planes: Tensor, across: int) -> Tensor:
+    """The Fourier transform of the sums of each row, or of each column."""
     profile = stats.widen_to_float(planes.sum((1, across)))
     spectrum: Tensor = torch.fft.fft(profile - profile.mean(1, keepdim=True))
     return spectrum
 
 
 def _matcher(reference: Tensor) -> Callable[[Tensor], Tensor]:
-    """From the `_planes` of the reference, a function from those of frames to their shifts."""
+    """Return a function that finds the shifts of frames. Both it and this one take `_planes`."""
     height, width = reference.shape[-2:]
     rows, cols = _offsets(height, reference.device), _offsets(width, reference.device)
     squares = (rows.float() / height)[:, None] ** 2 + (cols[: width // 2 + 1].float() / width) ** 2
@@ -135,7 +139,8 @@ def _matcher(reference: Tensor) -> Callable[[Tensor], Tensor]:
         return torch.stack(moves, 1), (rolled == reference).flatten(1).all(1, keepdim=True)
 
     def match(planes: Tensor) -> Tensor:
-        # Slopes leave out the seam, which in a tiny or a plain frame may be all there is to go by.
+        # Gradients miss the seam of a circularly shifted frame, which may be the only feature of a
+        # tiny or flat one. So an exact circular shift takes precedence.
         shifts, (rolls, is_roll) = by_slopes(planes), by_rolling(planes)
         return torch.where(is_roll, rolls, shifts)
 
@@ -143,7 +148,7 @@ def _matcher(reference: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 class Reference:
-    """Keeps a reference's spectra, for frames that come in many stacks."""
+    """A reference frame with its spectra, computed once for frames that come in many chunks."""
 
     def __init__(self, frame: Tensor, mask: Tensor | None, narrow: bool = False) -> None:
         _check(frame, frame, None, mask, narrow)
@@ -182,7 +187,7 @@ def _reference(
     reference_mask: Tensor | None = None,
     narrow: bool = False,
 ) -> Tensor:
-    """All frames at once, since a graph cannot loop over a number that it does not know."""
+    """Match all frames at once, since a graph cannot loop over a dynamic number of them."""
     is_single = _check(frames, reference, mask, reference_mask, narrow)
     if known(frames.numel() == 0):
         return torch.zeros_like(_fake(frames, reference, narrow=narrow))
@@ -201,8 +206,8 @@ def _fake(
     return frames.new_empty((2,) if is_single else (frames.shape[0], 2), dtype=torch.int64)
 
 
-def _batched(info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
-    size, tensors, narrow = info.batch_size, arguments[:4], any(arguments[4:])
+def _batched(info: Any, dims: Dims, *arguments: Any) -> tuple[Tensor, int]:
+    size, tensors, narrow = info.batch_size, arguments[:4], arguments[4]
     op = functools.partial(torch.ops.torchframes._estimate_shifts, narrow=narrow)
     fake = functools.partial(_fake, narrow=narrow)
     batches = [t if t is None else batch_first(t, dims[i], size) for i, t in enumerate(tensors)]
@@ -215,7 +220,8 @@ def _batched(info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Te
     return torch.stack([op(*sample) for sample in samples]), 0
 
 
-# An op, so that a graph holds one call, whose loop bounds the memory for any number of frames.
+# This is an op so that a graph holds a single call, which can loop over any number of frames in
+# bounded memory.
 registry.define(
     "_estimate_shifts(Tensor frames, Tensor reference, Tensor? mask=None,"
     " Tensor? reference_mask=None, bool narrow=False) -> Tensor",
@@ -234,11 +240,9 @@ def estimate_shifts(
     reference_mask: Tensor | None = None,
     narrow: bool = False,
 ) -> Tensor:
-    """The `shifts` with which `accumulate_` lands each frame on `reference`, by phase correlation.
+    """Find the whole-pixel shift that lands each frame on `reference`, by phase correlation.
 
-    The result is int64 `(T, 2)`, or `(2,)` for one frame: whole pixels down and right, up to half
-    the frame's size. Channels share a shift. NaN and infinite pixels are not used, and a flat frame
-    gives 0.
+    Channels share a shift. NaN and infinite pixels are not used, and a flat frame gives 0.
 
     Args:
         frames: `(T, ..., H, W)` with any strides, or one frame of the reference's shape.
@@ -246,6 +250,15 @@ def estimate_shifts(
         mask: Bools that broadcast to the frames; true means "use".
         reference_mask: The same for the reference.
         narrow: True if the frames really are at most 4 pixels wide, and not channels-last.
+
+    Returns:
+        Int64 `(T, 2)`, or `(2,)` for one frame: pixels down and right, up to half the frame's size.
+        `accumulate_` takes them as `shifts`.
+
+    Example:
+        >>> scene = torch.rand(32, 32)
+        >>> torchframes.estimate_shifts(scene.roll((2, -3), (0, 1)), scene)
+        tensor([-2,  3])
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames, reference=reference, mask=mask)

@@ -1,7 +1,8 @@
 """Argument checks that op families share.
 
-They run on real and on fake tensors. A test of symbolic sizes is left to run time, because
-deciding it while tracing would tie a compiled or exported graph to those sizes.
+They run on real tensors and on the fake ones of `torch.compile` and `torch.export`. A condition on
+symbolic sizes is checked only at run time, because deciding it while tracing would specialise the
+graph to those sizes.
 """
 
 import numbers
@@ -25,16 +26,17 @@ MAX_CHANNELS = 4  # a last dimension this short is more likely colours than colu
 
 
 def known(condition: bool | torch.SymBool) -> bool:
+    """Whether the condition is certainly true. A symbolic one is not, and adds no guard."""
     return condition is True
 
 
 def shown(sizes: Iterable[int]) -> tuple[int, ...]:
-    """Sizes for an error message: symbolic ones as the numbers that they stand for."""
+    """Sizes as plain integers for an error message, even if they are symbolic."""
     return tuple(int(size) for size in sizes)
 
 
 def fail_unless(holds: Tensor, values: Tensor) -> Tensor:
-    """`values`, by way of an index that is out of range unless `holds` is true.
+    """Return `values`, but fail with an index out of range if `holds` is false.
 
     This is how an exported program checks its input when it runs, since ONNX has no assertions.
     """
@@ -49,14 +51,15 @@ def check_tensors(**arguments: object) -> None:
 
 
 def is_integer(value: object) -> bool:
-    if isinstance(value, Tensor):  # a size, while tracing
+    # `torch.jit.trace` gives sizes as tensors
+    if isinstance(value, Tensor):
         return value.dim() == 0 and value.dtype in (torch.int32, torch.int64)
     is_index = isinstance(value, (int, Proxy)) or hasattr(value, "__index__")
     return is_index and not isinstance(value, (bool, np.bool_))
 
 
 def as_integer(name: str, value: Any) -> Any:
-    """A Python integer, unless it stands for one in a graph."""
+    """Return `value` as a Python int. Symbolic integers and fx proxies pass through."""
     if type(value) is not int:
         if not is_integer(value):
             raise TypeError(f"{name} must be an integer, got {value!r}")
@@ -69,7 +72,7 @@ def as_integer(name: str, value: Any) -> Any:
 
 
 def as_real(name: str, value: Any, allowed: str = "a number") -> Any:
-    """A Python float, unless it stands for one in a graph."""
+    """Return `value` as a Python float. Symbolic floats and fx proxies pass through."""
     if not isinstance(value, (numbers.Real, torch.SymFloat, Proxy)):
         raise TypeError(f"{name} must be {allowed}, got {value!r}")
     return value if isinstance(value, (float, torch.SymFloat, Proxy)) else float(value)
@@ -98,9 +101,9 @@ def check_frames(shape: Sequence[int], dtype: torch.dtype) -> None:
 
 
 def check_channels_first(shape: Sequence[int], narrow: bool) -> None:
-    """Refuse what looks like `(..., H, W, C)`, whose colours would be taken for columns.
+    """Refuse a shape that looks like `(..., H, W, C)`, whose colours would be taken for columns.
 
-    The sizes before the last two are not considered, so a short batch fares as a long one does.
+    Only the last two sizes count, so the answer does not depend on the batch size.
     """
     if narrow or len(shape) < 3:
         return
@@ -174,10 +177,10 @@ def refuse_gradient(is_needed: bool, who: str, instead: str = "") -> None:
 
 
 def overlap_check(name: str, target: Tensor, **inputs: Tensor | None) -> Callable[..., None]:
-    """Refuse a target that a kernel would write twice.
+    """Refuse a target that overlaps itself, and return the check to run on every call.
 
-    The result takes tensors that lie as these do, in order, and refuses a target that is
-    read-only, or that a kernel would write while it reads the same bytes.
+    That check takes the target and the inputs, in order, with the same layouts as these. It refuses
+    a target that is read-only or shares memory with an input.
     """
     if target.numel() and _overlaps_itself(target):
         raise ValueError(

@@ -1,6 +1,6 @@
-"""Remembers what a call worked out, for the next call on frames that lie the same way.
+"""Caches each call's checks and launch plan, for later calls on tensors of the same layout.
 
-On one frame the checks, the plan and the allocation take longer than the GPU does.
+On a single frame, checking, planning and allocating take longer than the GPU kernel does.
 """
 
 import functools
@@ -18,28 +18,26 @@ MAX_CALLS = 1024
 Call = TypeVar("Call")
 Run = Callable[..., None]
 
-calls: dict[Hashable, Any] = {}  # what each op keeps of arguments that have passed its checks
+# For arguments that have passed an op's checks, the function that computes the op on them.
+calls: dict[Hashable, Any] = {}
 
 
 def remember(key: Hashable, call: Call) -> Call:
-    """`key` must hold everything that the checks and the plan looked at."""
+    """Cache `call` and return it. `key` must hold all that the checks and the plan depend on."""
     if len(calls) >= MAX_CALLS:
         calls.clear()
     calls[key] = call
     return call
 
 
-def _nothing(*_: object) -> None:
-    pass
-
-
-do_nothing: Run = _nothing  # the plan for empty frames
+def do_nothing(*_: object) -> None:
+    """The plan for empty frames."""
 
 
 def allocator(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
-    """Makes contiguous, uninitialised results."""
+    """Return a function that allocates an uninitialised, contiguous tensor as fast as possible."""
     anywhere = functools.partial(torch.empty, shape, dtype=dtype, device=device)
     quickly = quick_empty.get(device.type)
     if quickly is None:
@@ -53,12 +51,12 @@ def allocator(
     return lambda: quickly(*arguments) if current_device() == index else anywhere()
 
 
-def filling(
+def with_new_result(
     shape: Sequence[int], dtype: torch.dtype, frames: Tensor, plan: Callable[[], Run]
 ) -> Callable[..., Tensor]:
-    """An op with one new result, which `plan()(result, *tensors)` fills.
+    """Return a function that allocates a result and fills it by `plan()(result, *tensors)`.
 
-    Empty frames need no plan.
+    `plan` is called once, and not at all for empty frames.
     """
     allocate = allocator(shape, dtype, frames.device)
     if frames.numel() == 0:

@@ -1,9 +1,11 @@
-"""Registers an op with everything that PyTorch can ask of it.
+"""Registers an op with torch's dispatcher, autograd, vmap, compiler and exporter.
 
-The dispatcher drops trailing arguments that equal their defaults, so every function given here
-must repeat the schema's defaults. A vmap rule's `dims` still has an entry for each.
+The dispatcher leaves out trailing arguments that equal their defaults. So an op's kernel, reference
+and fake function must repeat the schema's defaults. Its vmap rule and its backward function always
+get every argument.
 """
 
+import ast
 import functools
 import importlib
 import re
@@ -18,7 +20,6 @@ from ... import cpu_kernels
 from ...core.torch_private import (
     KERNEL_KEYS,
     after_autograd,
-    any_requires_grad,
     below_autograd,
     ends_in_kernel,
     hide_from_compiler,
@@ -40,7 +41,7 @@ references: dict[Any, Function] = {}
 
 @functools.cache
 def gpu_kernels(name: str) -> ModuleType:
-    """A module of `triton_kernels`, which imports Triton at its first use."""
+    """Import a module of `triton_kernels`. Triton is not imported until this is first called."""
     try:
         load = functools.partial(importlib.import_module, f"torchframes.triton_kernels.{name}")
         return cpu_kernels.uninterrupted(load)
@@ -57,26 +58,38 @@ def kernels(name: str, frames: Tensor) -> ModuleType:
 
 
 def _parameters(schema: str) -> list[str]:
-    return re.split(r",(?![^\[]*\])", schema.split("->")[0])  # a comma in brackets is a default's
+    return re.split(r",(?![^\[]*\])", schema.split("->")[0])  # split at commas outside brackets
 
 
 def _written_arguments(schema: str) -> list[int]:
-    """The positions of those marked as `Tensor(a!)` is."""
+    """The positions of the arguments that the op writes to, which are marked as `Tensor(a!)`."""
     return [i for i, parameter in enumerate(_parameters(schema)) if "!" in parameter]
 
 
-def _with_every_dim(batched: Function, schema: str) -> Function:
-    count = len(_parameters(schema))
-    return lambda info, dims, *args: batched(info, (*dims, *[None] * (count - len(dims))), *args)
+def _defaults(schema: str) -> list[Any]:
+    """Each argument's default, or None if it has none."""
+    texts = (parameter.partition("=")[2].strip(" )") for parameter in _parameters(schema))
+    return [ast.literal_eval(text or "None") for text in texts]
+
+
+def _vmap_rule(batched: Function, schema: str) -> Function:
+    """Wrap `batched` so that it gets every argument, and a mapped dimension or None for each."""
+    defaults = _defaults(schema)
+
+    def rule(info: Any, dims: Any, *args: Any) -> Any:
+        missing = defaults[len(args) :]
+        return batched(info, (*dims, *[None] * len(missing)), *args, *missing)
+
+    return rule
 
 
 def _has_traced_offset(target: Tensor) -> bool:
-    """Inductor would have a custom op write such a view at offset 0, so it must write a copy."""
+    """Whether a view's offset is symbolic. Inductor would then make an op write at offset 0."""
     return isinstance(target.storage_offset(), torch.SymInt)
 
 
 def _has_tangent(args: tuple[Any, ...]) -> bool:
-    # Compiled code enters the one dual level without telling `forward_ad`, so ask each tensor.
+    # Compiled code enters forward mode without telling `forward_ad`, so we ask each tensor.
     for arg in args:
         if isinstance(arg, Tensor) and arg.is_floating_point() and arg.layout is torch.strided:
             _, tangent = unpack_dual(arg, 0)
@@ -86,7 +99,10 @@ def _has_tangent(args: tuple[Any, ...]) -> bool:
 
 
 def _needs_derivative(args: tuple[Any, ...]) -> bool:
-    return (any_requires_grad(*args) and torch.is_grad_enabled()) or _has_tangent(args)
+    for arg in args:
+        if isinstance(arg, Tensor) and arg.requires_grad and torch.is_grad_enabled():
+            return True
+    return _has_tangent(args)
 
 
 def _redispatch(op: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
@@ -94,8 +110,8 @@ def _redispatch(op: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
         return op.redispatch(after_autograd(keyset), *args)
 
 
-class _Recorded(torch.autograd.Function):
-    """An op whose first argument has a gradient."""
+class _OpWithGradient(torch.autograd.Function):
+    """Records an op in the autograd graph. Only its first argument has a gradient."""
 
     @staticmethod
     def forward(
@@ -106,7 +122,7 @@ class _Recorded(torch.autograd.Function):
         ctx.others = {i: arg for i, arg in enumerate(args) if not isinstance(arg, Tensor)}
         ctx.arg_count = len(args)
         tensors = [arg if isinstance(arg, Tensor) else None for arg in args]
-        if linear:  # its backward needs no values, so the frames may be changed or freed
+        if linear:  # save only the shape, so that the frames may be changed or freed
             tensors[0] = args[0].new_empty(()).expand(args[0].shape)
         ctx.save_for_backward(*tensors, *(results if isinstance(results, tuple) else ()))
         ctx.set_materialize_grads(False)
@@ -135,33 +151,41 @@ def define(
 ) -> None:
     """Register `torch.ops.torchframes.NAME`.
 
-    `compiled` serves CPU and CUDA tensors. `reference` is the same op in torch alone, for other
-    devices, export, and forward-mode and `torch.func` differentiation. `batched` is the vmap rule.
-    `backward(grads, results, *args)` gives the gradient of the first argument, where a gradient
-    may be None and `results` is empty for an op with one result. A `linear` op's gets frames of
-    the right shape only. An op on integers, or one that writes to an argument, has no `backward`,
-    and refuses inputs that need one.
+    Args:
+        schema: The op's signature, in torch's schema language.
+        compiled: Computes the op for CPU and CUDA tensors.
+        reference: The same op in plain torch. It serves other devices, export, forward-mode
+            autograd and `torch.func`.
+        fake: Checks the arguments and returns empty results of the right shape, for tracing.
+        batched: The vmap rule.
+        backward: `backward(grads, results, *args)` returns the first argument's gradient. Entries
+            of `grads` may be None, and `results` is empty for an op with one result. With None
+            here, the op refuses inputs that need a gradient.
+        linear: Whether `backward` needs only the shape of the first argument, not its values.
+        tags: More tags for the op.
     """
     name = _library.define(schema, tags=_TAGS + tags)
     op = getattr(torch.ops.torchframes, name).default
-    # Without any, only the first argument can have a derivative.
+    # An op that writes to no argument can have a derivative only in its first one.
     writes = _written_arguments(schema)
+    defaults = _defaults(schema)
 
     def differentiate(keyset: Any, args: tuple[Any, ...]) -> Any:
         if backward is None:
-            fake(*args)  # which is where an op on integers refuses floats
+            fake(*args)  # an op on integers raises its own error for floats here
             raise RuntimeError(
                 f"{op.name()} writes in place and has no gradient, but an argument needs one; "
                 "use an op that returns a new tensor, or detach the arguments"
             )
         if may_be_in_torch_func() or _has_tangent(args):
             return reference(*args)
-        return _Recorded.apply(op, keyset, backward, linear, *args)
+        return _OpWithGradient.apply(op, keyset, backward, linear, *args, *defaults[len(args) :])
 
     def autograd(keyset: Any, *args: Any) -> Any:
         if (writes or args[0].dtype.is_floating_point) and _needs_derivative(args):
             return differentiate(keyset, args)
-        if ends_in_kernel(keyset):  # a second dispatch would cost as much as a whole native op
+        # Call the kernel directly: dispatching again costs as much as a whole native op.
+        if ends_in_kernel(keyset):
             return compiled(*args)
         for i in writes:
             if _has_traced_offset(args[i]):
@@ -176,7 +200,7 @@ def define(
     _library.impl(name, reference, "CompositeExplicitAutograd")
     _library.impl(name, hide_from_compiler(autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_library)
-    torch.library.register_vmap(op, _with_every_dim(batched, schema), lib=_library)
+    torch.library.register_vmap(op, _vmap_rule(batched, schema), lib=_library)
     references[op] = reference
 
 
@@ -191,10 +215,13 @@ def define_in_place(
 ) -> None:
     """Register an op `NAME_` that changes and returns its first argument.
 
-    `compiled` and `batched` change it, `reference` gives its new value, and `check` raises what
-    they would. The compiler cannot take an op that returns an argument, and export cannot decompose
-    one that writes at all. So they trace `_NAME_into`, which returns nothing, and `_NAME_copy`,
-    which returns a new tensor. Saved models name all three.
+    `compiled` and the vmap rule `batched` change that argument in place. `reference` returns its
+    new value, and `check` only raises the op's errors.
+
+    Two helper ops are registered too, and saved models may name all three. `torch.compile` cannot
+    handle an op that returns an argument, so it traces `_NAME_into`, which returns nothing. Export
+    cannot decompose an op that writes to an argument, so it traces `_NAME_copy`, which returns a
+    new tensor.
     """
     name, parameters = signature.split("_(")
 
@@ -239,7 +266,7 @@ def define_in_place(
     into, copy = (getattr(torch.ops.torchframes, f"_{name}_{form}") for form in ("into", "copy"))
 
     def through_copy(*args: Any) -> Any:
-        """Also for a lazily negated target, which torch writes back only from a result."""
+        """Compute the new value and copy it back. Lazily negated views also need this."""
         return args[0].copy_(copy.default(*args))
 
     def in_place(keyset: Any, *args: Any) -> Any:
@@ -260,5 +287,5 @@ def define_in_place(
         f"{name}_", hide_from_compiler(in_place), "CompositeImplicitAutograd", with_keyset=True
     )
     _library.impl(f"{name}_", through_copy, "Functionalize")
-    rule = _with_every_dim(batched_in_place, signature)
+    rule = _vmap_rule(batched_in_place, signature)
     torch.library.register_vmap(f"torchframes::{name}_", rule, lib=_library)

@@ -1,4 +1,4 @@
-"""What ops over time share: their checks, their kernels, and shifts in plain torch."""
+"""What the ops over a stack of frames share: checks, and the handling of masks and shifts."""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -15,7 +15,8 @@ from .checks import known, shown
 SHIFT_DTYPES = (
     torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32, torch.int64,
 )  # fmt: skip
-LONGEST_SHIFTED_SIDE = 2**27  # GPU kernels place a frame, with up to 4 channels, in 32 bits
+# GPU kernels index a shifted frame, of up to 4 channels, with 32-bit integers.
+LONGEST_SHIFTED_SIDE = 2**27
 
 
 def kernels(frames: Tensor) -> ModuleType:
@@ -51,7 +52,7 @@ def check_some_frames(frames: Tensor, mask: Tensor | None) -> None:
 
 
 def as_shifts(shifts: Any) -> Any:
-    """A tensor from what a caller may pass for `shifts`."""
+    """Convert a list or array of (down, right) pairs to a tensor."""
     if shifts is None or isinstance(shifts, (Tensor, Proxy)):
         return shifts
     try:
@@ -66,7 +67,7 @@ def as_shifts(shifts: Any) -> Any:
 
 
 def check_shifts(shifts: Tensor, frames: Tensor, single: bool, narrow: bool) -> None:
-    """`frames` is a stack, which the caller gave as a `single` frame or as it is."""
+    """`frames` is always a stack. `single` tells whether the user passed just one frame."""
     checks.check_channels_first(frames.shape[1:], narrow)
     checks.check_strided("shifts", shifts)
     if shifts.dtype not in SHIFT_DTYPES:
@@ -90,18 +91,19 @@ def check_shifts(shifts: Tensor, frames: Tensor, single: bool, narrow: bool) -> 
 
 
 def shifts_for_kernels(shifts: Tensor | None, frames: Tensor) -> Tensor | None:
+    """Return the shifts as contiguous int64 on the frames' device."""
     if shifts is None:
         return None
     if shifts.device == frames.device or torch.cuda.is_current_stream_capturing():
         return shifts.to(frames.device, torch.int64).contiguous()
-    # Pageable memory is read before the call returns, so the copy cannot go stale. CUDA may
-    # wait for the stream to do so; shifts on the device never wait.
+    # CUDA reads pageable memory before the copy call returns, so the user may change the shifts
+    # afterwards. The call may wait for the stream, which shifts on the device avoid.
     pageable = torch.empty(shifts.shape, dtype=torch.int64, device="cpu").copy_(shifts)
     return pageable.to(frames.device, non_blocking=True)
 
 
 def reference_shift(values: Tensor, use: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
-    """Move a stack's values, and where they are used, which has their shape."""
+    """Shift each frame of `values`, and of the mask `use`, which must have the same shape."""
     moves = shifts.to(values.device, torch.int64).reshape(-1, *[1] * (values.dim() - 1), 2)
     for column, dim in enumerate((-2, -1)):
         size = values.shape[dim]
@@ -120,7 +122,7 @@ def used_pixels(frames: Tensor, mask: Tensor | None) -> Tensor:
 def batch_after_time(
     size: int, frames: Tensor, dim: int | None, mask: Tensor | None, mask_dim: int | None
 ) -> tuple[Tensor, Tensor | None]:
-    """Stacks that are mapped over, as one stack whose frames are batches."""
+    """For vmap: put the mapped dimension second, so that time stays first."""
     frames = batch_first(frames, dim, size)
     check_stack_shape(frames.shape[1:], frames.dtype)
     if mask is not None:

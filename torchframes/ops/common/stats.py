@@ -1,4 +1,4 @@
-"""What the statistics ops share: their result, its reference and its gradient."""
+"""What the statistics ops share: the `Stats` result, its reference and its gradient."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,11 +11,14 @@ from ...core.torch_private import register_namedtuple
 
 
 class Stats(NamedTuple):
-    """Statistics of groups of pixels.
+    """Statistics of groups of pixels, as a named tuple of tensors of one shape.
 
-    `mean` and `std` are float32, or float64 for float64 frames. `min` and `max` have the frames'
-    dtype and `count` is int64. Where a mask leaves nothing, `count` is 0, `mean` and `std` are NaN,
-    `min` is the dtype's highest value and `max` its lowest.
+    Attributes:
+        mean: Float32, or float64 for float64 frames. NaN where a mask leaves no pixel.
+        std: The standard deviation, in the same dtype. NaN where a mask leaves no pixel.
+        min: In the frames' dtype. Its highest value where a mask leaves no pixel.
+        max: In the frames' dtype. Its lowest value where a mask leaves no pixel.
+        count: The number of pixels that were used, as int64.
     """
 
     mean: Tensor
@@ -65,7 +68,7 @@ def _sum(values: Tensor, use: Tensor, dims: tuple[int, ...]) -> Tensor:
 def reference_mean(
     values: Tensor, use: Tensor, dims: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
-    """The mean over `dims` of `widen`ed frames of `dtype`, where `use` holds."""
+    """The mean over `dims` where `use` is true. `values` are frames of `dtype` after `widen`."""
     count = use.sum(dims, keepdim=True)
     return (_sum(values, use, dims) / count).squeeze(dims).to(mean_dtype(dtype))
 
@@ -73,7 +76,7 @@ def reference_mean(
 def reference_stats(
     values: Tensor, use: Tensor, dims: tuple[int, ...], dtype: torch.dtype, correction: int
 ) -> tuple[Tensor, ...]:
-    """As `reference_mean`, for all of `Stats`. `use` has the shape of `values`."""
+    """Like `reference_mean`, for every field of `Stats`. `use` has the shape of `values`."""
     lowest, highest = value_range(dtype)
     count = use.sum(dims, keepdim=True)
     mean = _sum(values, use, dims) / count
@@ -87,7 +90,7 @@ def reference_stats(
     shifted = torch.where(use, values.to(mean.dtype) - low.detach().to(mean.dtype), 0)
     deviations = torch.where(use, shifted - _sum(shifted, use, dims) / count, 0)
     variance = _sum(deviations * deviations, use, dims) / (count - correction).clamp(min=0)
-    flat = variance == 0  # where the root has no gradient
+    flat = variance == 0  # the square root has no gradient at 0
     std = torch.where(flat, 0, torch.where(flat, 1, variance).sqrt())
 
     real = mean_dtype(dtype)
@@ -104,9 +107,11 @@ def stats_gradient(
     spread: Callable[[Tensor], Tensor],
     count_true: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """The gradient of `Stats`. Ties share an extreme's gradient, and a flat group's std has none.
+    """The gradient of `Stats` with respect to the frames.
 
-    `spread` gives each pixel its group's value, and `count_true` counts a group's true pixels.
+    Pixels that tie for the minimum or maximum share its gradient, and a `std` of 0 has none.
+    `spread` gives each pixel the value of its group, and `count_true` counts each group's true
+    pixels.
     """
     mean, std, low, high, count = results
     mean_grad, std_grad, low_grad, high_grad, _ = grads
@@ -114,10 +119,10 @@ def stats_gradient(
     if mean_grad is not None:
         gradient = gradient + spread(mean_grad / count.clamp(min=1))
     if std_grad is not None:
-        # A result that the loss does not use must not send it NaN.
-        still = (std == 0) | (count == 0) | ((std_grad == 0) & ~std.isfinite())
-        divisor = torch.where(still, 1, std * (count - correction).clamp(min=0))
-        unused = spread(still) if mask is None else spread(still) | ~mask
+        # A NaN `std` that the loss does not use must not make the gradient NaN.
+        has_no_gradient = (std == 0) | (count == 0) | ((std_grad == 0) & ~std.isfinite())
+        divisor = torch.where(has_no_gradient, 1, std * (count - correction).clamp(min=0))
+        unused = spread(has_no_gradient) if mask is None else spread(has_no_gradient) | ~mask
         deviations = torch.where(unused, 0, frames - spread(mean))
         gradient = gradient + spread(std_grad / divisor) * deviations
     for extreme, grad in ((low, low_grad), (high, high_grad)):

@@ -11,7 +11,8 @@ from ...core.torch_private import can_skip_dispatch
 from ..common import checks, plan_cache, registry, stats
 
 MAX_RADIUS = 32
-MORE_THAN_ANY_WINDOW = 2**15  # votes
+# No window has this many votes, so a larger `min_count` can be lowered to it.
+MORE_THAN_ANY_WINDOW = 2**15
 
 
 def label_bits(dtype: torch.dtype) -> int:
@@ -49,7 +50,7 @@ def _check(frames: Tensor, radius: int, bitshift: int, min_count: int, narrow: b
         )
 
 
-def _prepare(
+def _plan(
     frames: Tensor, radius: int, bitshift: int, min_count: int, ignore: int | None, narrow: bool
 ) -> Callable[[Tensor], Tensor]:
     _check(frames, radius, bitshift, min_count, narrow)
@@ -61,7 +62,7 @@ def _prepare(
     def plan() -> Any:
         return registry.kernels("mode", frames).plan_mode_filter(TensorSpec.of(frames), *settings)
 
-    return plan_cache.filling(frames.shape, frames.dtype, frames, plan)
+    return plan_cache.with_new_result(frames.shape, frames.dtype, frames, plan)
 
 
 def _filter(
@@ -74,7 +75,7 @@ def _filter(
 ) -> Tensor:
     settings = radius, bitshift, min_count, ignore, narrow
     key = "mode_filter", frames.shape, frames.stride(), frames.dtype, frames.device, settings
-    compute = plan_cache.calls.get(key) or plan_cache.remember(key, _prepare(frames, *settings))
+    compute = plan_cache.calls.get(key) or plan_cache.remember(key, _plan(frames, *settings))
     modes: Tensor = compute(frames)
     return modes
 
@@ -95,6 +96,7 @@ def _reference(
     ignore: int | None = None,
     narrow: bool = False,
 ) -> Tensor:
+    """Sort each window, count the votes in each run of equal labels, and take the best run."""
     _check(frames, radius, bitshift, min_count, narrow)
     values = stats.widen(frames)
     may_vote = torch.ones_like(values, dtype=torch.bool) if ignore is None else values != ignore
@@ -120,11 +122,12 @@ def _fake(
 
 
 def _batched(info: Any, dims: Sequence[int], frames: Tensor, *others: Any) -> tuple[Tensor, int]:
+    *settings, narrow = others
     frames = frames.movedim(dims[0], 0)
     checks.check_frames(frames.shape[1:], frames.dtype)
     # One sample's shape is checked, since a batch of narrow frames would look channels-last.
-    checks.check_channels_first(frames.shape[1:], narrow=any(others[4:]))
-    return torch.ops.torchframes.mode_filter(frames, *others[:4], narrow=True), 0
+    checks.check_channels_first(frames.shape[1:], narrow)
+    return torch.ops.torchframes.mode_filter(frames, *settings, narrow=True), 0
 
 
 registry.define(
@@ -139,6 +142,7 @@ registry.define(
 
 
 def as_settings(radius: Any, bitshift: Any, min_count: Any, ignore: Any) -> tuple[Any, ...]:
+    """Convert the filter's settings to Python integers, or raise TypeError."""
     ignore = int(ignore) if isinstance(ignore, bool) else ignore
     return (
         checks.as_integer("radius", radius),
@@ -156,7 +160,9 @@ def mode_filter(
     ignore: int | None = None,
     narrow: bool = False,
 ) -> Tensor:
-    """The commonest value in the square window around each pixel. The smallest wins a tie.
+    """Replace each pixel by the commonest value in the square window around it.
+
+    The smallest value wins a tie. Each channel is filtered by itself.
 
     Args:
         frames: `(..., H, W)` integers or bools, with any strides and any label values.
@@ -165,6 +171,14 @@ def mode_filter(
         min_count: A pixel stays as it is if the winner has fewer votes. 3 gives Pillow's result.
         ignore: Pixels of this value do not vote, and stay as they are.
         narrow: True if the frames really are at most 4 pixels wide, and not channels-last.
+
+    Returns:
+        A contiguous tensor of the frames' shape and dtype.
+
+    Example:
+        >>> labels = torch.tensor([[1, 1, 2, 2], [1, 7, 2, 2], [1, 1, 2, 2]], dtype=torch.uint8)
+        >>> torchframes.mode_filter(labels)[1].tolist()
+        [1, 1, 2, 2]
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames)

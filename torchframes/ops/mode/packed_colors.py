@@ -1,4 +1,4 @@
-"""Each pixel's colour as one integer, so that the mode filter votes on whole colours."""
+"""Packs each pixel's colour into one integer, so that the mode filter votes on whole colours."""
 
 import torch
 from torch import Tensor
@@ -26,7 +26,8 @@ class PackedColors:
         self._highest = self._lowest + 2**bits - 1
         self._packed = torch.int32 if channels * bits <= 32 else torch.int64
         self.bitshift = channels * bitshift
-        # Runs of bits, from the highest in the integer: a channel, its first bit and the length.
+        # The integer's bit fields, highest first, each as (channel, first bit in the channel,
+        # length).
         self._fields = [(channel, bitshift, bits - bitshift) for channel in range(channels)]
         self._fields += [(channel, 0, bitshift) for channel in range(channels) if bitshift]
         # Flipping the sign bit makes signed integers sort as unsigned ones would.

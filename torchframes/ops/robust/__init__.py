@@ -1,1 +1,1 @@
-"""Averages over time that outliers do not sway."""
+"""Averages over time that resist outliers."""

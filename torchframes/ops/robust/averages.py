@@ -1,4 +1,4 @@
-"""`frame_median` and `clipped_mean`: averages over time that outliers do not sway."""
+"""`frame_median` and `clipped_mean`: averages over time that resist outliers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,35 +18,33 @@ from ...core.layout import (
 )
 from ...core.torch_private import can_skip_dispatch
 from ..common import checks, plan_cache, registry, stacks, stats
+from ..common.batching import Dims
 
-MOST_ITERATIONS = 2**31 - 1  # of a kernel; each but the last clips a frame, so no stack takes more
+# Kernels count iterations in 32 bits. Every round but the last drops a frame, so that is enough.
+MOST_ITERATIONS = 2**31 - 1
 DEVIATIONS = (None, "mad", "std")
 
 
-def _empty(frames: Tensor) -> Tensor:
-    return frames.new_empty(frames.shape[1:], dtype=stats.mean_dtype(frames.dtype))
-
-
-def _prepare(
+def _plan(
     planner: str, frames: Tensor, mask: Tensor | None, *settings: Any
 ) -> Callable[[Tensor, Tensor | None], Tensor]:
     def plan() -> Any:
         kernels = registry.kernels("robust", frames)
         return getattr(kernels, planner)(TensorSpec.of(frames), mask_spec(mask, frames), *settings)
 
-    return plan_cache.filling(frames.shape[1:], stats.mean_dtype(frames.dtype), frames, plan)
+    return plan_cache.with_new_result(
+        frames.shape[1:], stats.mean_dtype(frames.dtype), frames, plan
+    )
 
 
 def _middle_frames(values: Tensor, use: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each pixel's two middle values are, along time, and whether it has any."""
+    """The frame indices of each pixel's two middle values, and whether it has any value."""
     count = use.sum(0, keepdim=True)
-    # Infinity is a value like any other, so the unused are put last by their own flag.
+    # Unused values sort as infinity, among any real infinities. So the middle is found by counting
+    # the used values in sorted order.
     order = torch.where(use, values.detach(), torch.inf).sort(0).indices
     used_so_far = use.gather(0, order).long().cumsum(0)
-    ranks = (
-        torch.div(count - 1, 2, rounding_mode="floor"),
-        torch.div(count, 2, rounding_mode="floor"),
-    )
+    ranks = [torch.div(last, 2, rounding_mode="floor") for last in (count - 1, count)]
     places = torch.cat([(used_so_far <= rank).sum(0, keepdim=True) for rank in ranks])
     return order.gather(0, torch.where(count > 0, places, 0)), count[0] > 0
 
@@ -66,40 +64,39 @@ def _median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
     compute = plan_cache.calls.get(key)
     if compute is None:
         stacks.check_some_frames(frames, mask)
-        compute = plan_cache.remember(key, _prepare("plan_median", frames, mask))
+        compute = plan_cache.remember(key, _plan("plan_median", frames, mask))
     medians: Tensor = compute(frames, mask)
     return medians
 
 
-def _numbers(frames: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The values, and those that a median uses: none of a pixel that has a NaN."""
+def _median_inputs(frames: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The values as floats, and which of them the median uses. A pixel with a NaN uses none."""
     values, use = stats.widen_to_float(frames), stacks.used_pixels(frames, mask)
     return values, use & ((use & values.isnan()).sum(0) == 0)
 
 
 def _reference_median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
     stacks.check_some_frames(frames, mask)
-    return (
-        _reference_middle(*_numbers(frames, mask)).to(stats.mean_dtype(frames.dtype)).contiguous()
-    )
+    medians = _reference_middle(*_median_inputs(frames, mask))
+    return medians.to(stats.mean_dtype(frames.dtype)).contiguous()
 
 
 def _fake_median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
     stacks.check_some_frames(frames, mask)
-    return _empty(frames)
+    return frames.new_empty(frames.shape[1:], dtype=stats.mean_dtype(frames.dtype))
 
 
 def _batched_median(
-    info: Any, dims: Sequence[int | None], frames: Tensor, mask: Tensor | None = None
+    info: Any, dims: Dims, frames: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, int]:
     frames, mask = stacks.batch_after_time(info.batch_size, frames, dims[0], mask, dims[1])
     return torch.ops.torchframes.frame_median(frames, mask), 0
 
 
 def _median_backward(
-    grads: Sequence[Tensor], results: Sequence[Tensor], frames: Tensor, mask: Tensor | None = None
+    grads: Sequence[Tensor], results: Sequence[Tensor], frames: Tensor, mask: Tensor | None
 ) -> Tensor:
-    places, has_any = _middle_frames(*_numbers(frames, mask))
+    places, has_any = _middle_frames(*_median_inputs(frames, mask))
     halves = torch.where(has_any, grads[0] / 2, 0).expand(places.shape)
     return halves.new_zeros(frames.shape).scatter_add(0, places, halves).to(frames.dtype)
 
@@ -143,13 +140,17 @@ def _clipped(
     compute = plan_cache.calls.get(key)
     if compute is None:
         _fake_clipped(frames, sigma, iterations, mask, deviation)
-        compute = plan_cache.remember(key, _prepare("plan_clipped_mean", frames, mask, *settings))
+        compute = plan_cache.remember(key, _plan("plan_clipped_mean", frames, mask, *settings))
     means: Tensor = compute(frames, mask)
     return means
 
 
 def _reference_step(distances: Tensor, kept: Tensor, centre: Tensor, dtype: torch.dtype) -> Tensor:
-    """What stands in for a MAD of 0: the least distance above 0, if two values are that far."""
+    """The quantisation step, which replaces a MAD of 0.
+
+    It is the smallest distance above 0 from the median, if at least two values lie that far away.
+    Otherwise it is 1 for integers and 0 for floats.
+    """
     apart = torch.where(kept & (distances > 0), distances, torch.inf)
     least = apart.amin(0)
     slack = (centre.abs() + least) * relative_rounding(dtype)
@@ -175,7 +176,7 @@ def _reference_deviation(
 def _unclipped(
     frames: Tensor, sigma: float, iterations: int, mask: Tensor | None, deviation: str | None
 ) -> Tensor:
-    """Which values the mean is over."""
+    """A mask of the values that are left after clipping."""
     values = stats.widen_to_float(frames.detach())
     kept = finite = stacks.used_pixels(frames, mask) & values.isfinite()
     count = frames.shape[0]
@@ -208,19 +209,19 @@ def _fake_clipped(
     mask: Tensor | None = None,
     deviation: str | None = None,
 ) -> Tensor:
-    stacks.check_some_frames(frames, mask)
+    result = _fake_median(frames, mask)
     check_clipping(sigma, iterations, deviation)
-    return _empty(frames)
+    return result
 
 
 def _batched_clipped(
     info: Any,
-    dims: Sequence[int | None],
+    dims: Dims,
     frames: Tensor,
-    sigma: float = 3.0,
-    iterations: int = 5,
-    mask: Tensor | None = None,
-    deviation: str | None = None,
+    sigma: float,
+    iterations: int,
+    mask: Tensor | None,
+    deviation: str | None,
 ) -> tuple[Tensor, int]:
     frames, mask = stacks.batch_after_time(info.batch_size, frames, dims[0], mask, dims[3])
     return torch.ops.torchframes.clipped_mean(frames, sigma, iterations, mask, deviation), 0
@@ -230,10 +231,10 @@ def _clipped_backward(
     grads: Sequence[Tensor],
     results: Sequence[Tensor],
     frames: Tensor,
-    sigma: float = 3.0,
-    iterations: int = 5,
-    mask: Tensor | None = None,
-    deviation: str | None = None,
+    sigma: float,
+    iterations: int,
+    mask: Tensor | None,
+    deviation: str | None,
 ) -> Tensor:
     use = _unclipped(frames, sigma, iterations, mask, deviation)
     return torch.where(use, grads[0] / use.sum(0).clamp(min=1), 0).to(frames.dtype)
@@ -251,14 +252,23 @@ registry.define(
 
 
 def frame_median(frames: Tensor, mask: Tensor | None = None) -> Tensor:
-    """The median of each pixel over time. An even count gives the mean of the middle two.
+    """Return the median of each pixel over time.
 
-    The result is float32, or float64 for float64 frames. It is NaN where a value is NaN or the mask
-    leaves none. For a file, or more frames than fit, use `chunked_frame_median`.
+    An even count gives the mean of the middle two. For a file, or more frames than fit in memory,
+    use `chunked_frame_median`.
 
     Args:
         frames: `(T, ..., H, W)` with any strides.
         mask: Bools that broadcast to the frames; true means "use".
+
+    Returns:
+        One frame of float32, or float64 for float64 frames. A pixel is NaN if one of its values is
+        NaN or the mask leaves none.
+
+    Example:
+        >>> frames = torch.tensor([10, 255, 11, 9], dtype=torch.uint8).view(4, 1, 1)
+        >>> torchframes.frame_median(frames)
+        tensor([[10.5000]])
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames, mask=mask)
@@ -275,19 +285,28 @@ def clipped_mean(
     mask: Tensor | None = None,
     deviation: str | None = None,
 ) -> Tensor:
-    """The mean of each pixel over time without its outliers, which include NaN and infinities.
+    """Return the mean of each pixel over time without its outliers, by sigma clipping.
 
-    Values that lie too far from the median are dropped, as by astropy's `sigma_clip`.
-    For a file, or more frames than fit, use `chunked_clipped_mean`.
+    Values that lie too far from the median are dropped, as by astropy's `sigma_clip`, and so are
+    NaN and infinities. For a file, or more frames than fit in memory, use `chunked_clipped_mean`.
 
     Args:
         frames: `(T, ..., H, W)` with any strides.
         sigma: How many deviations from the median a value may lie.
-        iterations: The most times that the median and the deviation are found and used to clip.
+        iterations: The most rounds of clipping. Each finds the median and the deviation anew.
         mask: Bools that broadcast to the frames; true means "use".
-        deviation: "mad" is astropy's `stdfunc="mad_std"`. "std" is its default, the standard
-            deviation, which suits skewed noise. None is "mad", except where most values are
-            equal: the data's step then replaces a MAD of 0, so that quantised noise is kept.
+        deviation: "mad" is 1.4826 times the median absolute deviation (MAD), as astropy's
+            `stdfunc="mad_std"`. "std" is the standard deviation, which suits skewed noise. None is
+            "mad", except that the data's quantisation step replaces a MAD of 0, so that quantised
+            noise is kept.
+
+    Returns:
+        One frame of float32, or float64 for float64 frames. A pixel with no value left is NaN.
+
+    Example:
+        >>> frames = torch.tensor([10, 11, 9, 10, 255], dtype=torch.uint8).view(5, 1, 1)
+        >>> torchframes.clipped_mean(frames)
+        tensor([[10.]])
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames, mask=mask)

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ...core.layout import TensorSpec, mask_spec, placement, value_range
-from ...core.torch_private import can_skip_dispatch, increment_versions
+from ...core.torch_private import can_skip_dispatch
 from ..common import checks, plan_cache, registry, stacks, stats
-from ..common.batching import batch_first, batch_mask
+from ..common.batching import Dims, batch_first, batch_mask
 from ..common.checks import known, shown
 from .overflow import OVERFLOW_CHOICES, checked_sum, has_wrapped, is_checked, overflow_error
 
@@ -23,6 +24,7 @@ TOTAL_DTYPES = (
 
 
 def _holds(total: torch.dtype, frames: torch.dtype) -> bool:
+    """Whether `total` is an allowed dtype that can hold every value of the dtype `frames`."""
     (lowest, highest), (least, most) = value_range(total), value_range(frames)
     return total in TOTAL_DTYPES and lowest <= least and most <= highest
 
@@ -33,7 +35,7 @@ def _check_dtypes(total: torch.dtype, frames: torch.dtype, blend: bool) -> None:
             f"average must be float32 or float64, got {total}, in which small steps would be "
             "lost; start from frame.float()"
         )
-    if total not in TOTAL_DTYPES or not _holds(total, frames):
+    if not _holds(total, frames):
         roomy = (d for d in TOTAL_DTYPES if _holds(d, frames))
         allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in roomy)
         raise TypeError(
@@ -67,7 +69,7 @@ def _check(
     blend: bool,
     narrow: bool = False,
 ) -> Tensor:
-    """Gives the frames as a stack."""
+    """Check the arguments, and return the frames as a stack. `blend` means `running_mean_`."""
     name = "average" if blend else "total"
     checks.check_strided(name, total)
     checks.check_strided("frames", frames)
@@ -87,7 +89,10 @@ def _check(
 def _undo_overflow(
     total: Tensor, frames: Tensor, mask: Tensor | None, shifts: Tensor | None
 ) -> None:
-    """After the CPU's kernel saw `total` wrap: restore it and raise, unless it wrapped back."""
+    """Restore `total` and raise OverflowError, after the CPU kernel has seen a sum wrap.
+
+    If later frames brought the sum back into range, the total is right and nothing happens.
+    """
 
     def sum_in(dtype: torch.dtype) -> Tensor:
         sums = torch.zeros_like(total, dtype=dtype)
@@ -102,7 +107,7 @@ def _undo_overflow(
         raise overflow_error(before, rough_sum, wrapped)
 
 
-def _prepare(
+def _plan(
     total: Tensor,
     frames: Tensor,
     mask: Tensor | None,
@@ -111,12 +116,13 @@ def _prepare(
     overflow: str,
     narrow: bool,
 ) -> Addition:
+    """Check the arguments, and return a function that runs the op on tensors of this layout."""
     stack = _check(total, frames, mask, shifts, blend, narrow)
     checked = is_checked(total.dtype, overflow)
     name = "average" if blend else "total"
     check_overlap = checks.overlap_check(name, total, frames=frames, mask=mask, shifts=shifts)
     if stack.numel() == 0:
-        return lambda *_: None
+        return plan_cache.do_nothing
     specs = TensorSpec.of(total), TensorSpec.of(stack), mask_spec(mask, stack)
     run = stacks.kernels(stack).plan_add(*specs, shifts is not None, blend, checked)
 
@@ -125,7 +131,7 @@ def _prepare(
     ) -> None:
         check_overlap(total, frames, mask, shifts)
         shifts = stacks.shifts_for_kernels(shifts, frames)
-        increment_versions((total,))
+        increment_version((total,))
         if run(total, frames, mask, shifts, alpha):
             _undo_overflow(total, frames, mask, shifts)
 
@@ -141,7 +147,7 @@ def add_frames(
     narrow: bool = False,
     alpha: float | None = None,
 ) -> None:
-    """Either op, without the dispatcher, for CPU and CUDA tensors."""
+    """Run `accumulate_`, or with `alpha` `running_mean_`, directly on CPU or CUDA tensors."""
     blend = alpha is not None
     key = (
         "add",
@@ -154,15 +160,15 @@ def add_frames(
         narrow,
     )
     add = plan_cache.calls.get(key) or plan_cache.remember(
-        key, _prepare(total, frames, mask, shifts, blend, overflow, narrow)
+        key, _plan(total, frames, mask, shifts, blend, overflow, narrow)
     )
     add(total, frames, mask, shifts, alpha or 0.0)
 
 
 def batch_addition(
-    info: Any, dims: Sequence[int | None], total: Tensor, frames: Tensor, mask: Tensor | None
+    info: Any, dims: Dims, total: Tensor, frames: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`dims` are those of the three tensors."""
+    """For vmap: make the mapped dimensions `dims` of the three tensors a batch dimension."""
     if dims[0] is None:
         raise ValueError("the first argument must be mapped over, or every sample would add to it")
     total, frames = total.movedim(dims[0], 0), batch_first(frames, dims[1], info.batch_size)
@@ -207,16 +213,16 @@ def reference_accumulate(
 
 def _batched_accumulate(
     info: Any,
-    dims: Sequence[int | None],
+    dims: Dims,
     total: Tensor,
     frames: Tensor,
-    mask: Tensor | None = None,
-    shifts: Tensor | None = None,
-    overflow: str = "raise",
-    narrow: bool = False,
+    mask: Tensor | None,
+    shifts: Tensor | None,
+    overflow: str,
+    narrow: bool,
 ) -> None:
     total, frames, mask = batch_addition(info, dims, total, frames, mask)
-    if shifts is not None:  # of one sample, since a batch of narrow frames looks channels-last
+    if shifts is not None:  # check one sample, since a batch of narrow frames looks channels-last
         checks.check_channels_first(total.shape[1:], narrow)
     accumulate = functools.partial(
         torch.ops.torchframes.accumulate_, overflow=overflow, narrow=True
@@ -225,7 +231,8 @@ def _batched_accumulate(
         accumulate(total, frames, mask, shifts)
         return
     axis, mask = frames.dim() - total.dim(), stacks.expand_mask(mask, frames)
-    for i in range(info.batch_size):  # a launch moves all of a frame's batch alike
+    # Each sample has its own shifts, but one launch takes only one shift for each time step.
+    for i in range(info.batch_size):
         own_mask = None if mask is None else mask.select(axis, i)
         own_shifts = shifts.select(dims[3], i)
         accumulate(total[i], frames.select(axis, i), own_mask, own_shifts)
@@ -261,7 +268,7 @@ def _check_running_mean(
 def _reference_running_mean(
     average: Tensor, frames: Tensor, alpha: float, mask: Tensor | None = None
 ) -> Tensor:
-    """The closed form: each frame fades by `1 - alpha` for every one that is used after it."""
+    """In closed form: a frame's weight shrinks by `1 - alpha` for each later frame that is used."""
     stack = _check_running_mean(average, frames, alpha, mask)
     before, use = stats.widen(average), stacks.used_pixels(stack, mask)
     used = use.to(before.dtype)
@@ -271,12 +278,7 @@ def _reference_running_mean(
 
 
 def _batched_running_mean(
-    info: Any,
-    dims: Sequence[int | None],
-    average: Tensor,
-    frames: Tensor,
-    alpha: float,
-    mask: Tensor | None = None,
+    info: Any, dims: Dims, average: Tensor, frames: Tensor, alpha: float, mask: Tensor | None
 ) -> None:
     average, frames, mask = batch_addition(info, (*dims[:2], dims[3]), average, frames, mask)
     torch.ops.torchframes.running_mean_(average, frames, alpha, mask)
@@ -299,18 +301,26 @@ def accumulate_(
     overflow: str = "raise",
     narrow: bool = False,
 ) -> Tensor:
-    """Add one frame of `total`'s shape to it, or a stack of them in one pass. Returns `total`.
+    """Add one frame, or a whole stack in one pass, to `total` in place.
 
     Args:
-        total: Integers that can hold any value of the frames, or float32 or float64.
-        frames: `(..., H, W)` or `(T, ..., H, W)`, with any strides.
+        total: `(..., H, W)` of float32, float64, or integers that can hold any value of the frames.
+        frames: One frame of `total`'s shape, or a stack `(T, ..., H, W)`, with any strides.
         mask: Bools that broadcast to the frames; true means "use". It moves with `shifts`.
-        shifts: `(T, 2)` integers, as a tensor, array or list. Frame t lands moved down and right
-            by that much, and what leaves the frame is dropped.
-        overflow: What a sum does that does not fit an integer `total`. With "raise" the CPU raises
+        shifts: `(T, 2)` integers, as a tensor, array or list. Frame t lands moved down and right by
+            that much, and what leaves the frame is dropped.
+        overflow: What happens if a sum does not fit an integer `total`. With "raise" the CPU raises
             `OverflowError` and leaves `total` as it was, and a GPU fails with a device-side
-            assertion. With "wrap" it wraps around, as in `add_`.
+            assertion. With "wrap" the sum wraps around, as in `add_`.
         narrow: True if frames with `shifts` really are at most 4 pixels wide, not channels-last.
+
+    Returns:
+        `total`.
+
+    Example:
+        >>> total = torch.zeros(1, 2, dtype=torch.int32)
+        >>> torchframes.accumulate_(total, torch.full((3, 1, 2), 200, dtype=torch.uint8))
+        tensor([[600, 600]], dtype=torch.int32)
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(total=total, frames=frames, mask=mask)
@@ -329,13 +339,21 @@ def accumulate_(
 def running_mean_(
     average: Tensor, frames: Tensor, alpha: float, mask: Tensor | None = None
 ) -> Tensor:
-    """`average += alpha * (frame - average)` for each frame, in one pass. Returns `average`.
+    """Blend frames into `average` in place: `average += alpha * (frame - average)` for each.
 
     Args:
-        average: Float32 or float64.
-        frames: One frame of `average`'s shape or a stack of them, with any strides.
+        average: `(..., H, W)` of float32 or float64.
+        frames: One frame of `average`'s shape, or a stack of them, with any strides.
         alpha: The weight of each new frame, from 0 to 1.
         mask: Bools that broadcast to the frames. Where it is false, `average` stays as it is.
+
+    Returns:
+        `average`.
+
+    Example:
+        >>> frames = torch.full((2, 1, 2), 100, dtype=torch.uint8)
+        >>> torchframes.running_mean_(torch.zeros(1, 2), frames, alpha=0.5)
+        tensor([[75., 75.]])
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(average=average, frames=frames, mask=mask)

@@ -16,10 +16,10 @@ def is_checked(total: torch.dtype, overflow: str) -> bool:
 
 
 def has_wrapped(before: Tensor, after: Tensor, rough_sum: Tensor) -> Tensor:
-    """Where `after` is not `before` plus a sum, which is given in floating point.
+    """Where an integer total has wrapped around, given the added sum in floating point.
 
     Wrapping changes a value by a multiple of its dtype's whole range, which is far more than the
-    sum's rounding does. So this also works for 64-bit totals, which have no wider integer.
+    rounding of `rough_sum` does. So this also works for 64-bit totals, which have no wider integer.
     """
     error = before.to(rough_sum.dtype) + rough_sum - after.to(rough_sum.dtype)
     wrapped: Tensor = error.abs() > 2.0 ** (8 * before.itemsize - 1)
@@ -33,7 +33,7 @@ def overflow_error(before: Tensor, rough_sum: Tensor, wrapped: Tensor) -> Overfl
 
 
 def checked_sum(before: Tensor, values: Tensor) -> Tensor:
-    """`before` plus the sum of an int64 stack, in plain torch. It fails if that does not fit."""
+    """Add an int64 stack to `before` in plain torch, and fail if the sum overflows its dtype."""
     after = stats.widen(before) + values.sum(0)
     rough_sum = stats.widen_to_float(values).sum(0)
     wrapped = has_wrapped(before, after.to(before.dtype), rough_sum)

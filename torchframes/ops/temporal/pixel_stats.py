@@ -9,6 +9,7 @@ from torch import Tensor
 from ...core.layout import TensorSpec, mask_spec, optional_placement, placement
 from ...core.torch_private import can_skip_dispatch
 from ..common import checks, plan_cache, registry, stacks, stats
+from ..common.batching import Dims
 from ..common.checks import known, shown
 from ..common.stats import Stats
 
@@ -20,13 +21,13 @@ def _check_stats(frames: Tensor, mask: Tensor | None, correction: int) -> None:
     checks.check_correction(correction)
 
 
-def _prepare_stats(
+def _plan_stats(
     frames: Tensor, mask: Tensor | None, correction: int
 ) -> Callable[[Tensor, Tensor | None], tuple[Tensor, ...]]:
     _check_stats(frames, mask, correction)
     shape, dtypes = frames.shape[1:], stats.stats_dtypes(frames.dtype)
     allocators = [plan_cache.allocator(shape, dtype, frames.device) for dtype in dtypes]
-    run = None
+    run: plan_cache.Run = plan_cache.do_nothing
     if frames.numel():
         spec = TensorSpec.of(frames)
         outs = [spec.new_empty(shape, dtype) for dtype in dtypes]
@@ -34,8 +35,7 @@ def _prepare_stats(
 
     def compute(frames: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
         outs = tuple(allocate() for allocate in allocators)
-        if run is not None:
-            run(outs, frames, mask)
+        run(outs, frames, mask)
         return outs
 
     return compute
@@ -44,7 +44,7 @@ def _prepare_stats(
 def _stats(frames: Tensor, mask: Tensor | None = None, correction: int = 0) -> tuple[Tensor, ...]:
     key = "frame_stats", placement(frames), optional_placement(mask), correction
     compute = plan_cache.calls.get(key) or plan_cache.remember(
-        key, _prepare_stats(frames, mask, correction)
+        key, _plan_stats(frames, mask, correction)
     )
     results: tuple[Tensor, ...] = compute(frames, mask)
     return results
@@ -67,11 +67,7 @@ def _fake_stats(
 
 
 def _batched_stats(
-    info: Any,
-    dims: Sequence[int | None],
-    frames: Tensor,
-    mask: Tensor | None = None,
-    correction: int = 0,
+    info: Any, dims: Dims, frames: Tensor, mask: Tensor | None, correction: int
 ) -> tuple[tuple[Tensor, ...], int]:
     frames, mask = stacks.batch_after_time(info.batch_size, frames, dims[0], mask, dims[1])
     return torch.ops.torchframes.frame_stats(frames, mask, correction), 0
@@ -81,8 +77,8 @@ def _stats_backward(
     grads: Sequence[Tensor | None],
     results: Sequence[Tensor],
     frames: Tensor,
-    mask: Tensor | None = None,
-    correction: int = 0,
+    mask: Tensor | None,
+    correction: int,
 ) -> Tensor:
     return stats.stats_gradient(
         grads, results, frames, mask, correction, lambda group: group, lambda flags: flags.sum(0)
@@ -109,7 +105,7 @@ def check_window_size(size: int) -> None:
 
 
 def _check_window(frames: Tensor, size: int) -> tuple[int, ...]:
-    """Gives the result's shape."""
+    """Check the arguments, and return the result's shape."""
     stacks.check_stack(frames, None)
     check_window_size(size)
     if known(size > frames.shape[0]):
@@ -120,27 +116,27 @@ def _check_window(frames: Tensor, size: int) -> tuple[int, ...]:
     return frames.shape[0] - size + 1, *frames.shape[1:]
 
 
-def _prepare_window(frames: Tensor, size: int) -> Callable[[Tensor], Tensor]:
+def _plan_window(frames: Tensor, size: int) -> Callable[[Tensor], Tensor]:
     shape, dtype = _check_window(frames, size), stats.mean_dtype(frames.dtype)
 
     def plan() -> Any:
         spec = TensorSpec.of(frames)
         return stacks.kernels(frames).plan_window_mean(spec.new_empty(shape, dtype), spec, size)
 
-    return plan_cache.filling(shape, dtype, frames, plan)
+    return plan_cache.with_new_result(shape, dtype, frames, plan)
 
 
 def _window(frames: Tensor, size: int) -> Tensor:
     key = "window_mean", placement(frames), size
-    compute = plan_cache.calls.get(key) or plan_cache.remember(key, _prepare_window(frames, size))
+    compute = plan_cache.calls.get(key) or plan_cache.remember(key, _plan_window(frames, size))
     means: Tensor = compute(frames)
     return means
 
 
 def _reference_window(frames: Tensor, size: int) -> Tensor:
-    """Sums of 1, 2, 4 ... frames, each from the last, joined by the bits of `size`."""
+    """Build sums of 1, 2, 4 ... frames by doubling, and add those whose bit is set in `size`."""
     count, sums = _check_window(frames, size)[0], stats.widen_to_float(frames)
-    if not isinstance(count, int):  # a program with dynamic sizes can meet too short a stack
+    if not isinstance(count, int):  # a program with dynamic sizes may be given too few frames
         sums = checks.fail_unless(torch.full((), count, device=sums.device) > 0, sums)
     size, span, start, terms = int(size), 1, 0, []
     while span <= size:
@@ -150,7 +146,8 @@ def _reference_window(frames: Tensor, size: int) -> Tensor:
         if 2 * span <= size:
             sums = sums[:-span] + sums[span:]
         span *= 2
-    means = sum(terms[1:], terms[0]) / sums.new_full((1,), size)  # not times a rounded reciprocal
+    # Divide by a tensor: torch may replace division by a number with a less exact multiplication.
+    means = sum(terms[1:], terms[0]) / sums.new_full((1,), size)
     return means.to(stats.mean_dtype(frames.dtype)).contiguous()
 
 
@@ -158,9 +155,7 @@ def _fake_window(frames: Tensor, size: int) -> Tensor:
     return frames.new_empty(_check_window(frames, size), dtype=stats.mean_dtype(frames.dtype))
 
 
-def _batched_window(
-    info: Any, dims: Sequence[int | None], frames: Tensor, size: int
-) -> tuple[Tensor, int]:
+def _batched_window(info: Any, dims: Dims, frames: Tensor, size: int) -> tuple[Tensor, int]:
     frames, _ = stacks.batch_after_time(info.batch_size, frames, dims[0], None, None)
     return torch.ops.torchframes.window_mean(frames, size), 1
 
@@ -168,7 +163,7 @@ def _batched_window(
 def _window_backward(
     grads: Sequence[Tensor], results: Sequence[Tensor], frames: Tensor, size: int
 ) -> Tensor:
-    """A frame is in `size` windows, of which those past the ends have no gradient."""
+    """Each frame gets the mean gradient of its `size` windows. Those past the ends count as 0."""
     padding = [0, 0] * (frames.dim() - 1) + [size - 1, size - 1]
     gradient: Tensor = torch.ops.torchframes.window_mean(
         torch.nn.functional.pad(grads[0], padding), size
@@ -188,13 +183,22 @@ registry.define(
 
 
 def frame_stats(frames: Tensor, mask: Tensor | None = None, correction: int = 0) -> Stats:
-    """The `mean`, `std`, `min`, `max` and `count` of each pixel over time, in one read.
+    """Return the mean, deviation, minimum, maximum and count of each pixel over time.
 
     Args:
-        frames: `(T, ..., H, W)` with any strides. Each result has the shape of one frame.
+        frames: `(T, ..., H, W)` with any strides. They are read once.
         mask: Bools that broadcast to the frames; true means "use".
-        correction: The variance divides by `count - correction`: 0 gives NumPy's and OpenCV's
+        correction: The variance divides by `count - correction`. 0 gives NumPy's and OpenCV's
             deviation, and 1 torch's.
+
+    Returns:
+        `Stats` whose fields have the shape of one frame.
+
+    Example:
+        >>> frames = torch.tensor([[[10, 5]], [[20, 5]]], dtype=torch.uint8)
+        >>> stats = torchframes.frame_stats(frames)
+        >>> stats.mean.tolist(), stats.std.tolist()
+        ([[15.0, 5.0]], [[5.0, 0.0]])
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames, mask=mask)
@@ -206,10 +210,21 @@ def frame_stats(frames: Tensor, mask: Tensor | None = None, correction: int = 0)
 
 
 def window_mean(frames: Tensor, size: int) -> Tensor:
-    """The mean of every `size` consecutive frames of `(T, ..., H, W)`: `T - size + 1` results.
+    """Return the mean of every `size` consecutive frames: a moving average over time.
 
-    They are float32, or float64 for float64 frames. 8- and 16-bit integers are summed exactly, and
-    a NaN spoils only the windows that hold it.
+    8- and 16-bit integers are summed exactly, and a NaN spoils only the windows that hold it.
+
+    Args:
+        frames: `(T, ..., H, W)` with any strides.
+        size: The number of frames in a window, from 1 to T.
+
+    Returns:
+        `(T - size + 1, ..., H, W)` in float32, or float64 for float64 frames.
+
+    Example:
+        >>> frames = torch.tensor([0, 10, 20, 60], dtype=torch.uint8).view(4, 1, 1)
+        >>> torchframes.window_mean(frames, 2).flatten()
+        tensor([ 5., 15., 40.])
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames)

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ...core.layout import TensorSpec, mask_spec, placement
-from ...core.torch_private import can_skip_dispatch, increment_versions, is_exporting
+from ...core.torch_private import can_skip_dispatch, is_exporting
 from ..common import checks, plan_cache, registry, stats
-from ..common.batching import batch_first, batch_mask
+from ..common.batching import Dims, batch_first, batch_mask
 from ..common.stats import Stats
 from . import tiling
 from .tiling import Pair, Tilings, as_pair
@@ -18,7 +19,7 @@ from .tiling import Pair, Tilings, as_pair
 Sizes = Sequence[int] | None
 Grads = Sequence[Tensor | None]
 
-TILE_DIMS = (-3, -1)  # of `tiling.gather`
+TILE_DIMS = (-3, -1)  # the dimensions within a tile, in the result of `tiling.gather`
 
 
 def _check(
@@ -56,13 +57,11 @@ def _plan(
     correction: int | None,
     out: Tensor | None,
 ) -> Callable[[Tensor, Tensor | None, Tensor | None], Sequence[Tensor]]:
-    """Check the arguments, and return the work for any tensors that are laid out like them."""
+    """Check the arguments, and return a function that runs the op on tensors of this layout."""
     tilings, shape = _check(frames, grid, tile, mask, narrow)
     checks.check_correction(correction or 0)
-    spec, dtypes = (
-        TensorSpec.of(frames),
-        stats.stats_dtypes(frames.dtype)[: 1 if correction is None else None],
-    )
+    spec = TensorSpec.of(frames)
+    dtypes = stats.stats_dtypes(frames.dtype)[: 1 if correction is None else None]
     if out is not None:
         _check_out(out, frames, shape)
         check_overlap = checks.overlap_check("out", out, frames=frames, mask=mask)
@@ -72,7 +71,7 @@ def _plan(
     allocate, *allocate_others = [
         plan_cache.allocator(shape, dtype, frames.device) for dtype in dtypes
     ]
-    run = plan_cache.do_nothing
+    run: plan_cache.Run = plan_cache.do_nothing
     if frames.numel():
         kernels = registry.kernels("tiles", frames)
         run = kernels.plan_tile_stats(
@@ -86,7 +85,7 @@ def _plan(
                 outs.append(allocate_other())
         else:
             check_overlap(out, frames, mask)
-            increment_versions((out,))
+            increment_version((out,))
             outs = [out]
         run(frames, mask, outs)
         return outs
@@ -103,7 +102,7 @@ def _compute(
     correction: int | None = None,
     out: Tensor | None = None,
 ) -> Sequence[Tensor]:
-    """The means alone or, with a `correction`, all the fields of `Stats`."""
+    """Compute only the means if `correction` is None, and otherwise every field of `Stats`."""
     key = (
         "tiles",
         placement(frames),
@@ -133,9 +132,9 @@ def _count_true(flags: Tensor, grid: Sizes, tile: Sizes) -> Tensor:
 
 
 def _batch_arguments(
-    size: int, dims: Sequence[int | None], frames: Tensor, mask: Tensor | None, narrow: bool
+    size: int, dims: Dims, frames: Tensor, mask: Tensor | None, narrow: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Checks one sample's shape, since a batch of narrow frames would look channels-last."""
+    """For vmap: check one sample's shape, then move the mapped dimension to the front."""
     frames = batch_first(frames, dims[0], size)
     checks.check_channels_first(frames.shape[1:], narrow)
     checks.check_frames(frames.shape[1:], frames.dtype)
@@ -163,9 +162,8 @@ def reference_means(
     narrow: bool = False,
 ) -> Tensor:
     tilings, _ = _check(frames, grid, tile, mask, narrow)
-    return stats.reference_mean(
-        *_gather(frames, mask, tilings), TILE_DIMS, frames.dtype
-    ).contiguous()
+    values, use = _gather(frames, mask, tilings)
+    return stats.reference_mean(values, use, TILE_DIMS, frames.dtype).contiguous()
 
 
 def fake_means(
@@ -181,12 +179,12 @@ def fake_means(
 
 def _batched_means(
     info: Any,
-    dims: Sequence[int | None],
+    dims: Dims,
     frames: Tensor,
-    grid: Sizes = None,
-    tile: Sizes = None,
-    mask: Tensor | None = None,
-    narrow: bool = False,
+    grid: Sizes,
+    tile: Sizes,
+    mask: Tensor | None,
+    narrow: bool,
 ) -> tuple[Tensor, int]:
     frames, mask = _batch_arguments(info.batch_size, dims, frames, mask, narrow)
     return torch.ops.torchframes.tile_means(frames, grid, tile, mask, True), 0
@@ -247,13 +245,13 @@ def _reference_means_into(
 
 def _batched_means_into(
     info: Any,
-    dims: Sequence[int | None],
+    dims: Dims,
     frames: Tensor,
     grid: Sizes,
     tile: Sizes,
     mask: Tensor | None,
     out: Tensor,
-    narrow: bool = False,
+    narrow: bool,
 ) -> tuple[None, None]:
     if dims[4] is None:
         raise ValueError("out must be mapped over too, or every sample would write to it")
@@ -319,13 +317,13 @@ def _fake_stats(
 
 def _batched_stats(
     info: Any,
-    dims: Sequence[int | None],
+    dims: Dims,
     frames: Tensor,
-    grid: Sizes = None,
-    tile: Sizes = None,
-    mask: Tensor | None = None,
-    correction: int = 0,
-    narrow: bool = False,
+    grid: Sizes,
+    tile: Sizes,
+    mask: Tensor | None,
+    correction: int,
+    narrow: bool,
 ) -> tuple[tuple[Tensor, ...], int]:
     frames, mask = _batch_arguments(info.batch_size, dims, frames, mask, narrow)
     return torch.ops.torchframes.tile_stats(frames, grid, tile, mask, correction, True), 0
@@ -335,11 +333,11 @@ def _stats_backward(
     grads: Grads,
     results: Sequence[Tensor],
     frames: Tensor,
-    grid: Sizes = None,
-    tile: Sizes = None,
-    mask: Tensor | None = None,
-    correction: int = 0,
-    narrow: bool = False,
+    grid: Sizes,
+    tile: Sizes,
+    mask: Tensor | None,
+    correction: int,
+    narrow: bool,
 ) -> Tensor:
     tilings, _ = tiling.resolve(frames.shape, frames.dtype, grid, tile)
     spread = functools.partial(tiling.spread, shape=frames.shape, tilings=tilings)
@@ -367,20 +365,26 @@ def tile_means(
     out: Tensor | None = None,
     narrow: bool = False,
 ) -> Tensor:
-    """The mean of each tile of `(..., H, W)` frames, as `(..., rows, cols)`.
+    """Return the mean of each tile of `(..., H, W)` frames, as `(..., rows, cols)`.
 
     Args:
-        frames: Any strides; bool, integers to 32 bits, int64 or floats.
-        grid: The number of tiles, as one integer or (rows, columns). Edge i lies at
-            `i * H // rows`. With neither `grid` nor `tile`, it is 32 by 32.
-        tile: The size of a tile instead. A last partial tile is averaged over its own pixels.
-        mask: Bools that broadcast to the frames; true means "use". A tile with no pixel left
-            gives NaN.
+        frames: Bools, integers of up to 32 bits, int64 or floats, with any strides.
+        grid: The number of tiles, as one integer or (rows, columns). Edge i lies at `i * H //
+            rows`. With neither `grid` nor `tile`, it is 32 by 32.
+        tile: The size of a tile, instead of `grid`. A last partial tile is averaged over its own
+            pixels.
+        mask: Bools that broadcast to the frames; true means "use". A tile with no pixel left gives
+            NaN.
         out: Where to write the result. It needs the result's shape, dtype and device.
         narrow: True if the frames really are at most 4 pixels wide, and not channels-last.
 
     Returns:
         Float32 means, or float64 for float64 frames. 8- and 16-bit integers are summed exactly.
+
+    Example:
+        >>> frame = torch.tensor([[0, 10, 20, 30], [2, 12, 22, 32]], dtype=torch.uint8)
+        >>> torchframes.tile_means(frame, grid=(1, 2))
+        tensor([[ 6., 26.]])
     """
     grids, tiles = as_pair("grid", grid), as_pair("tile", tile)
     if not torch.jit.is_scripting():
@@ -411,10 +415,26 @@ def tile_stats(
     correction: int = 0,
     narrow: bool = False,
 ) -> Stats:
-    """The `mean`, `std`, `min`, `max` and `count` of each tile, in one read of the frames.
+    """Return the mean, deviation, minimum, maximum and count of each tile, from one read.
 
-    The arguments are those of `tile_means`. The variance divides by `count - correction`: 0 gives
-    NumPy's and OpenCV's deviation, and 1 torch's.
+    Args:
+        frames: `(..., H, W)`, as for `tile_means`.
+        grid: The number of tiles, as one integer or (rows, columns). With neither `grid` nor
+            `tile`, it is 32 by 32.
+        tile: The size of a tile, instead of `grid`.
+        mask: Bools that broadcast to the frames; true means "use".
+        correction: The variance divides by `count - correction`. 0 gives NumPy's and OpenCV's
+            deviation, and 1 torch's.
+        narrow: True if the frames really are at most 4 pixels wide, and not channels-last.
+
+    Returns:
+        `Stats` whose fields have the shape `(..., rows, cols)`.
+
+    Example:
+        >>> frame = torch.tensor([[0, 10, 20, 20]], dtype=torch.uint8)
+        >>> stats = torchframes.tile_stats(frame, tile=2)
+        >>> stats.std.tolist(), stats.max.tolist()
+        ([[5.0, 0.0]], [[10, 20]])
     """
     grids, tiles = as_pair("grid", grid), as_pair("tile", tile)
     if not torch.jit.is_scripting():

@@ -1,4 +1,4 @@
-"""From `grid` and `tile` arguments to tiles, and between pixels and tiles in plain torch."""
+"""Turns `grid` and `tile` arguments into tilings, and groups pixels by tile in plain torch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,7 +41,7 @@ def _python_pair(name: str, value: Any) -> list[int]:
 
 
 def as_pair(name: str, value: Pair) -> list[int] | None:
-    """The list that an op takes for one integer or two. Scriptable."""
+    """Convert one integer or a pair to the list of two that an op takes. It can be scripted."""
     if value is None:
         return None
     if not torch.jit.is_scripting():
@@ -67,11 +67,11 @@ def check_pairs(grid: Sequence[int] | None, tile: Sequence[int] | None) -> None:
 def resolve(
     shape: Sequence[int], dtype: torch.dtype, grid: Sequence[int] | None, tile: Sequence[int] | None
 ) -> tuple[Tilings, tuple[int, ...]]:
-    """Check the arguments. Gives the tilings of rows and columns, and the shape of a result."""
+    """Check the arguments. Return the tilings of the rows and columns, and the result's shape."""
     check_frames(shape, dtype)
     check_pairs(grid, tile)
     *batch, height, width = shape
-    # A bad symbolic size must not break tracing: the op itself refuses it when it runs.
+    # Symbolic sizes are clamped to 1 so that tracing goes on. The op refuses bad ones when it runs.
     if tile is not None:
         tile = [_larger(size, 1) for size in tile]
         rows, cols = ceil_div(height, tile[0]), ceil_div(width, tile[1])
@@ -97,21 +97,25 @@ def _edges(tiling: Tiling, size: int, device: torch.device) -> Tensor:
 
 
 def areas(shape: Sequence[int], tilings: Tilings, device: torch.device) -> Tensor:
-    """The pixels in each tile."""
+    """The number of pixels in each tile, as `(rows, cols)`."""
     heights = _edges(tilings[0], shape[-2], device).diff()
     return heights[:, None] * _edges(tilings[1], shape[-1], device).diff()
 
 
 def gather(pixels: Tensor, tilings: Tilings) -> tuple[Tensor, Tensor]:
-    """Pixels as `(..., rows, tile height, cols, tile width)`, and which are not padding."""
+    """Group pixels as `(..., rows, tile height, cols, tile width)`, padding the smaller tiles.
+
+    The second result is a mask that is false for the padding.
+    """
     inside = []
     for dim, tiling in zip((-2, -1), tilings, strict=True):
         size = pixels.shape[dim]
         edges = _edges(tiling, size, pixels.device)
-        # At least 2, or export would tell tiles of one pixel from all others.
+        # Pad to at least 2, or export would specialise the program on whether a tile has size 1.
         index = edges[:-1, None] + torch.arange(_larger(tiling.largest, 2), device=pixels.device)
         inside.append(index < edges[1:, None])
-        # A program with dynamic sizes can meet frames that leave a tile empty, or pixels over.
+        # A program with dynamic sizes may be given frames that leave a tile empty or that the tiles
+        # do not cover. It must fail then.
         fits = ((~inside[-1][:, 0]).sum() == 0) & (inside[-1].sum() == size)
         index = fail_unless(fits, index.clamp(max=size - 1))
         pixels = pixels[..., index, :] if dim == -2 else pixels[..., index]
