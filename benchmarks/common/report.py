@@ -1,4 +1,7 @@
-"""Draws the docs' table and the README's chart from stored results."""
+"""Draws the docs' table and the README's chart from stored results.
+
+`python -m benchmarks.common.report` prints every stored row.
+"""
 
 import json
 import math
@@ -6,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 RESULTS = Path(__file__).parents[1] / "results"
 DOCS = Path(__file__).parents[2] / "docs"
@@ -15,11 +18,64 @@ DEVICES = {"cuda": "GPU", "cpu": "CPU"}
 CHART_FAMILY, CHART_ROWS = "tile statistics", (0, 1, 2, 5, 8, 12)
 MOST_ROWS = 40  # of a family, beyond which the table shows only its typical and worst ones
 
+# The rows that the docs show, for each device and family. Of the sweep they show only a summary.
+MAIN_ROWS = {
+    ("cuda", "tile statistics"): (
+        "4096×2048",
+        "1080p",
+        "4096×2048 float32",
+        "1080p channels-last RGB",
+        "tile_stats, 4096×2048",
+        "1919×1079, odd pitch",
+    ),
+    ("cuda", "one 4096×2048 frame"): ("In a CUDA graph, grid 32", "Eager `torchframes.tile_means`"),
+    ("cuda", "accumulation"): (
+        "int32 += 32 uint8",
+        "int32 += 32 uint8, shifts",
+        "running mean of 32 uint8",
+        "stats of 64 uint16 of 4096×2048",
+        "window of 64, 512 uint8 of 1080p",
+    ),
+    ("cuda", "mode filter of 1080p"): ("noise, uint8, radius 1", "mask, int64, radius 15"),
+    ("cuda", "robust stacking"): (
+        "median of 25 uint8 of 4096×2048",
+        "median of 500 uint16 of 1024×512",
+        "clipped mean of 25 uint16 of 4096×2048",
+    ),
+    ("cuda", "streaming from the host"): (
+        "`chunked_tile_means`, pinned",
+        "`chunked_tile_means`, pageable",
+        "8 threads on a `Pipeline`, pageable",
+        "One pinned frame, `Pipeline`, median",
+    ),
+    ("cuda", "files"): ("H.264, 1080p", "Raw, 4096×2048"),
+    ("cpu", "tile statistics"): (
+        "4096×2048",
+        "4096×2048 float32",
+        "1080p channels-last RGB",
+        "tile_stats, 4096×2048",
+        "240×120",
+    ),
+    ("cpu", "one 4096×2048 frame"): ("`torch.set_num_threads(1)`", "`import torchframes`"),
+    ("cpu", "accumulation"): (
+        "float32 += uint8",
+        "int32 += 32 uint8",
+        "stats of 64 uint16 of 1080p",
+        "window of 64, 3,600 uint8 of 240×120",
+    ),
+    ("cpu", "mode filter of 1080p"): ("noise, uint8, radius 1", "mask, uint8, radius 15"),
+    ("cpu", "robust stacking"): (
+        "median of 25 uint16 of 1024×512",
+        "clipped mean of 25 uint16 of 1024×512",
+    ),
+    ("cpu", "files"): ("H.264, 1080p", "Raw, 4096×2048"),
+}
+
 Results = dict[str, Any]
 
 
 def store(device: str, results: Results) -> None:
-    """With each row on a line of its own."""
+    """Save a device's results as JSON, with each row on a line of its own."""
     text = json.dumps(results, ensure_ascii=False).replace('{"name"', '\n{"name"')
     (RESULTS / f"{device}.json").write_text(text.replace(" \n", "\n") + "\n", encoding="utf-8")
 
@@ -47,7 +103,7 @@ def _figure(value: float) -> str:
 
 
 def _best_peer(row: Results) -> tuple[str, float] | None:
-    """Its name, and its time over ours."""
+    """The fastest peer's name, and its time divided by ours."""
     medians = {name: times[1] for name, times in row["seconds"].items()}
     ours = medians.pop(OURS)
     return min(
@@ -72,7 +128,7 @@ def _gain(row: Results) -> float:
 
 
 def _digest(rows: Sequence[Results]) -> tuple[str, list[Results]]:
-    """What to say of many rows, and for each op its median and its worst."""
+    """Summarise a large family in a remark, and pick the median and worst rows of each op."""
     large = sorted((row for row in rows if "bytes" in row), key=lambda row: _share(row, OURS))
     shown = []
     for op in dict.fromkeys(row["op"] for row in rows):
@@ -90,15 +146,19 @@ def _digest(rows: Sequence[Results]) -> tuple[str, list[Results]]:
     return remark, shown
 
 
-def table(runs: Mapping[str, Results]) -> str:
+def table(runs: Mapping[str, Results], show: Literal["main", "digest", "all"] = "digest") -> str:
+    """A Markdown table of `MAIN_ROWS`, of all rows, or of all with large families digested."""
     machines, lines = [], [["Work", OURS, "Of the ceiling", "Fastest peer", "Its time over ours"]]
     lines.append(["---", "--:", "--:", "---", "--:"])
     for device, results in runs.items():
         versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
         machines.append(f"- {DEVICES[device]}: {results['hardware']}; {versions}.\n")
         for title, rows in results["families"].items():
-            remark, rows = _digest(rows) if len(rows) > MOST_ROWS else ("", rows)
-            lines += [[f"**{DEVICES[device]}, {title}**{remark}", *[""] * 4]] * bool(rows)
+            remark, rows = _digest(rows) if len(rows) > MOST_ROWS and show != "all" else ("", rows)
+            if show == "main":
+                rows = [row for row in rows if row["name"] in MAIN_ROWS.get((device, title), ())]
+            if rows or remark:
+                lines.append([f"**{DEVICES[device]}, {title}**{remark}", *[""] * 4])
             lines += map(cells, rows)
     return "".join(machines) + "\n" + "\n".join("| " + " | ".join(line) + " |" for line in lines)
 
@@ -106,7 +166,7 @@ def table(runs: Mapping[str, Results]) -> str:
 def with_table(page: str) -> str:
     """The page, with the stored results between its markers."""
     before, _, after = re.split("(?s)<!-- results -->(.*)<!-- /results -->", page)
-    return f"{before}<!-- results -->\n{table(stored())}\n<!-- /results -->{after}"
+    return f"{before}<!-- results -->\n{table(stored(), 'main')}\n<!-- /results -->{after}"
 
 
 def _draw_chart(path: Path) -> None:
@@ -141,3 +201,7 @@ def redraw() -> None:
     page = DOCS / "performance.md"
     page.write_text(with_table(page.read_text(encoding="utf-8")), encoding="utf-8")
     _draw_chart(DOCS / "speed.svg")
+
+
+if __name__ == "__main__":
+    print(table(stored(), "all"))

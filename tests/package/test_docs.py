@@ -2,12 +2,16 @@
 
 import doctest
 import re
+import runpy
 import shlex
+import types
 
 import numpy as np
 import pytest
-from processes import ROOT, run_python
+import torch
+from processes import ROOT
 
+import torchframes
 from torchframes.cli.main import _parser
 
 PAGES = {
@@ -16,21 +20,53 @@ PAGES = {
 }
 TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
 MIGRATIONS = re.findall(r"(?m)^\| `(.+?)` \| `(.+?)` \|(.*)\|$", TEXTS["migration.md"])
+MAKE_API = types.SimpleNamespace(**runpy.run_path(str(ROOT / "docs" / "make_api.py")))
+PUBLIC = dict(MAKE_API.public_names())
+SLOW_PAGES = {"pytorch.md"}  # it exports to ONNX
 
 
 def code_of(page, language="python"):
     return "".join(re.findall(rf"(?s)```{language}\n(.*?)```", TEXTS[page]))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)])
-def test_the_code_runs(page, device, tmp_path):
+def run_examples(text, name, names):
+    examples = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+    failed, tried = doctest.DocTestRunner(verbose=False).run(examples)
+    assert not failed, name
+    return tried
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW_PAGES))
+        for page in PAGES
+        if code_of(page)
+    ],
+)
+def test_the_code_runs(page, device, tmp_path, monkeypatch):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the code chooses CUDA where there is one")
+    monkeypatch.chdir(tmp_path)
     if ">>>" in code_of(page):
-        failed, tried = doctest.testfile(str(PAGES[page]), module_relative=False, encoding="utf-8")
-        assert (failed, tried > 0) == (0, True)
-        return
-    (tmp_path / "page.py").write_text(code_of(page), encoding="utf-8")
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    run_python("import os, sys; os.chdir(sys.argv[1]); import page", tmp_path, **hidden)
+        assert run_examples(TEXTS[page], page, {})
+    else:
+        exec(compile(code_of(page), page, "exec"), {"__name__": "page"})
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_has_a_docstring_whose_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert PUBLIC[name].__doc__
+    values = [PUBLIC[name], *dict(MAKE_API.members(PUBLIC[name])).values()]
+    names = {"torch": torch, "torchframes": torchframes}
+    tried = sum(run_examples(value.__doc__ or "", name, names) for value in values)
+    is_op = PUBLIC[name].__module__.startswith("torchframes.ops.")
+    assert tried or not is_op, "every op needs an example"
+
+
+def test_the_api_reference_is_current():
+    assert TEXTS["api.md"] == MAKE_API.render(), "run `python docs/make_api.py`"
 
 
 def test_the_commands_parse():
