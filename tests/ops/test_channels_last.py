@@ -69,6 +69,7 @@ OPS = [
 ]
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("shape", [(64, 64, 3), (2, 9, 9, 4), (64, 64, 1), (1, 64, 3)], ids=str)
 @pytest.mark.parametrize("name", CALLS)
 def test_refused_unless_the_frames_are_said_to_be_narrow(device, name, shape):
@@ -78,6 +79,7 @@ def test_refused_unless_the_frames_are_said_to_be_narrow(device, name, shape):
         call(frame.to(device))
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("shape", [(3, 16, 5), (9, 4, 4)], ids=str)
 @pytest.mark.parametrize("name", [name for name in CALLS if name != "estimate_shifts"])
 def test_other_small_frames_need_no_word(name, shape):

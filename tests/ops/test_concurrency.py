@@ -23,6 +23,7 @@ class Frames(torch.utils.data.Dataset):
         return means, torch.cuda.is_initialized()
 
 
+@pytest.mark.each_value(start=["fork"])
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_workers_after_the_parent_used_the_op(device, start):
     code = """
@@ -45,7 +46,7 @@ from concurrent.futures import ThreadPoolExecutor
 device, barrier = sys.argv[1], threading.Barrier(16)
 sys.setswitchinterval(1e-6)
 if device == "cpu":  # so that the callers share the kernels' own threads too
-    from torchframes.cpu_kernels import threads
+    from torchframes.cpu_kernels.common import threads
     threads.MIN_SHARE = 2**16
 
 def work(i):

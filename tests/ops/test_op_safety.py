@@ -97,6 +97,7 @@ def as_onnx(function, shape, path):
     return lambda frames: session.run(None, {"frames": frames.numpy()})[0]
 
 
+@pytest.mark.each_value(least=[(2, 6, 8)])
 @pytest.mark.parametrize(
     ("function", "expect", "least", "too_small"),
     [
@@ -129,6 +130,7 @@ def test_onnx_fails_on_frames_that_are_too_small(function, expect, least, too_sm
             run(oracle.random_frames(shape))
 
 
+@pytest.mark.slow
 def test_onnx_exported_on_one_tile_never_averages_a_larger_frame_as_one(tmp_path):
     """Torch 2.11 fixes the number of tiles then, and later releases keep it dynamic."""
     run = as_onnx(lambda x: tf.tile_means(x, tile=16), (2, 12, 14), tmp_path / "m.onnx")

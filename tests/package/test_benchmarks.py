@@ -21,6 +21,7 @@ def test_the_docs_show_the_stored_results():
     assert all(set(run["families"]) == titles for run in report.stored().values())
 
 
+@pytest.mark.slow
 def test_a_family_leaves_nothing_behind_for_the_next(tmp_path, monkeypatch):
     """As `torch.compile` would, which names its own assembler in the environment."""
     for name in "first", "second":
@@ -49,6 +50,7 @@ def test_the_table_shows_losses():
     assert "| cliff (least gain) | 0.25 GB/s | 25.0% | torch | **0.50×** |" in table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["tile_means", "tile_stats", "accumulate_", "running_mean_"])
 @pytest.mark.parametrize("mask", [None, "still"])
 def test_the_sweeps_peer_does_the_same_job(op, mask):
@@ -61,6 +63,7 @@ def test_the_sweeps_peer_does_the_same_job(op, mask):
     torch.testing.assert_close(ours, eager)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "mask", "bytes_a_pixel", "writes"),
     [("accumulate_", "each", 4 * 8 + 3 * 8 + 2 * 12, False), ("window_mean", None, 32 + 60, True)],
@@ -75,6 +78,7 @@ def test_the_sweep_counts_every_byte_that_moves(monkeypatch, op, mask, bytes_a_p
     assert set(row["seconds"]) == {report.OURS, sweep.EAGER}
 
 
+@pytest.mark.slow
 def test_a_benchmark_checks_what_it_times(monkeypatch):
     monkeypatch.setattr(tiles, "POOL_BYTES", 2**18)
     monkeypatch.setattr(tiles, "CPU_CALL_BYTES", 2**16)
@@ -89,6 +93,7 @@ def test_a_benchmark_checks_what_it_times(monkeypatch):
         tiles.measure_case(case, "cpu", False, readers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "options"),
     [
@@ -118,6 +123,7 @@ def test_an_accumulation_benchmark_checks_what_it_times(monkeypatch, op, options
         accumulation.measure_case(case, "cpu", False, readers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "case", "op"),
     [

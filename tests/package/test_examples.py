@@ -13,6 +13,8 @@ import tifffile
 import torch
 from processes import ROOT, run_interpreter
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.py"))
 SHORTER = {"camera_for_hours": ["--minutes", 8], "long_exposure": ["--frames", 100]}
 NEEDS = {"classify_clips": ["timm", "onnxruntime", "onnxscript"]}

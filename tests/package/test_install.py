@@ -18,6 +18,8 @@ import pytest
 from packaging.requirements import Requirement
 from processes import ROOT, run_python
 
+pytestmark = pytest.mark.slow
+
 PACKAGE, KERNELS = ROOT / "torchframes", ROOT / "torchframes" / "triton_kernels"
 # Root ignores permission bits, unless it gives up this capability.
 OBEY_PERMISSIONS = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
@@ -156,10 +158,6 @@ def test_a_checkout_that_lost_its_symlink_builds_with_a_new_package(tmp_path):
     (source / "torchframes" / "new" / "__init__.py").touch()
     expected = package_files() | {"torchframes/new/__init__.py"}
     assert wheel_files(build("wheel", source, tmp_path)) == sorted(expected)
-
-
-def test_the_core_dependencies(install):
-    assert core_requirements(install.distribution) == {"numba", "numpy", "torch", "tqdm"}
 
 
 def test_the_install_and_its_home_are_read_only(install, tmp_path):

@@ -1,4 +1,4 @@
-"""Compares the drawn cases: a few by default, and all of them with `--stress`."""
+"""Compares the drawn cases: a few with `--all`, and all of them with `--stress`."""
 
 import functools
 import itertools
@@ -19,11 +19,8 @@ THREADS = 4  # for a big case. Small ones take one, since the workers already fi
 
 
 def _size(seed):
-    """What a case costs the interpreter, which cannot round to bfloat16 as a GPU does."""
-    case = cases.Case(seed, blank=True)
-    if case.target and case.arguments[case.target].dtype == torch.bfloat16:
-        return torch.inf
-    return case.arguments["frames"].numel() or torch.inf
+    """What a case costs the interpreter. An empty one is never worth choosing."""
+    return cases.Case(seed, blank=True).arguments["frames"].numel() or torch.inf
 
 
 @functools.cache
@@ -40,7 +37,14 @@ def _chosen_groups(config):
     return cases.groups(run=run) if config.getoption("--stress") else _few_groups(run)
 
 
+def _is_asked_for(config):
+    return any(config.getoption(option) for option in ("--all", "--stress", "--seeds"))
+
+
 def pytest_generate_tests(metafunc):
+    if not _is_asked_for(metafunc.config):  # even choosing the few takes time
+        metafunc.parametrize("seeds", [pytest.param([], marks=pytest.mark.slow)])
+        return
     groups = _chosen_groups(metafunc.config)
     if metafunc.function is test_the_interpreter_agrees:
         is_wanted = not metafunc.config.getoption("--stress") and not torch.cuda.is_available()
@@ -119,5 +123,5 @@ def interpret(case):
 def test_the_interpreter_agrees(seeds, compare):
     smallest = [seed for seed in sorted(seeds, key=_size)[:INTERPRETED] if _size(seed) < torch.inf]
     if not smallest:
-        pytest.skip("the case is empty, or rounds to bfloat16")
+        pytest.skip("the case is empty")
     compare(smallest, "interpreter, CPU and oracle", interpret)

@@ -36,6 +36,7 @@ def test_every_public_op_is_drawn():
     assert set(cases.ops()) == public
 
 
+@pytest.mark.slow
 def test_a_run_has_10000_cases_with_every_dtype_and_layout_of_every_op():
     assert len({seed for group in cases.groups() for seed in group}) >= 10_000
     reached = collections.defaultdict(set)
@@ -53,6 +54,7 @@ def test_a_seed_gives_the_same_case_again(op):
     assert torch.equal(*(storage_bytes(case.arguments["frames"]) for case in (first, second)))
 
 
+@pytest.mark.slow
 def test_far_and_large_cases_pass_32_bits():
     for seed, *_ in cases.groups(["far", "large"]):
         arguments = cases.Case(seed, blank=True).arguments
@@ -102,6 +104,7 @@ def test_a_wrong_cpu_is_reported(monkeypatch):
     assert "cpu against oracle: count" in test_drawn.problems_of(seed, None)[-1]
 
 
+@pytest.mark.slow
 def test_a_big_case_is_compared_outside_its_windows_too():
     case = cases.Case(find("frame_stats", ordinary(torch.uint8), "medium"))
     gpu = planting(lambda mean: mean[..., 0, -1].fill_(-1))
@@ -124,6 +127,7 @@ def test_an_error_is_reported_with_its_seed():
     assert "ZeroDivisionError" in problem
 
 
+@pytest.mark.slow
 def test_the_sanitizer_s_first_cases_launch_every_kernel():
     pytest.importorskip("triton")
     from . import census
@@ -133,6 +137,7 @@ def test_the_sanitizer_s_first_cases_launch_every_kernel():
     assert launched == sanitize.kernel_names()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="runs a shell script")
 @pytest.mark.parametrize(
     ("kernels", "ending", "complaint"),

@@ -50,6 +50,7 @@ def test_a_whole_sample_follows_its_image(kind, image):
     assert torch.equal(target["boxes"], BOXES)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.int64, torch.float32], ids=str)
 @pytest.mark.parametrize("shape", [SIZE, (2, 3, *SIZE), (0, *SIZE)], ids=str)
 def test_a_mask_takes_the_label_at_each_tiles_centre(device, dtype, shape):
@@ -58,6 +59,7 @@ def test_a_mask_takes_the_label_at_each_tiles_centre(device, dtype, shape):
     np.testing.assert_array_equal(shrink(Mask(labels.to(device)), tile=(4, 5)), expected)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("name", ["XYXY", "XYWH", "CXCYWH", "XYWHR", "CXCYWHR", "XYXYXYXY"])
 @pytest.mark.parametrize("clamping_mode", ["soft", "hard", None])
 def test_boxes_of_every_format_move_as_in_torchvision(device, name, clamping_mode):

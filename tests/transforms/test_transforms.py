@@ -172,6 +172,7 @@ def test_only_an_integer_image_or_video_must_say_its_scale(name, kind):
     torch.testing.assert_close(AVERAGES[name](scale=False)(kind(frames)), transform(frames))
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("name", AVERAGES)
 @pytest.mark.parametrize("copy", scripting.COPIES)
 def test_scale_agrees_with_torchvision(device, name, copy):
@@ -181,6 +182,7 @@ def test_scale_agrees_with_torchvision(device, name, copy):
         assert_scaled(name, transform(frames.to(device)), frames)
 
 
+@pytest.mark.each_value(dtype=[torch.int8, torch.int64])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint32, torch.int32, torch.int64], ids=str)
 def test_the_highest_value_is_scaled_to_1(device, dtype):
     frames = torch.tensor([[torch.iinfo(dtype).max]], dtype=dtype, device=device)
@@ -197,6 +199,7 @@ def exported(module, frames):
     return program.run_decompositions(torchframes.export.decompositions()).module()
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("name", AVERAGES)
 @pytest.mark.parametrize(
     "convert",
@@ -297,6 +300,7 @@ def test_a_channels_last_array_is_refused(name):
     assert_transformed(name, result, torch.from_numpy(red.transpose(2, 0, 1)))
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("name", SPATIAL)
 @pytest.mark.parametrize("copy", scripting.COPIES)
 def test_narrow_frames_have_a_way_through(device, name, copy):

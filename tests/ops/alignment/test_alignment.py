@@ -80,6 +80,7 @@ def test_accumulate_lands_the_frames_on_the_reference(device):
     assert torch.equal(total[:, 8:-8, 8:-8], len(frames) * frames[0, :, 8:-8, 8:-8])
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("noise", [0, 0.25])
 @pytest.mark.parametrize(
     ("name", "number", "library"),
@@ -173,6 +174,7 @@ def test_compile_and_export(device):
     torch.library.opcheck(torch.ops.torchframes._estimate_shifts, arguments)
 
 
+@pytest.mark.slow
 def test_onnx_runs_without_us_at_any_size(tmp_path):
     dynamic = [[torch.export.Dim.DYNAMIC] * 3]
     program = torch.export.export(Aligner().eval(), (moving(),), dynamic_shapes=dynamic)
@@ -209,6 +211,7 @@ def test_a_cuda_graph_captures_it():
     assert shifts.tolist() == SHIFTS
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_stack(device):
     code = """
 import sys, peaks, torch, torchframes

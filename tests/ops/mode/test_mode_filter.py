@@ -27,12 +27,17 @@ def skimage_mode(frame, radius):
     return skimage.filters.rank.modal(frame, np.ones((2 * radius + 1,) * 2, bool))
 
 
+@pytest.mark.each_value(backend=["reference"])
+@pytest.mark.each_value(backend=["triton"])
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("radius", [SORTED, COUNTED])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype_with_its_lowest_and_highest_label(backend, dtype, radius):
     check(backend, random_labels((19, 35), dtype), radius)
 
 
+@pytest.mark.each_value(backend=["cpu"])
+@pytest.mark.each_value(backend=["reference", "triton"], radius=[0, 1, 3, 4, 9])
 @pytest.mark.parametrize("radius", [0, 1, 2, 3, 4, 8, 9, 16, 17, 32])
 def test_it_equals_scikit_image(backend, radius):
     shape = (34, 36) if backend.name == "reference" else (21 if radius < 4 else 70, 133)
@@ -41,6 +46,8 @@ def test_it_equals_scikit_image(backend, radius):
     np.testing.assert_array_equal(backend.mode_filter(frame, radius).numpy(), expected, strict=True)
 
 
+@pytest.mark.each_value(backend=["cpu"], radius=[15])
+@pytest.mark.each_value(backend=["triton"], radius=[3])
 @pytest.mark.parametrize("radius", [1, 3, 15, 32])
 def test_full_frames_of_noise_and_of_real_labels(backend, shared_data, radius):
     backend.skip_if_slow()
@@ -54,6 +61,8 @@ def test_full_frames_of_noise_and_of_real_labels(backend, shared_data, radius):
             np.testing.assert_array_equal(backend.mode_filter(labels, radius), expected * scale)
 
 
+@pytest.mark.each_value
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("radius", [1, SORTED, COUNTED])
 def test_three_votes_give_pillows_result(backend, radius):
     frame = random_labels((20, 30), count=8 * radius**2)
@@ -75,6 +84,8 @@ def test_labels_that_differ_only_in_their_lowest_or_highest_bits(backend, radius
     check(backend, labels[oracle.random_frames((12, 20)).long() % 6], radius)
 
 
+@pytest.mark.each_value(backend=["reference", "triton"])
+@pytest.mark.pairwise(backend=["cpu"], dtype=[torch.int8, torch.int64])
 @pytest.mark.parametrize("radius", [SORTED, COUNTED])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint16, torch.uint32, torch.int64])
 def test_bitshift_min_count_and_ignore(backend, dtype, radius):
@@ -116,6 +127,8 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.each_value(backend=["reference", "triton"])
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("radius", [SORTED, COUNTED])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(backend, layout, radius):
@@ -127,6 +140,7 @@ def test_a_window_larger_than_the_frame_clips(backend):
     assert backend.mode_filter(frame, 32).tolist() == [[9] * 3] * 2
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.data())
 def test_drawn_cases(backend, data):
@@ -139,6 +153,7 @@ def test_drawn_cases(backend, data):
     check(backend, frame, *map(data.draw, rules), int(frame[-1, -1]))
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize("radius", [1, COUNTED])
 def test_past_two_to_the_31_elements_with_no_other_memory(radius):

@@ -21,6 +21,7 @@ def photons(shape, dtype="u2"):
     return torch.from_numpy(np.random.default_rng(0).poisson(0.5, shape).astype(dtype))
 
 
+@pytest.mark.pairwise(length=[100])
 @pytest.mark.parametrize("length", [25, 100])
 def test_photon_counts_keep_their_mean(backend, length):
     frames = photons((length, 16, 16))
@@ -28,6 +29,8 @@ def test_photon_counts_keep_their_mean(backend, length):
     assert backend.clipped_mean(frames).mean() == pytest.approx(0.5, rel=0.03)
 
 
+@pytest.mark.each_value(dtype=["u1", "u2", "f4"])
+@pytest.mark.each_value(backend=["cpu"], dtype=["u1", "u2", "f4"])
 @pytest.mark.parametrize(
     ("step", "dtype"), [(1, "u1"), (16, "u2"), (1 / 255, "f4"), (1 / 255, "f2"), (1 / 255, "f8")]
 )
@@ -39,6 +42,7 @@ def test_quantised_noise_keeps_its_mean_and_loses_its_outliers(backend, step, dt
     np.testing.assert_allclose(means, levels.mean(0), atol=0.01)  # in every pixel
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("dtype", [torch.int16, torch.float32], ids=str)
 @pytest.mark.parametrize("copies", [1, 20])
 def test_a_lone_outlier_is_no_step(backend, dtype, copies):
@@ -47,6 +51,8 @@ def test_a_lone_outlier_is_no_step(backend, dtype, copies):
     assert backend.clipped_mean(series(*[10] * 4 * copies, 900, 1000, dtype=dtype)) == 10
 
 
+@pytest.mark.pairwise(backend=["cpu", "reference"])
+@pytest.mark.each_value(backend=["triton"], copies=[1])
 @pytest.mark.parametrize("copies", [1, 5])
 def test_saturated_or_dropped_frames_are_no_step(backend, copies):
     def mean(background, other, dtype):
@@ -66,6 +72,9 @@ def test_without_a_shared_distance_integers_step_by_one(backend):
     assert backend.clipped_mean(series(8, 8, 8, 9)) == 8
 
 
+@pytest.mark.each_value(backend=["reference"])
+@pytest.mark.each_value(backend=["triton"], length=[SORTED, BISECTED, STREAMED])
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("length", [4, SORTED, 40, BISECTED, STREAMED, LONG_ON_THE_CPU])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.int64], ids=str)
 def test_mostly_equal_values_follow_the_rule(backend, length, dtype):
@@ -76,6 +85,9 @@ def test_mostly_equal_values_follow_the_rule(backend, length, dtype):
     check_clipped_mean(backend, frames, 0.5, mask=random_mask(shape, 1))
 
 
+@pytest.mark.each_value(backend=["reference"])
+@pytest.mark.each_value(backend=["triton"], length=[SORTED, BISECTED])
+@pytest.mark.pairwise(backend=["cpu"])
 @pytest.mark.parametrize("length", [SORTED, BISECTED, STREAMED, LONG_ON_THE_CPU])
 @pytest.mark.parametrize(("deviation", "stdfunc"), [("mad", "mad_std"), ("std", "std")])
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.float64], ids=str)

@@ -14,6 +14,7 @@ from robust_oracle import check_clipped_mean, check_median, noisy_frames
 
 import torchframes
 
+QUICK_DTYPES = [torch.bool, torch.int8, torch.uint16, torch.int64, torch.bfloat16, torch.float32]
 SORTED, BISECTED = 13, 70  # a length for each of the GPU's ways
 
 
@@ -37,6 +38,7 @@ def series(*values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype).view(-1, 1, 1)
 
 
+@pytest.mark.each_value
 @pytest.mark.filterwarnings("ignore:Input data contains invalid values")
 @pytest.mark.parametrize(("sigma", "iterations"), [(3, 5), (1, 1), (1, 3), (0.8, 50), (2, 2)])
 @pytest.mark.parametrize(("deviation", "stdfunc"), [("mad", "mad_std"), ("std", "std")])
@@ -50,6 +52,9 @@ def test_the_oracle_is_astropys_sigma_clip(sigma, iterations, deviation, stdfunc
     np.testing.assert_allclose(clipped.mean(0).filled(np.nan), expected, rtol=1e-12)
 
 
+@pytest.mark.each_value(backend=["reference"])
+@pytest.mark.each_value(backend=["triton"], dtype=QUICK_DTYPES)
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("length", [SORTED, BISECTED])
 @pytest.mark.parametrize("dtype", oracle.DTYPES)
 def test_every_dtype(backend, dtype, length):
@@ -58,11 +63,17 @@ def test_every_dtype(backend, dtype, length):
     check_both(backend, frames, random_mask(frames.shape))
 
 
+@pytest.mark.each_value(backend=["cpu", "reference"])
+@pytest.mark.each_value(backend=["cpu"])
+@pytest.mark.each_value(backend=["triton"], length=[1, 2, 33, 64, 65])
 @pytest.mark.parametrize("length", [1, 2, 3, 4, 7, 16, 25, 32, 33, 64, 65, 128, 500, 1025, 2500])
 def test_any_number_of_frames(backend, length):
     check_both(backend, noisy_frames((length, 2, 9)))
 
 
+@pytest.mark.each_value(backend=["cpu"])
+@pytest.mark.each_value(backend=["reference"])
+@pytest.mark.each_value(backend=["triton"], length=[37])
 @pytest.mark.parametrize(("length", "dtype"), [(37, torch.float32), (1100, torch.float64)])
 def test_masked_floats_in_lengths_that_are_padded(backend, length, dtype):
     check_both(backend, noisy_frames((length, 2, 7), dtype), random_mask((length, 2, 7)))
@@ -76,6 +87,8 @@ def test_an_outlier_does_not_hide_in_its_own_deviation(backend):
     assert backend.clipped_mean(series(10, 11, 9, 10, 1000)).item() == 10
 
 
+@pytest.mark.each_value(backend=["reference", "triton"])
+@pytest.mark.pairwise(backend=["cpu"], dtype=[torch.uint8, torch.int16, torch.int64])
 @pytest.mark.parametrize("length", [SORTED, BISECTED])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.uint32, torch.int64])
 def test_the_ends_of_the_range_are_values_like_any_other(backend, dtype, length):
@@ -84,6 +97,8 @@ def test_the_ends_of_the_range_are_values_like_any_other(backend, dtype, length)
     check_both(backend, frames, random_mask(frames.shape))
 
 
+@pytest.mark.pairwise(dtype=[torch.float32])
+@pytest.mark.each_value(backend=["reference"])
 @pytest.mark.parametrize("length", [SORTED, BISECTED])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 def test_nan_infinity_and_zeros(backend, dtype, length):
@@ -103,6 +118,8 @@ def test_an_odd_count_of_the_largest_floats_does_not_overflow(backend, length):
     assert backend.frame_median(frames, torch.ones((), dtype=torch.bool)).item() == 1.7e308
 
 
+@pytest.mark.each_value(backend=["reference", "triton"])
+@pytest.mark.pairwise(backend=["cpu"])
 @pytest.mark.parametrize("length", [SORTED, BISECTED])
 @pytest.mark.parametrize(
     ("sigma", "iterations"), [(0.3, 4), (0.9, 2), (1.2, 1), (1.5, 2**40), (1e300, 5)]
@@ -135,6 +152,9 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.each_value(backend=["cpu", "reference"])
+@pytest.mark.each_value(backend=["triton"])
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("length", [SORTED, BISECTED])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(backend, layout, length):
@@ -144,6 +164,8 @@ def test_layouts(backend, layout, length):
         check_clipped_mean(backend, frames, mask=random_mask(frames.shape))
 
 
+@pytest.mark.each_value
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("shape", [(SORTED, 1, 1), (5, 9), (9,), (SORTED, 5, 1)])
 def test_masks_broadcast_and_any_byte_but_zero_is_true(backend, shape):
     frames, mask = noisy_frames((SORTED, 5, 9)), oracle.random_frames(shape, torch.bool)
@@ -151,6 +173,7 @@ def test_masks_broadcast_and_any_byte_but_zero_is_true(backend, shape):
     np.testing.assert_array_equal(found, robust_oracle.median(frames, mask))
 
 
+@pytest.mark.each_value(backend=["cpu", "triton"])
 @pytest.mark.parametrize("length", [25, 300, 1500])
 def test_a_pixel_does_not_depend_on_its_neighbours_or_the_layout(backend, length):
     backend.skip_if_slow()
@@ -162,6 +185,7 @@ def test_a_pixel_does_not_depend_on_its_neighbours_or_the_layout(backend, length
         assert torch.equal(backend.clipped_mean(frames.mT.contiguous().mT), whole)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.data())
 def test_drawn_cases(backend, data):
@@ -173,6 +197,7 @@ def test_drawn_cases(backend, data):
     check_clipped_mean(backend, frames, sigma, data.draw(st.integers(1, 6)), mask)
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize("length", [SORTED, BISECTED])
 def test_past_two_to_the_31_elements(length):

@@ -69,6 +69,7 @@ def test_opcheck(device):
     torch.library.opcheck(ops.clipped_mean.default, (frames.mT, 2.0, 2, mask.mT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", scripting.WAYS_TO_SAVE)
 def test_saved_model_runs_in_a_new_process(device, how, tmp_path):
     example = inputs(device=device)
@@ -110,6 +111,7 @@ def test_capture_in_a_cuda_graph(count):
         check_model(results, *buffers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
 def test_onnx_runs_without_us(dtype, tmp_path):
     program = export(inputs(dtype=dtype)).run_decompositions(torchframes.export.decompositions())
@@ -172,6 +174,7 @@ def test_values_that_are_left_out_get_no_gradient(op):
         assert gradient[:, 0].tolist() == [[0.5, 0], [0.5, 0], [0, 0]]
 
 
+@pytest.mark.slow
 def test_threads_get_their_own_results_from_a_cold_cache(device, tmp_path):
     code = """
 import sys, threading, torch, torchframes
@@ -206,6 +209,7 @@ class Clips(torch.utils.data.Dataset):
         return both, torch.cuda.is_initialized()
 
 
+@pytest.mark.slow
 def test_forked_workers_after_the_parent_used_the_ops(device):
     code = """
 import sys, torch, torchframes

@@ -7,7 +7,10 @@ import pytest
 import stack_oracle
 import torch
 from oracle import DTYPES, random_frames
+from sampling import NOT_NUMBA, TRITON
 from stack_oracle import check_accumulate, check_running_mean, check_stats, check_windows
+
+pytestmark = pytest.mark.each_value
 
 TOTALS = [
     (torch.bool, torch.uint8), (torch.bool, torch.float32), (torch.uint8, torch.uint8),
@@ -19,6 +22,9 @@ TOTALS = [
     (torch.int64, torch.float64), (torch.float16, torch.float32),
     (torch.bfloat16, torch.float32), (torch.float32, torch.float32),
     (torch.float32, torch.float64), (torch.float64, torch.float32), (torch.float64, torch.float64),
+]  # fmt: skip
+QUICK_DTYPES = [
+    torch.bool, torch.uint8, torch.uint16, torch.int32, torch.int64, torch.bfloat16, torch.float32,
 ]  # fmt: skip
 SHAPE = (19, 3, 16)  # more frames than any loop unrolls, and some left over
 
@@ -39,6 +45,9 @@ def unique(tensor):
     return np.unique(oracle.widened(tensor)).tolist()
 
 
+@pytest.mark.each_value(backend=["reference"])
+@pytest.mark.each_value(backend=TRITON, dtype=QUICK_DTYPES)
+@pytest.mark.each_value(backend=["cpu"], dtype=QUICK_DTYPES)
 @pytest.mark.parametrize(("dtype", "total_dtype"), TOTALS, ids=str)
 def test_accumulate_in_every_dtype(backend, dtype, total_dtype):
     frames, total = random_frames(SHAPE, dtype), random_total(SHAPE[1:], total_dtype)
@@ -46,6 +55,8 @@ def test_accumulate_in_every_dtype(backend, dtype, total_dtype):
     check_accumulate(backend, total, frames[0])
 
 
+@pytest.mark.each_value(backend=NOT_NUMBA)
+@pytest.mark.each_value(backend=["cpu"], dtype=[torch.uint8, torch.float32])
 @pytest.mark.parametrize(
     ("dtype", "average_dtype"),
     [(dtype, torch.float32) for dtype in DTYPES] + [(torch.uint8, torch.float64)],
@@ -55,6 +66,9 @@ def test_running_mean_in_every_dtype(backend, dtype, average_dtype):
     check_running_mean(backend, random_total(SHAPE[1:], average_dtype), random_frames(SHAPE, dtype))
 
 
+@pytest.mark.each_value(backend=["reference"])
+@pytest.mark.each_value(backend=TRITON)
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_frame_stats_in_every_dtype(backend, dtype):
     frames = random_frames((35, 3, 16), dtype)
@@ -64,12 +78,17 @@ def test_frame_stats_in_every_dtype(backend, dtype):
     check_stats(backend, frames[:9], mask, correction=1)
 
 
+@pytest.mark.each_value(backend=["reference"])
+@pytest.mark.each_value(backend=TRITON)
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_window_mean_in_every_dtype(backend, dtype):
     check_windows(backend, random_frames((29, 3, 16), dtype), 3)
     check_windows(backend, random_frames((29, 3, 32), dtype)[..., ::2], 3)
 
 
+@pytest.mark.each_value(backend=TRITON)
+@pytest.mark.each_value(backend=["cpu"], dtype=[torch.uint16, torch.float32])
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(
     ("count", "size"), [(1, 1), (9, 1), (9, 9), (43, 4), (45, 5), (90, 17), (64, 64), (150, 65)]
@@ -78,6 +97,8 @@ def test_window_sizes(backend, dtype, count, size):
     check_windows(backend, random_frames((count, 1, 8), dtype), size)
 
 
+@pytest.mark.each_value(backend=TRITON)
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
 @pytest.mark.parametrize("size", [1, 3, 5, 13, 16])
 def test_short_windows_of_frames_that_fill_a_program(backend, dtype, size):
@@ -85,6 +106,8 @@ def test_short_windows_of_frames_that_fill_a_program(backend, dtype, size):
     check_windows(backend, random_frames((52, 4, 120), dtype), size)
 
 
+@pytest.mark.each_value(backend=TRITON, size=[40, 300])
+@pytest.mark.pairwise(backend=["cpu"])
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.float32, torch.int32], ids=str)
 @pytest.mark.parametrize(("count", "size"), [(400, 40), (300, 300), (301, 300), (1100, 520)])
 def test_long_windows(backend, dtype, count, size):
@@ -93,6 +116,7 @@ def test_long_windows(backend, dtype, count, size):
     check_windows(backend, frames.mT, size)
 
 
+@pytest.mark.each_value(backend=["cpu", "triton"], size=[7, 255])
 @pytest.mark.parametrize("size", [3, 7, 10, 49, 255, 256])
 def test_every_16_bit_sum_gives_its_rounded_mean(backend, size):
     backend.skip_if_slow()
@@ -117,12 +141,14 @@ def test_an_integer_total_can_wrap_as_add_does(backend):
     assert torch.equal(backend.accumulate_(total, frames, overflow="wrap"), expected)
 
 
+@pytest.mark.each_value(backend=["cpu", "reference", "triton"])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32], ids=str)
 def test_a_thousand_frames_do_not_drift(backend, dtype):
     frames = repeated([65535] * 1000, torch.uint16)
     assert unique(backend.accumulate_(torch.zeros(1, 4, dtype=dtype), frames)) == [65_535_000]
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.float32], ids=str)
 def test_variance_does_not_cancel(backend, dtype):
     stats = backend.frame_stats(
@@ -141,6 +167,7 @@ def test_narrow_squares_and_flat_pixels(backend):
     assert (unique(stats.std), unique(stats.min)) == ([0], [0.1])
 
 
+@pytest.mark.each_value(backend=["cpu", "triton"], dtype=[torch.uint16])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.uint16], ids=str)
 def test_sums_past_32_bits(backend, dtype):
     backend.skip_if_slow()
@@ -177,6 +204,8 @@ def test_nan_and_infinity_stay_in_their_pixels(backend):
     check_running_mean(backend, torch.zeros(3, 16), frames.nan_to_num(torch.nan, 1, 1))
 
 
+@pytest.mark.each_value
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("still", [False, True])
 def test_a_mask_hides_nan(backend, still):
     frames = with_specials()
@@ -189,6 +218,8 @@ def test_a_mask_hides_nan(backend, still):
     assert average.isfinite().all()
 
 
+@pytest.mark.each_value(backend=NOT_NUMBA)
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("size", [3, 8, 70])
 def test_an_outlier_spoils_only_its_own_windows(backend, size):
     frames = repeated([1.5] * (2 * size + 9), torch.float32, (1, 8))
@@ -208,6 +239,7 @@ def test_windows_do_not_drift(backend):
     assert unique(backend.window_mean(frames, 7)[-4:]) == [0.25]
 
 
+@pytest.mark.each_value(dtype=[torch.uint8, torch.float32])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float32], ids=str)
 @pytest.mark.parametrize("masked", [False, True])
 def test_against_opencv(backend, dtype, masked):

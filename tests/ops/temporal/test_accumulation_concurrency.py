@@ -12,6 +12,7 @@ import torchframes
 from torchframes.ops.common import plan_cache
 
 
+@pytest.mark.each_value(device=["cuda"])
 def test_a_first_call_adds_once_in_every_thread(device, tmp_path):
     code = """
 import sys, threading, torch, torchframes
@@ -48,6 +49,7 @@ class Clips(torch.utils.data.Dataset):
         return sums + stats.mean, torch.cuda.is_initialized()
 
 
+@pytest.mark.slow
 def test_forked_workers_after_the_parent_used_the_ops(device):
     code = """
 import sys, torch, torchframes

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import random_frames
+from sampling import NOT_NUMBA, TRITON
 from stack_oracle import (
     check_accumulate,
     check_running_mean,
@@ -13,6 +14,8 @@ from stack_oracle import (
     check_windows,
     random_shifts,
 )
+
+pytestmark = pytest.mark.each_value
 
 T = 9
 # The shape of the storage, and the view of it. What lies around a view is noise.
@@ -39,6 +42,7 @@ STACKS = {
     "every other frame": ((2 * T, 4, 16), lambda x: x[::2]),
     "three batch dimensions": ((T, 3, 3, 3, 4, 8), lambda x: x[:, :2, :2, :2, :3, :7]),
 }
+MAIN_STACKS = ["dense", "ragged storage", "odd crop", "by columns", "RGB", "time last"]
 
 
 def permuted(shape, dtype, order, padding=0, seed=1):
@@ -61,6 +65,8 @@ def totals(frames, dtype):
     return {total.stride(): total for total in found}.values()
 
 
+@pytest.mark.each_value(backend=TRITON)
+@pytest.mark.each_value(backend=["cpu"], dtype=[torch.uint8])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16], ids=str)
 @pytest.mark.parametrize("name", STACKS)
 def test_odd_sums(backend, name, dtype):
@@ -69,6 +75,8 @@ def test_odd_sums(backend, name, dtype):
         check_accumulate(backend, total, frames if dtype == torch.uint8 else frames[1])
 
 
+@pytest.mark.each_value(backend=TRITON, name=MAIN_STACKS)
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("name", STACKS)
 def test_odd_shifts(backend, name):
     frames = stack(name, torch.uint8)
@@ -76,6 +84,8 @@ def test_odd_shifts(backend, name):
         check_accumulate(backend, total, frames, shifts=random_shifts(len(frames)))
 
 
+@pytest.mark.each_value(backend=TRITON, name=MAIN_STACKS)
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("name", STACKS)
 def test_odd_stats_and_windows(backend, name):
     frames = stack(name, torch.uint16)
@@ -83,6 +93,8 @@ def test_odd_stats_and_windows(backend, name):
     check_windows(backend, frames, 3)
 
 
+@pytest.mark.each_value(backend=TRITON)
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("name", ["odd crop", "by columns", "RGB", "Fortran order"])
 def test_odd_floats(backend, name):
     frames = stack(name, torch.float32)
@@ -102,6 +114,8 @@ MASKS = {
 }
 
 
+@pytest.mark.each_value(backend=NOT_NUMBA)
+@pytest.mark.pairwise(backend=["cpu"])
 @pytest.mark.parametrize("kind", MASKS)
 @pytest.mark.parametrize("name", ["dense", "odd crop", "by columns", "RGB", "time last"])
 def test_odd_masks(backend, name, kind):
@@ -112,6 +126,8 @@ def test_odd_masks(backend, name, kind):
     check_stats(backend, frames, mask)
 
 
+@pytest.mark.each_value(backend=TRITON)
+@pytest.mark.each_value(backend=["cpu"], dtype=[torch.uint8])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float16], ids=str)
 def test_odd_alignment_of_every_kind(backend, dtype):
     frames, total = random_frames((19, 2, 40), dtype), torch.zeros(2, 40)
@@ -120,6 +136,8 @@ def test_odd_alignment_of_every_kind(backend, dtype):
     check_accumulate(backend, total, frames, random_frames(frames.shape, torch.bool, 1), shifts)
 
 
+@pytest.mark.each_value(backend=TRITON)
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("name", ["odd crop", "by columns", "RGB", "three batch dimensions"])
 def test_odd_accumulators(backend, name):
     frames, shifts = stack(name, torch.uint8), random_shifts(T)
@@ -135,6 +153,7 @@ def tensors(draw, shape, dtype):
     return permuted(shape, dtype, order, draw(st.integers(0, 1)), draw(st.integers(0, 99)))
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(data=st.data())
 def test_any_order_of_dimensions(backend, data):

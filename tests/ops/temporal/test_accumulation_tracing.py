@@ -67,6 +67,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.each_value(dtype=[torch.float32])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
 def test_opcheck(device, dtype):
     frames, mask, shifts = inputs(dtype=dtype, device=device)
@@ -80,6 +81,7 @@ def test_opcheck(device, dtype):
     torch.library.opcheck(ops.window_mean.default, (frames.mT, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", scripting.WAYS_TO_SAVE)
 def test_saved_model_runs_in_a_new_process(device, how, tmp_path):
     example = inputs(device=device)
@@ -108,6 +110,7 @@ def test_one_compile_serves_every_size(device):
     assert counter.frame_count == 1
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiled_in_place_ops_copy_nothing(device, mode, dynamic):
@@ -167,6 +170,7 @@ def test_an_exported_model_changes_its_buffer(strict):
         np.testing.assert_array_equal(module(frames), calls * oracle.widened(frames).sum(0))
 
 
+@pytest.mark.each_value(dtype=[torch.uint8])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
 def test_onnx_runs_without_us(dtype, tmp_path):
     program = export(inputs(dtype=dtype)).run_decompositions(torchframes.export.decompositions())
@@ -179,6 +183,7 @@ def test_onnx_runs_without_us(dtype, tmp_path):
         check_model(session.run(None, feed), *example)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("dims", [(0, 0, 0), (2, None, None), (3, 1, None), (1, None, 2)], ids=str)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_vmap(device, dims, compiled):
@@ -231,6 +236,7 @@ def test_gradients_of_every_order_and_mode(device, masked):
     assert torch.autograd.gradgradcheck(results, frames, **options)
 
 
+@pytest.mark.each_value(dtype=[torch.float32])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_gradients_equal_those_of_torch(device, dtype):
     frames = inputs(dtype=dtype, device=device)[0]
@@ -275,6 +281,7 @@ def test_transforms_check_their_arguments():
         FrameStats(correction=-1)
 
 
+@pytest.mark.each_value(mode=[contextlib.nullcontext])
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
 def test_compiled_writes_to_a_view_land_in_it(mode):
     @torch.compile(fullgraph=True, dynamic=True)

@@ -6,6 +6,7 @@ import stack_oracle
 import torch
 from oracle import random_frames
 from processes import run_python
+from sampling import NOT_NUMBA, TRITON
 
 import torchframes
 from torchframes import accumulate_, chunked_accumulate_
@@ -32,6 +33,11 @@ def assert_overflows(backend, total, *arguments):
     assert backend.interpreted or (total.numpy() == before).all()
 
 
+@pytest.mark.each_value(backend=["reference"])
+@pytest.mark.each_value(backend=TRITON)
+@pytest.mark.pairwise(
+    backend=["cpu"], total_dtype=["int16", "int64"], dtype=["uint8", "int16", "int64"]
+)
 @pytest.mark.parametrize("count", [1, 19])
 @pytest.mark.parametrize(("dtype", "total_dtype"), PAIRS)
 def test_a_total_may_reach_its_limits_but_not_pass_them(backend, dtype, total_dtype, count):
@@ -45,6 +51,8 @@ def test_a_total_may_reach_its_limits_but_not_pass_them(backend, dtype, total_dt
         assert_overflows(backend, total, frames)
 
 
+@pytest.mark.each_value(backend=NOT_NUMBA)
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize(
     ("count", "value", "dtype", "total_dtype", "wrapped"),
     [
@@ -67,6 +75,8 @@ def test_long_sums_overflow_unless_asked_to_wrap(
     assert (backend.accumulate_(total, frames, overflow="wrap") == wrapped).all()
 
 
+@pytest.mark.each_value(backend=NOT_NUMBA)
+@pytest.mark.each_value(backend=["cpu"], dtype=["int16"])
 @pytest.mark.parametrize("dtype", ["int8", "int16", "int32"])
 def test_only_the_final_sum_must_fit(backend, dtype):
     frames = filled((24, 2, 8), np.iinfo(dtype).max, dtype)
@@ -74,6 +84,8 @@ def test_only_the_final_sum_must_fit(backend, dtype):
     assert (backend.accumulate_(filled((2, 8), 7, dtype), frames) == 7).all()
 
 
+@pytest.mark.each_value(backend=NOT_NUMBA)
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("shape", [(3, 5), (4, 70)], ids=str)
 @pytest.mark.parametrize("turned", [False, True])
 def test_pixels_that_are_masked_or_moved_away_do_not_overflow(backend, shape, turned):
@@ -146,6 +158,7 @@ def test_front_ends_check_or_wrap(name):
     assert (FRONT_ENDS[name](Adding("wrap"), inputs)(*inputs) == 34_000 - 2**16).all()
 
 
+@pytest.mark.slow
 def test_an_onnx_model_fails_instead_of_wrapping(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     total, frames = filled((2, 8), 30_000, "int32"), filled((20, 2, 8), 100, "uint8")
@@ -207,6 +220,7 @@ def overflow_on_the_gpu(name):
     torch.cuda.synchronize()
 
 
+@pytest.mark.each_value(name=["one frame", "in parts", "in chunks"])
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", GPU_CASES)
 def test_a_gpu_fails_and_names_the_overflow(name):
@@ -215,6 +229,7 @@ def test_a_gpu_fails_and_names_the_overflow(name):
     assert "integer overflow" in str(failure.value)
 
 
+@pytest.mark.each_value(backend=["cpu", "reference", "triton-crowded"], dtype=[torch.float32])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int32], ids=str)
 def test_a_float32_total_does_not_drift(backend, dtype):
     count = 2000 if backend.interpreted else 1_000_000

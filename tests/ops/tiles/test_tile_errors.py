@@ -59,6 +59,7 @@ def test_message_on_every_device(device, function, name):
     assert len(messages) == 1
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", BAD_INPUT)
 def test_message_under_compile(name, dynamic):

@@ -22,6 +22,7 @@ def reference(frames):
     return torch.stack([tiles.mean(dims), std, tiles.amin(dims), tiles.amax(dims)])
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("function", [torchframes.tile_means, stacked_stats])
 @pytest.mark.parametrize("tiling", TILINGS, ids=str)
 @pytest.mark.parametrize("masked", [False, True])
@@ -41,6 +42,7 @@ def test_against_finite_differences(device, function, tiling, masked):
     assert gradgradcheck(call, frames, fast_mode=True, nondet_tol=1e-12)
 
 
+@pytest.mark.each_value(dtype=[torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_narrow_floats_and_ties_match_torch(device, dtype):
     frames = (random_frames((3, 4, 6)) % 4).to(device, dtype).requires_grad_()

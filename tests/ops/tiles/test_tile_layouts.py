@@ -8,6 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import DTYPES, random_frames
+from sampling import NOT_NUMBA, TRITON
+
+pytestmark = pytest.mark.each_value
 
 # The shape of the storage, and the view of it. What lies around a view is noise.
 ODD_SHAPES = {
@@ -45,6 +48,9 @@ LARGE_TILES = {
 }
 
 
+@pytest.mark.each_value(backend=TRITON)
+@pytest.mark.each_value(backend=["cpu", "reference"], dtype=[torch.uint8])
+@pytest.mark.each_value(backend=["cpu"], dtype=[torch.uint8])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", ODD_SHAPES)
 def test_odd_shapes(backend, name, dtype):
@@ -53,6 +59,8 @@ def test_odd_shapes(backend, name, dtype):
     oracle.check(backend, frames, grid=(min(2, frames.shape[-2]), min(3, frames.shape[-1])))
 
 
+@pytest.mark.each_value(backend=NOT_NUMBA)
+@pytest.mark.each_value(backend=["cpu"], dtype=[torch.uint8])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16], ids=str)
 @pytest.mark.parametrize("name", ["odd pitch", "odd crop", "transposed", "RGB"])
 def test_odd_shapes_with_masks(backend, name, dtype):
@@ -64,6 +72,10 @@ def test_odd_shapes_with_masks(backend, name, dtype):
         oracle.check(backend, frames, grid=(2, 3), mask=mask)
 
 
+@pytest.mark.each_value(
+    backend=TRITON, name=["tall", "wide and odd", "whole rows", "uneven, in parts"]
+)
+@pytest.mark.each_value(backend=["cpu"], dtype=[torch.uint8, torch.uint16])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float64], ids=str)
 @pytest.mark.parametrize("name", LARGE_TILES)
 def test_large_tiles(backend, name, dtype):
@@ -71,6 +83,7 @@ def test_large_tiles(backend, name, dtype):
     oracle.check(backend, random_frames(shape, dtype), grid=grid)
 
 
+@pytest.mark.each_value(backend=["cpu"])
 def test_large_tiles_with_channels_and_masks(backend):
     frames = random_frames((2, 70, 400, 3)).permute(0, 3, 1, 2)
     oracle.check(backend, frames, grid=(1, 2))
@@ -78,10 +91,13 @@ def test_large_tiles_with_channels_and_masks(backend):
     oracle.check(backend, frames, grid=1, mask=random_frames(frames.shape, torch.bool, seed=1))
 
 
+@pytest.mark.each_value(backend=["cpu", "reference", "triton"])
 def test_more_parts_than_one_merge_takes(backend):
     oracle.check(backend, random_frames((2, 270_000), torch.float32), grid=1)
 
 
+@pytest.mark.each_value
+@pytest.mark.each_value(backend=TRITON)
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
 @pytest.mark.parametrize("shape", [(19, 8, 32), (19, 7, 33), (2, 5, 30, 32)], ids=str)
 def test_many_small_frames(backend, shape, dtype):
@@ -117,6 +133,7 @@ def views(draw, shape, dtype):
     return storage.as_strided(shape, strides, offset)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @given(data=st.data())
 @settings(max_examples=12)

@@ -47,6 +47,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.each_value(dtype=[torch.float32])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
 def test_opcheck(device, dtype):
     frames, mask = inputs(dtype=dtype, device=device)
@@ -58,6 +59,7 @@ def test_opcheck(device, dtype):
         torch.library.opcheck(op, (frames.mT,), {"tile": [8, 7], "mask": mask.mT})
 
 
+@pytest.mark.each_value(how=["export"])
 @pytest.mark.parametrize("how", scripting.WAYS_TO_SAVE)
 def test_saved_model_runs_in_a_new_process(device, how, tmp_path):
     example = inputs(device=device)
@@ -146,6 +148,7 @@ def export(example):
     return torch.export.export(Model(), example, dynamic_shapes=shapes)
 
 
+@pytest.mark.each_value(strict=[False])
 @pytest.mark.parametrize("strict", [False, True])
 def test_decomposed_program(strict):
     example = inputs()
@@ -163,6 +166,7 @@ def test_an_exported_named_tuple_saves(tmp_path):
     oracle.assert_stats(stats, oracle.tile_stats(frames, 2), frames)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.uint16, torch.float32], ids=str)
 def test_onnx_runs_without_us(dtype, tmp_path):
     program = export(inputs(dtype=dtype)).run_decompositions(torchframes.export.decompositions())

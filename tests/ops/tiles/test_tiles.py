@@ -7,10 +7,19 @@ import pytest
 import skimage
 import torch
 from oracle import DTYPES, random_frames
+from sampling import NOT_NUMBA, TRITON
 
 import torchframes
 
+pytestmark = pytest.mark.each_value
+QUICK_DTYPES = [
+    torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int64, torch.bfloat16, torch.float32,
+]  # fmt: skip
 
+
+@pytest.mark.each_value(backend=["reference"])
+@pytest.mark.each_value(backend=TRITON)
+@pytest.mark.each_value(backend=["cpu"], dtype=QUICK_DTYPES)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("masked", [False, True])
 def test_every_dtype(backend, dtype, masked):
@@ -18,6 +27,8 @@ def test_every_dtype(backend, dtype, masked):
     oracle.check(backend, random_frames((2, 21, 80), dtype), grid=(2, 3), mask=mask)
 
 
+@pytest.mark.each_value
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize(("dtype", "value"), [(torch.uint8, 200), (torch.uint16, 40000)])
 def test_unsigned_values_stay_unsigned(backend, dtype, value):
     frame = torch.full((8, 32), value, dtype=dtype)
@@ -45,6 +56,8 @@ def test_row_padding_is_not_counted(backend):
     assert backend.means(frames, grid=1).item() == 16
 
 
+@pytest.mark.pairwise(dtype=[torch.uint16, torch.float32])
+@pytest.mark.each_value(backend=NOT_NUMBA)
 @pytest.mark.parametrize(
     "dtype", [torch.uint16, torch.int32, torch.float32, torch.float64], ids=str
 )
@@ -53,15 +66,20 @@ def test_variance_does_not_cancel(backend, dtype):
     assert backend.stats(frame, grid=1).std.item() == 1
 
 
+@pytest.mark.each_value(backend=["cpu", "reference", "triton"])
 def test_variance_of_a_large_offset(backend):
     oracle.check(backend, 1e12 + random_frames((70, 70), torch.float64) / 50, grid=1)
 
 
+@pytest.mark.each_value
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_a_flat_tile_has_no_deviation(backend, dtype):
     assert not backend.stats(torch.full((30, 70), 0.1, dtype=dtype), grid=(1, 3)).std.any()
 
 
+@pytest.mark.each_value(backend=TRITON, dtype=[torch.uint8, torch.uint16], end=["max"])
+@pytest.mark.pairwise(backend=["cpu"], dtype=[torch.uint8, torch.uint16, torch.int16])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.uint16, torch.int16], ids=str)
 @pytest.mark.parametrize("end", ["min", "max"])
 def test_extreme_values_in_the_tallest_pieces(backend, dtype, end):
@@ -77,6 +95,7 @@ def test_tile_sum_past_32_bits(backend):
     assert (stats.std.item(), stats.count.item()) == (0, 4096**2)
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements(device):
     frames = torch.zeros(257, 2048, 4096, dtype=torch.uint8, device=device)
     frames[-1] = 7
@@ -88,6 +107,8 @@ def test_more_than_2_to_the_31_elements(device):
     assert torchframes.tile_means(frames.view(1, -1), grid=(1, 257))[0, -2:].tolist() == [0, 7]
 
 
+@pytest.mark.each_value(backend=NOT_NUMBA)
+@pytest.mark.each_value(backend=["cpu"], dtype=[torch.float32])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("shape", [(4, 40), (300, 40), (2, 5 * 700)], ids=str)
 def test_nan_and_infinity_stay_in_their_tile(backend, dtype, shape):
@@ -100,6 +121,8 @@ def test_nan_and_infinity_stay_in_their_tile(backend, dtype, shape):
     oracle.check(backend, frame, grid=(1, 5), mask=frame.isfinite())
 
 
+@pytest.mark.each_value(backend=NOT_NUMBA)
+@pytest.mark.each_value(backend=["cpu"], dtype=[torch.uint8, torch.float32])
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32], ids=str)
 @pytest.mark.parametrize("height", [4, 300])
 def test_nothing_left(backend, dtype, height):
@@ -112,12 +135,16 @@ def test_nothing_left(backend, dtype, height):
     assert stats.std[0, 0].isnan()
 
 
+@pytest.mark.each_value
+@pytest.mark.each_value(backend=["cpu"])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
 @pytest.mark.parametrize("correction", [1, 4, 9])
 def test_correction(backend, dtype, correction):
     oracle.check(backend, random_frames((5, 5), dtype), tile=2, correction=correction)
 
 
+@pytest.mark.each_value(backend=NOT_NUMBA)
+@pytest.mark.each_value(backend=["cpu"], step=[1])
 @pytest.mark.parametrize("step", [1, 5])
 def test_any_byte_but_zero_is_true(backend, step):
     """Pillow's 1-bit images hold 255."""
