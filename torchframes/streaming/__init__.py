@@ -1,1 +1,1 @@
-"""Moves frames to a device and results back, overlapped and in bounded memory. Private."""
+"""Moves frames to a device and results back in bounded memory, overlapping copies and kernels."""

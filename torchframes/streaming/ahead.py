@@ -13,15 +13,14 @@ from .threads import in_callers_mode, reset_after_fork
 
 Item = TypeVar("Item")
 
-STUCK_SECONDS = 2  # after which a source that does not return is left to end by itself
-
+STUCK_SECONDS = 2  # How long to wait for a blocked source before leaving its thread behind.
 
 _readers: dict[threading.Thread, Callable[[], None]] = {}
 
 
 @atexit.register
 def _end_readers() -> None:
-    """A daemon thread that is inside torch when Python exits aborts the process."""
+    """Stop all readers, since a daemon thread that is inside torch at exit aborts the process."""
     for end in list(_readers.values()):
         end()
 
@@ -32,9 +31,10 @@ reset_after_fork(_readers, _readers.clear)
 def run_ahead(
     items: Generator[Item, None, None], transfer: DeviceTransfer, depth: int, stop: threading.Event
 ) -> Generator[Item, None, None]:
-    """An item is begun only when the device has done its work on the one `depth` before it.
+    """Yield `items`, which a thread produces up to `depth` ahead. `stop` is set at the end.
 
-    So a slow consumer, or a slow GPU, holds the thread back. `stop` is set at the end.
+    The thread needs a ticket for each item: an event that follows the consumer's work on an earlier
+    one. So a slow consumer or a slow GPU holds the thread back.
     """
     tickets: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
     made: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
@@ -52,7 +52,7 @@ def run_ahead(
     def end() -> None:
         stop.set()
         tickets.put(None)
-        # A collector may close the generator from any thread.
+        # The garbage collector may close the generator from any thread.
         if _readers.pop(thread, None) and thread is not threading.current_thread():
             thread.join(STUCK_SECONDS)
 
@@ -69,7 +69,7 @@ def run_ahead(
                 return
             if arrived[1] is not None:
                 raise arrived.pop()
-            yield arrived.pop(0)  # which is then the consumer's alone to free
+            yield arrived.pop(0)  # Keep no reference, so that the consumer can free it.
             tickets.put(transfer.current().record_event())
     finally:
         end()

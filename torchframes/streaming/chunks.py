@@ -16,7 +16,7 @@ from .sources import (
     SMALL_FRAME,
     ArraySource,
     FrameSpec,
-    IteratedSource,
+    IterableSource,
     Source,
     open_source,
     to_frame,
@@ -24,7 +24,7 @@ from .sources import (
 from .staging import is_direct
 from .streams import Stream
 
-SUMMED_FRAMES = 8  # at a time if they fit, since totals are read and written for each chunk
+SUMMED_FRAMES = 8  # Sum this many frames at once, since each chunk reads and writes the totals.
 
 
 class Chunk(NamedTuple):
@@ -39,6 +39,7 @@ def note(error: BaseException, text: str) -> None:
 
 
 def _slices(source: Source, sizing: Sizing) -> Generator[Chunk, None, None]:
+    """Views of a source that is already on the device."""
     start, stop, length = 0, 0, source.length or 0
     while stop < length:
         stop = min(length, start + sizing.frames)
@@ -57,9 +58,9 @@ def _noting_position(source: Source) -> Iterator[None]:
 
 
 def _borrowed(
-    source: IteratedSource, spec: FrameSpec, transfer: DeviceTransfer, sizing: Sizing
+    source: IterableSource, spec: FrameSpec, transfer: DeviceTransfer, sizing: Sizing
 ) -> Generator[Chunk, None, None]:
-    """On the CPU: single frames where they lie, or several in one recycled tensor."""
+    """CPU chunks that the next may overwrite: the source's own frames, or one recycled tensor."""
     stop = threading.Event()
     with _noting_position(source):
         if sizing.frames == 1 and spec.device == transfer.device:
@@ -76,12 +77,12 @@ def _borrowed(
 def _allocate(
     source: Source, spec: FrameSpec, transfer: DeviceTransfer, sizing: Sizing, tail: list[Tensor]
 ) -> Tensor:
-    """A chunk, and the first time also the tensor that takes the overlap from one to the next."""
+    """Allocate a chunk. The first call also allocates `tail`, which carries the overlap."""
     while True:
         kept = min(sizing.overlap, source.position)
         count = int(min(sizing.frames, kept + source.most_left()))
         try:
-            with torch.inference_mode(False):  # so that it counts its changes
+            with torch.inference_mode(False):  # Only then does torch count in-place changes.
                 if sizing.overlap and not tail:
                     shape = min(sizing.overlap, count), *spec.shape
                     tail.append(transfer.empty(shape, spec.dtype, source.order))
@@ -98,7 +99,7 @@ def _fill(
     tail: list[Tensor],
     stop: threading.Event,
 ) -> tuple[Chunk, BaseException | None]:
-    """The next chunk, as far as the source got."""
+    """Read the next chunk. If the source fails, return the frames before that, and the error."""
     first, failure = source.position, None
     kept = len(tail[0]) if tail and first else 0
     if kept:
@@ -121,6 +122,7 @@ def _uploads(
     sizing: Sizing,
     stop: threading.Event,
 ) -> Generator[tuple[Chunk, Event], None, None]:
+    """Upload chunks on `stream`, and yield each with the event of its arrival."""
     tail: list[Tensor] = []
     ready = None
     try:
@@ -130,6 +132,7 @@ def _uploads(
                 with stream.entered():
                     frames = _allocate(source, spec, transfer, sizing, tail)
                     chunk, failure = _fill(source, transfer, stream, frames, tail, stop)
+                # Keep no reference while suspended, so that the consumer can free the chunk.
                 ready, parcel = stream.record_event(), [chunk]
                 del chunk, frames
                 if source.position > first:
@@ -144,8 +147,9 @@ def _uploads(
 def _arrivals(
     source: Source, spec: FrameSpec, transfer: DeviceTransfer, sizing: Sizing
 ) -> Generator[Chunk, None, None]:
+    """Uploaded chunks, each made ready for the consumer's current stream."""
     stop = threading.Event()
-    # Frames on a GPU are written by the caller's stream, and are quick to copy.
+    # Frames on a GPU need no thread: the caller's stream writes them, and they are quick to copy.
     if sizing.ahead and spec.device.type == "cpu":
         made = _uploads(source, spec, transfer, transfer.upload, sizing, stop)
         uploads = run_ahead(made, transfer, sizing.depth, stop)
@@ -172,7 +176,7 @@ def stream_chunks(
     sizing.fit(transfer, source.spec.nbytes, copies)
     if source.is_on(transfer):
         return _slices(source, sizing)
-    if sizing.may_borrow and isinstance(source, IteratedSource):
+    if sizing.may_borrow and isinstance(source, IterableSource):
         return _borrowed(source, source.spec, transfer, sizing)
     refuse_capture(transfer, "streaming")
     return _arrivals(source, source.spec, transfer, sizing)
@@ -181,9 +185,9 @@ def stream_chunks(
 def tune_for_kernels(
     sizing: Sizing, source: Source, transfer: DeviceTransfer, by_frame: bool = False
 ) -> None:
-    """For a consumer that is quick, never blocks and only reads.
+    """Adjust `sizing` for our own ops, which are quick, never block and only read their chunks.
 
-    `by_frame` is whether it costs no more to take the frames one at a time.
+    `by_frame` says that the op is no slower on one frame at a time.
     """
     if source.spec is None or not isinstance(source, ArraySource):
         if by_frame and not transfer.stages and source.spec is not None:
@@ -195,7 +199,8 @@ def tune_for_kernels(
     elif not by_frame:
         batch = min(LARGE_CHUNK_BYTES, SUMMED_FRAMES * source.spec.nbytes)
         sizing.most_bytes = max(sizing.most_bytes, batch)
-    # Staging already overlaps the upload. Pinned frames need the thread's lane to overlap a kernel.
+    # Staged copies overlap the kernels without a thread. Pinned frames overlap them only on the
+    # upload stream, which the reader thread uses.
     is_long = (source.length or 0) * source.spec.nbytes > LARGE_CHUNK_BYTES
     needs_stream = is_long and transfer.stages and is_direct(transfer, source.view(0, 2))
     sizing.ahead = needs_stream or not source.in_memory
@@ -203,7 +208,7 @@ def tune_for_kernels(
 
 def frames_of(arrivals: Generator[Chunk, None, None]) -> Generator[Tensor, None, None]:
     with contextlib.closing(arrivals):
-        yield from map(lambda chunk: chunk.frames, arrivals)  # noqa: C417  # holds no chunk
+        yield from map(lambda chunk: chunk.frames, arrivals)  # noqa: C417  # keeps no reference
 
 
 def chunks(
@@ -220,11 +225,23 @@ def chunks(
     also of a source that is already on the device, so writing to it never changes the source.
 
     Args:
-        source: A tensor, array or memmap, cut along dimension 0, or any iterable of frames.
+        source: A tensor, array or memmap, cut along dimension 0, an opened file, or any iterable of
+            frames. An iterable may reuse its buffer.
         chunk_frames: The frames in a chunk, overlap included. By default up to 64 MiB of them.
         overlap: Each chunk starts with this many of the last frames of the one before.
         device: The default is CUDA where there is one, and otherwise the CPU.
-        memory_limit: Bytes of the device for the chunk in hand and those on their way.
+        memory_limit: Bytes of the device for the chunk in hand and those on their way. It must
+            hold two chunks.
+
+    Yields:
+        Stacks of `chunk_frames` frames, of which the last may be shorter. If the source fails, the
+        frames before that come first, and then its error is raised.
+
+    Example:
+        >>> import torch, torchframes
+        >>> frames = torch.zeros(10, 4, 6)
+        >>> [len(chunk) for chunk in torchframes.chunks(frames, chunk_frames=4)]
+        [4, 4, 2]
     """
     sizing, transfer = Sizing(chunk_frames, overlap, memory_limit), open_transfer(device)
     return frames_of(stream_chunks(open_source(source, copied=True), transfer, sizing))

@@ -12,7 +12,7 @@ from ..core.torch_private import tree_map
 
 
 def _like(mapping: Any, items: dict[Any, Any]) -> Any:
-    """A shallow copy of any other mapping could share its items with the original."""
+    """A mapping of the same type with new items. Not every shallow copy is safe to update."""
     copies_items = isinstance(mapping, dict) or hasattr(mapping, "__copy__")
     if copies_items and isinstance(mapping, MutableMapping):
         changed: Any = copy.copy(mapping)
@@ -31,10 +31,10 @@ def _with_fields(instance: Any, fields: dict[Any, Any]) -> Any:
     return changed
 
 
-class _Walk:
+class _TensorMapper:
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         self._function, self._replaced = function, 0
-        self._entered: set[int] = set()  # an object may refer back to its owner
+        self._entered: set[int] = set()  # guards against reference cycles
 
     def visit(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor) or type(leaf) is np.ndarray:
@@ -57,8 +57,8 @@ class _Walk:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], nested: Any) -> Any:
-    """Apply `function` to each tensor, and give the results in new containers.
+    """Apply `function` to each tensor, and return the results in new containers.
 
     NumPy arrays are copied, because the code that made them may reuse them.
     """
-    return tree_map(_Walk(function).visit, nested)
+    return tree_map(_TensorMapper(function).visit, nested)

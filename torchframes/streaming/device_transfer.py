@@ -1,4 +1,4 @@
-"""A device, with its lanes and its memory."""
+"""`DeviceTransfer`: the streams and the allocator that streaming uses for one device."""
 
 import contextlib
 import functools
@@ -15,13 +15,14 @@ from .memory.pool import new_pages
 from .streams import CudaStream, Stream
 
 DeviceLike = torch.device | str | int | None
-OWN_PAGES_BYTES = 2**21  # from which chunks on the heap would fragment it
+OWN_PAGES_BYTES = 2**21  # CPU chunks this large get their own pages, or they fragment the heap.
 
 
 class DeviceTransfer:
-    """All callers share a device's two copy lanes, because torch caches memory for each stream.
+    """A device with one upload stream and one download stream. This base class is the CPU's.
 
-    Nothing on them ever waits for a caller's work, so that no caller holds up another.
+    All callers share the two streams, because torch caches memory for each stream separately.
+    Nothing on them ever waits for a caller's kernels, so no caller holds up another.
     """
 
     stages = False  # whether host data goes through pinned buffers
@@ -31,23 +32,25 @@ class DeviceTransfer:
         self.upload, self.download = self.new_stream(urgent=True), self.new_stream(urgent=True)
 
     def new_stream(self, urgent: bool = False) -> Stream:
-        """Torch deals out streams in rotation, and urgent ones apart from the others."""
+        """Torch hands out streams in rotation. `urgent` takes one from its high-priority pool."""
         return Stream()
 
     def current(self) -> Stream:
+        """The calling thread's current stream."""
         return Stream()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Tensor:
+        """A new tensor whose dimensions lie in memory in `order`, outermost first."""
         outline = torch.empty_permuted(shape, tuple(order), dtype=dtype, device="meta")
         if outline.nbytes < OWN_PAGES_BYTES:
             return torch.empty_like(outline, device=self.device)
         return new_pages(outline.nbytes)[0].view(dtype).as_strided(shape, outline.stride())
 
     def empty_like(self, frame: Tensor) -> Tensor:
-        """For each of many frames.
+        """Allocate one of many short-lived frames.
 
-        In memory from NumPy: glibc never finds a freed block large enough for torch's next aligned
-        one, so every small result that the caller keeps would strand a frame's memory.
+        On the CPU, NumPy allocates it. Torch asks for aligned blocks, and glibc cannot fit the next
+        one into a freed one, so every small result that the caller keeps would strand a frame.
         """
         if type(frame) is not Tensor or not frame.nbytes:
             return torch.empty_like(frame, device=self.device)
@@ -60,7 +63,7 @@ class DeviceTransfer:
         return tensor.device == self.device and not (self.stages and tensor.is_cpu)
 
     def must_download(self, tensor: Tensor) -> bool:
-        """A subclass may have no bytes of its own, so torch copies that."""
+        """Whether to stage a result. Torch copies a subclass, which may have no bytes itself."""
         return self.stages and tensor.device == self.device and type(tensor) is Tensor
 
     def free_bytes(self) -> float:
@@ -92,7 +95,7 @@ class CudaTransfer(DeviceTransfer):
     def free_bytes(self) -> float:
         free, total = torch.cuda.mem_get_info(self.device)
         allowed = torch.cuda.get_per_process_memory_fraction(self.device) * total
-        stats = torch.cuda.memory_stats_as_nested_dict(self.device)  # flattening them is slow
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)  # faster than `memory_stats`
         reserved, used = (stats[f"{n}_bytes"]["all"]["current"] for n in ("reserved", "allocated"))
         return float(min(allowed, free + reserved) - used)
 
@@ -103,7 +106,7 @@ def _transfer(device: torch.device) -> DeviceTransfer:
 
 
 def open_transfer(device: DeviceLike) -> DeviceTransfer:
-    """None is CUDA where this process can use it, and otherwise the CPU."""
+    """The shared transfer of a device. None means CUDA if it can be used, and else the CPU."""
     if device is None:
         device = "cuda" if driver.may_use_cuda() else "cpu"
     try:
@@ -131,7 +134,7 @@ def refuse_capture(transfer: DeviceTransfer, name: str) -> None:
 
 
 class Turns:
-    """Lets threads share tensors: one caller at a time, whose lane runs after the last caller's."""
+    """A lock for tensors that threads share, which also orders their streams on the device."""
 
     def __init__(self, transfer: DeviceTransfer, name: str) -> None:
         self._transfer, self._name = transfer, name
@@ -140,6 +143,7 @@ class Turns:
 
     @contextlib.contextmanager
     def take(self, shared: Callable[[], Iterable[Tensor]]) -> Iterator[Stream]:
+        """Lock, and yield the current stream, which first waits for the last holder's work."""
         with self._lock:
             refuse_capture(self._transfer, self._name)
             stream = self._transfer.current()

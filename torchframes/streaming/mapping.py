@@ -14,13 +14,13 @@ from ..core.torch_private import version
 from .chunks import Chunk, note, stream_chunks
 from .device_transfer import DeviceLike, DeviceTransfer, open_transfer
 from .memory.pool import Event
-from .results import Results
+from .results import JoinedResults
 from .sizing import Sizing
 from .sources import Source, open_source
 from .staging import Download, copy_now, is_direct, snapshot
 from .threads import in_callers_mode
 
-COPIES = 2  # a chunk, and a result as large
+COPIES = 2  # Each chunk needs memory for itself and for a result of the same size.
 
 
 def progress_bar(length: int | None, shown: bool) -> Any:
@@ -31,7 +31,7 @@ def progress_bar(length: int | None, shown: bool) -> Any:
     return tqdm(total=length, unit="frame")
 
 
-class _Writer:
+class _ResultWriter:
     """Downloads results in a thread, in order, with a bounded number waiting."""
 
     def __init__(self, transfer: DeviceTransfer) -> None:
@@ -43,7 +43,7 @@ class _Writer:
     def _download(
         self, target: Tensor, results: list[Tensor], done: Event, mapped: Any
     ) -> Event | None:
-        """A direct copy is only queued, so that the next can follow it with no gap."""
+        """A copy to pinned memory is only queued, to leave no gap. Its event is returned."""
         stream, result = self._transfer.download, results.pop()
         done.synchronize()
         if is_direct(self._transfer, target):
@@ -86,7 +86,7 @@ class _Writer:
 def _applied(
     fn: Callable[[Tensor], Any], chunk: Chunk, sizing: Sizing, retry: bool
 ) -> Iterator[tuple[range, Any]]:
-    """`fn` on a chunk, or on its parts once the chunks have had to shrink."""
+    """Yield frame numbers and `fn`'s result: for the chunk, or its parts if chunks have shrunk."""
     at, count = 0, chunk.frames.shape[0]
     while True:
         end = min(count, at + sizing.frames)
@@ -112,7 +112,7 @@ def _applied(
 
 
 def _rows_to_come(rows: int, numbers: range, length: int | None, overlap: int) -> int:
-    """An estimate, which is exact where each frame or each window gives one row."""
+    """Estimate the result rows from this chunk on. Exact if each frame or window gives one."""
     step, left = len(numbers) - overlap, (length or 0) - numbers.start - overlap
     return rows if step < 1 else left if rows == step else rows * -(-left // step)
 
@@ -127,7 +127,8 @@ def map_source(
     progress: bool = False,
     retry: bool = False,
 ) -> Any:
-    results = Results(out)
+    """`map_chunks` on a source that is already open."""
+    results = JoinedResults(out)
     if source.spec is None:
         raise ValueError("the source has no frames, so there are no results to join")
 
@@ -150,10 +151,10 @@ def map_source(
 
     with (
         contextlib.closing(stream_chunks(source, transfer, sizing, COPIES)) as arrivals,
-        contextlib.closing(_Writer(transfer)) as writer,
+        contextlib.closing(_ResultWriter(transfer)) as writer,
         progress_bar(source.length, progress) as bar,
     ):
-        # Each is dropped before the next is made, which the memory limit counts on.
+        # The memory limit relies on each chunk and result being dropped before the next is made.
         for chunk in arrivals:
             for part in _applied(fn, chunk, sizing, retry):
                 write(*part)
@@ -183,13 +184,27 @@ def map_chunks(
     Args:
         fn: Takes a chunk, and returns a tensor or a tuple, list or dict of them. The chunk is a
             copy, so `fn` may work in place.
-        source, chunk_frames, overlap, device: As for `chunks`.
-        memory_limit: Bytes of the device for chunks, and for results that are no larger.
+        source: A tensor, array or memmap, cut along dimension 0, an opened file, or any iterable of
+            frames. An iterable may reuse its buffer.
+        chunk_frames: The frames in a chunk, overlap included. By default up to 64 MiB of them.
+        overlap: Each chunk starts with this many of the last frames of the one before.
+        device: The default is CUDA where there is one, and otherwise the CPU.
+        memory_limit: Bytes of the device for chunks, and for results that are no larger. It must
+            hold four chunks.
         out: Tensors, arrays or memmaps to write to, nested as the results are. If the results
             leave rows over, the part that was written is returned.
         progress: Whether to show a progress bar.
         retry: If `fn` runs out of memory on a chunk of an automatic size, call it again on halves.
             Only for an `fn` with no side effects, since those would happen twice.
+
+    Returns:
+        The joined results, nested as `fn` returns them: host tensors, or `out` if it was given.
+
+    Example:
+        >>> import torch, torchframes
+        >>> frames = torch.arange(5).view(5, 1, 1).expand(5, 4, 6)
+        >>> torchframes.map_chunks(lambda chunk: chunk.sum((1, 2)), frames, chunk_frames=2)
+        tensor([ 0, 24, 48, 72, 96])
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}; the source comes second")

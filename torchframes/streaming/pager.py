@@ -1,4 +1,4 @@
-"""Gives back a memmap's pages on other cores, since that takes about as long as uploading them."""
+"""Unmaps a memmap's pages in background threads, since that takes as long as uploading them."""
 
 import collections
 import functools
@@ -8,11 +8,11 @@ from typing import Any
 from ..core.host_memory import release_pages
 from .threads import start_thread
 
-THREAD_BYTES = 2**23  # fewer take less time than starting a thread
+THREAD_BYTES = 2**23  # Releasing fewer bytes takes less time than starting a thread.
 MOST_THREADS = 2
 
 
-class Pager:
+class PageReleaser:
     def __init__(self) -> None:
         self._threads: collections.deque[threading.Thread] = collections.deque()
 

@@ -17,12 +17,13 @@ from .staging import upload
 
 
 def _upload_batch(batch: Any, transfer: DeviceTransfer) -> tuple[Any, list[Tensor], Event]:
-    stream, loaders_lane, moved = transfer.upload, transfer.current(), []
+    stream, loaders_stream, moved = transfer.upload, transfer.current(), []
 
     def move(tensor: Tensor) -> Tensor:
         plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
         if transfer.has(tensor):
-            with loaders_lane.entered():  # after the loader's work, and before it reuses the tensor
+            # Copy after the loader's work on the tensor, and before it reuses the tensor.
+            with loaders_stream.entered():
                 moved.append(tensor.clone())
         elif plain and tensor.is_cpu:
             moved.append(torch.empty_like(tensor, device=transfer.device))
@@ -41,13 +42,14 @@ def _uploads(
 ) -> Generator[tuple[Any, list[Tensor]], None, None]:
     for batch in batches:
         on_device, moved, ready = _upload_batch(batch, transfer)
-        # The loader may reuse a pinned batch, and the consumer then has nothing to wait for.
+        # Wait for the upload, since the loader may reuse a pinned batch, and for the loader's own
+        # GPU work. The consumer then has nothing to wait for.
         ready.synchronize()
-        transfer.current().record_event().synchronize()  # nor for what the loader queued itself
+        transfer.current().record_event().synchronize()
         yield on_device, moved
 
 
-class _Prefetched:
+class _PrefetchedLoader:
     def __init__(self, loader: Iterable[Any], transfer: DeviceTransfer) -> None:
         self._loader, self._transfer = loader, transfer
 
@@ -55,10 +57,8 @@ class _Prefetched:
         return len(self._loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        transfer, batches = (
-            self._transfer,
-            iter(self._loader),
-        )  # here, where workers and seeds are set up
+        # `iter` runs in the caller's thread, since it starts workers and draws seeds.
+        transfer, batches = self._transfer, iter(self._loader)
         if not transfer.stages:
             for batch in batches:
                 yield map_tensors(lambda tensor: tensor.to(transfer.device, copy=True), batch)
@@ -75,11 +75,23 @@ def prefetch(loader: Iterable[Any], device: DeviceLike = None) -> Iterable[Any]:
     """A loader's batches with their tensors already on a device, nested as they were.
 
     The tensors are always copies, so the loader may reuse its own and the caller may write to them.
-    A thread takes up to two batches ahead from the loader. The result has the loader's length and
-    can be iterated as often. The default device is CUDA where there is one, and otherwise the CPU.
+    On a GPU a thread takes up to two batches ahead, so a loader without workers runs in it.
+
+    Args:
+        loader: A DataLoader, or any iterable of tensors in tuples, lists, mappings or dataclasses.
+        device: The default is CUDA where there is one, and otherwise the CPU.
+
+    Returns:
+        An iterable that has the loader's length, and can be iterated as often as the loader.
+
+    Example:
+        >>> import torch, torchframes
+        >>> loader = torch.utils.data.DataLoader(torch.zeros(10, 4, 6), batch_size=4)
+        >>> [len(batch) for batch in torchframes.prefetch(loader)]
+        [4, 4, 2]
     """
     if not isinstance(loader, Iterable):
         raise TypeError(
             f"loader must be a DataLoader or another iterable, got {type(loader).__name__}"
         )
-    return _Prefetched(loader, open_transfer(device))
+    return _PrefetchedLoader(loader, open_transfer(device))

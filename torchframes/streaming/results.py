@@ -13,13 +13,13 @@ from ..core.torch_private import tree_map
 from .sources import is_array
 
 
-class Joined:
-    """One of the tensors that `fn` returns. It grows by blocks, unless it was given as `out`."""
+class JoinedTensor:
+    """One of the tensors that `fn` returns. It grows by blocks, unless the caller gave `out`."""
 
     def __init__(self, out: Any = None) -> None:
         self.out = out
         self._blocks: list[Tensor] = [] if out is None else [_writable(out)]
-        self._filled = 0  # of the last block
+        self._filled = 0  # rows of the last block
 
     def _check(self, result: Tensor) -> None:
         if result.dim() == 0:
@@ -41,7 +41,10 @@ class Joined:
             )
 
     def place(self, result: Tensor, expected: int) -> tuple[Tensor, Any]:
-        """Where a result goes, also as a part of `out`. About `expected` rows are still to come."""
+        """Reserve rows for a result, with about `expected` rows still to come.
+
+        Returns the rows as a tensor, and also as a memmap if `out` is one.
+        """
         self._check(result)
         rows = result.shape[0]
         if not self._blocks or self._filled + rows > self._blocks[-1].shape[0]:
@@ -58,7 +61,8 @@ class Joined:
             self._filled = 0
         part = slice(self._filled, self._filled + rows)
         self._filled += rows
-        torch.autograd.graph.increment_version(self._blocks[-1])  # a copy of bytes does not
+        # Autograd would not notice a raw copy of bytes.
+        torch.autograd.graph.increment_version(self._blocks[-1])
         return self._blocks[-1][part], self.out[part] if isinstance(self.out, np.memmap) else None
 
     def whole(self) -> Any:
@@ -82,21 +86,22 @@ def _writable(out: Any) -> Tensor:
 
 
 def _by_place(nested: Any, place: str = "") -> dict[str, Any]:
-    """Dicts go by key. Tuples, named or not, and lists all go by position."""
+    """Flatten to a dict keyed by path, such as `['mean'][0]`. Tuples and lists count as alike."""
     if not isinstance(nested, (dict, tuple, list)):
         return {place: nested}
     items = nested.items() if isinstance(nested, dict) else enumerate(nested)
     return {k: v for key, item in items for k, v in _by_place(item, f"{place}[{key!r}]").items()}
 
 
-class Results:
+class JoinedResults:
     """All the tensors that `fn` returns, nested as `out` is, or else as its first result was."""
 
     def __init__(self, out: Any) -> None:
-        self._nested = None if out is None else tree_map(Joined, out)
+        self._nested = None if out is None else tree_map(JoinedTensor, out)
 
-    def match(self, returned: Any) -> list[tuple[Joined, Tensor]]:
-        if type(returned) is Tensor and isinstance(self._nested, Joined):
+    def match(self, returned: Any) -> list[tuple[JoinedTensor, Tensor]]:
+        """Pair each tensor that `fn` returned with the output that it belongs to."""
+        if type(returned) is Tensor and isinstance(self._nested, JoinedTensor):
             return [(self._nested, returned)]
         results = _by_place(returned)
         for result in results.values():
@@ -106,7 +111,7 @@ class Results:
                     f"{type(result).__name__}; without a result, loop over chunks(source) instead"
                 )
         if self._nested is None:
-            self._nested = tree_map(lambda _: Joined(), returned)
+            self._nested = tree_map(lambda _: JoinedTensor(), returned)
         columns = _by_place(self._nested)
         if columns.keys() != results.keys():
             found, wanted = ([f"result{place}" for place in named] for named in (results, columns))
@@ -114,4 +119,4 @@ class Results:
         return [(columns[place], to_tensor(result)) for place, result in results.items()]
 
     def whole(self) -> Any:
-        return tree_map(Joined.whole, self._nested)
+        return tree_map(JoinedTensor.whole, self._nested)

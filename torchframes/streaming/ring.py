@@ -17,7 +17,20 @@ from .streams import Stream
 class FrameRing:
     """Keeps the last `size` frames on a device, in memory that is allocated once.
 
-    Any number of threads may use one ring, each on its own stream.
+    Any number of threads may use one ring, each on its own stream. Every frame is stored twice, so
+    that any window is one slice.
+
+    Args:
+        size: The number of frames to keep.
+        device: The default is CUDA where there is one, and otherwise the CPU.
+
+    Example:
+        >>> import torch, torchframes
+        >>> ring = torchframes.FrameRing(3)
+        >>> for number in range(5):
+        ...     ring.push(torch.full((4, 6), number))
+        >>> ring.window()[:, 0, 0].tolist()
+        [2, 3, 4]
     """
 
     def __init__(self, size: int, *, device: DeviceLike = None) -> None:
@@ -25,10 +38,10 @@ class FrameRing:
         self._transfer = open_transfer(device)
         self._turns = Turns(self._transfer, "a FrameRing")
         self._spec: FrameSpec | None = None
-        # Each frame is written twice, `size` apart, so that every window is one slice.
+        # One tensor, after the first push. Each frame is written twice in it, `size` apart.
         self._slots: list[Tensor] = []
         self._pushed = 0
-        self._readers: list[Stream] = []  # that have taken a view since the last push
+        self._readers: list[Stream] = []  # streams that have taken a view since the last push
 
     def __len__(self) -> int:
         """The frames in the window."""
@@ -44,7 +57,11 @@ class FrameRing:
 
     @never_compiled
     def push(self, frame: Any) -> None:
-        """Add a frame in place of the oldest. It may be overwritten as soon as this returns.
+        """Add a frame in place of the oldest.
+
+        Args:
+            frame: A tensor, array or PIL image, with the shape, dtype and device of the first. It
+                may be overwritten as soon as this returns.
 
         Raises:
             MemoryError: The first frame shows that the ring is larger than the device's memory.
@@ -69,9 +86,13 @@ class FrameRing:
     def window(self, *, copy: bool = True) -> Tensor:
         """The last `size` frames, or all so far, oldest first.
 
-        The result is a copy, which no later `push` changes. `copy=False` gives a view of the ring
-        instead, for a thread that does all the pushing itself. Do not write to that view. The next
-        `push` changes it, after the work that is already queued on it.
+        Args:
+            copy: By default the result is a copy, which no later `push` changes. False returns a
+                view of the ring, for a thread that does all the pushing itself. Do not write to
+                the view. The next `push` changes it, after the work that is already queued on it.
+
+        Raises:
+            ValueError: No frame has been pushed yet.
         """
         with self._turns.take(self._slots.copy) as stream:
             if not self._pushed:

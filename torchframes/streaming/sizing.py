@@ -1,24 +1,24 @@
-"""How many frames go in a chunk, and how many chunks are on their way."""
+"""Chooses how many frames go in a chunk, and how many chunks are read ahead."""
 
 import torch
 
 from ..core.arguments import at_least
 from .device_transfer import DeviceTransfer
 
-CHUNK_BYTES = 2**26  # a millisecond of the link, beside which the calls for a chunk cost little
-LARGE_CHUNK_BYTES = 2**28  # for our own kernels, which need no memory beside the chunk
-CACHED_CHUNK_BYTES = 2**22  # which stay in the CPU's cache
-FREE_SHARE = 16  # an automatic chunk takes at most this part of the free memory
-DEPTH = 2
+CHUNK_BYTES = 2**26  # Takes about a millisecond to upload, which hides the Python for a chunk.
+LARGE_CHUNK_BYTES = 2**28  # For our own kernels, which need no memory besides the chunk.
+CACHED_CHUNK_BYTES = 2**22  # Small enough to stay in the CPU's cache.
+FREE_SHARE = 16  # An automatic chunk is at most the free memory divided by this.
+DEPTH = 2  # Chunks that are read ahead.
 
 
 class Sizing:
-    """`frames` counts the overlap too. It shrinks when an automatic size runs out of memory."""
+    """The chunk size of one run. `frames` includes the overlap, and may shrink during the run."""
 
     def __init__(self, chunk_frames: int | None, overlap: int, memory_limit: int | None) -> None:
-        self.most_bytes = CHUNK_BYTES  # of an automatic chunk
-        self.may_borrow = False  # whether a chunk need last only until the next is asked for
-        self.ahead = True  # whether a thread reads them
+        self.most_bytes = CHUNK_BYTES  # the largest automatic chunk
+        self.may_borrow = False  # whether the next chunk may overwrite this one
+        self.ahead = True  # whether a thread reads ahead
         self.overlap = at_least(0, "overlap", overlap)
         self._automatic = chunk_frames is None
         self.frames = (
@@ -34,7 +34,7 @@ class Sizing:
             )
 
     def fit(self, transfer: DeviceTransfer, frame_bytes: int, copies: int) -> None:
-        """`copies` is how many tensors of a chunk's size there are for each chunk."""
+        """Fit the chunks to the memory. Each needs `copies` tensors of its size on the device."""
         self._frame_bytes = size = max(1, frame_bytes)
         room = torch.inf if self._limit is None else self._limit
         # The consumer's chunk, those ahead of it, and the frames kept for the overlap.
@@ -54,7 +54,7 @@ class Sizing:
             self.depth = 1
 
     def shrink(self, tried: int, error: BaseException, may_retry: bool = True) -> None:
-        """Halve the chunks after `tried` frames ran out of memory, or say what to change."""
+        """Halve the chunks after `tried` frames ran out of memory, or raise with advice."""
         smallest = tried <= self.overlap + 1
         if self._automatic and may_retry and not smallest:
             self.frames = min(self.frames, max(self.overlap + 1, tried // 2))

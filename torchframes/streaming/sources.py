@@ -1,4 +1,4 @@
-"""Where frames come from: something that can be sliced, or something that yields them."""
+"""Sources of frames: arrays, which are sliced, and iterables, which yield one frame at a time."""
 
 import contextlib
 import math
@@ -16,11 +16,11 @@ from ..core.host_memory import read_in_huge_pages
 from ..core.interop import is_pil_image, is_viewable, to_tensor
 from .device_transfer import DeviceTransfer
 from .memory.pool import pool
-from .pager import Pager
+from .pager import PageReleaser
 from .staging import as_bytes, memory_order, upload
 from .streams import Stream
 
-SMALL_FRAME = 2**20  # bytes; smaller ones share a staging buffer
+SMALL_FRAME = 2**20  # Frames of fewer bytes than this share a staging buffer.
 _END = object()
 
 
@@ -63,7 +63,7 @@ def is_array(source: object) -> bool:
 
 
 def to_frame(frame: object) -> Tensor:
-    """Of any dtype and number of dimensions. A colour image becomes `(C, H, W)`."""
+    """A frame as a tensor of any dtype and rank. A colour PIL image becomes `(C, H, W)`."""
     return as_frames(frame) if is_pil_image(frame) else to_tensor(frame)
 
 
@@ -74,14 +74,14 @@ def to_mask(mask: Any) -> Tensor | None:
 
 
 class Source:
-    """`spec` is None if it has no frames, and `length` if their number is not known."""
+    """Frames that are read in order, a chunk at a time."""
 
-    spec: FrameSpec | None
-    length: int | None
-    order: list[int]  # of a stack's dimensions in memory
+    spec: FrameSpec | None  # None if there are no frames
+    length: int | None  # None if the number of frames is not known
+    order: list[int]  # how a chunk's dimensions lie in memory, outermost first
     requires_grad = False
-    in_memory = False  # so that reading never waits for a file or a camera
-    spread = 1  # how many times a frame's bytes of a file are mapped to read it
+    in_memory = False  # whether reading never waits for a file or a camera
+    spread = 1  # bytes of a file that are mapped for each byte that is read
     position = 0  # the frames read so far
 
     def is_on(self, transfer: DeviceTransfer) -> bool:
@@ -92,28 +92,28 @@ class Source:
         raise NotImplementedError
 
     def release(self, start: int, stop: int) -> None:
-        """These frames will not be needed soon."""
+        """Hint that these frames will not be needed soon."""
 
     def would_change(self, start: int, target: Tensor) -> bool:
         """Whether a write to `target` reaches the frames from `start` on."""
         return False
 
     def most_left(self) -> float:
-        """At least as many frames as are left, and 0 at the end."""
+        """An upper bound on the frames that are left, which is 0 only at the end."""
         raise NotImplementedError
 
     def read(
         self, transfer: DeviceTransfer, stream: Stream, target: Tensor, stop: threading.Event
     ) -> None:
-        """Queue the next frames into `target`, as many as there are, and advance `position`."""
+        """Queue copies of the next frames until `target` is full, and advance `position`."""
         raise NotImplementedError
 
 
 class ArraySource(Source):
     def __init__(self, data: Any, copied: bool) -> None:
-        self.in_memory, self._pager = not isinstance(data, np.memmap), Pager()
+        self.in_memory, self._pager = not isinstance(data, np.memmap), PageReleaser()
         read_in_huge_pages(data)
-        self._lends = is_viewable(data) and not copied
+        self._may_view = is_viewable(data) and not copied
         # An array is converted a slice at a time, since that may copy it.
         self._data = data if isinstance(data, np.ndarray) else to_tensor(data)
         if self._data.ndim == 0:
@@ -126,7 +126,7 @@ class ArraySource(Source):
             self.spread = max(1, abs(data.strides[0]) // max(1, self.spec.nbytes))
 
     def is_on(self, transfer: DeviceTransfer) -> bool:
-        return self._lends and transfer.has(self.view(0, 0))
+        return self._may_view and transfer.has(self.view(0, 0))
 
     def view(self, start: int, stop: int) -> Tensor:
         return to_tensor(self._data[start:stop])
@@ -153,7 +153,7 @@ class ArraySource(Source):
         self.position = end
 
 
-class IteratedSource(Source):
+class IterableSource(Source):
     """Each frame is copied before the next is asked for, so an iterable may reuse its buffer."""
 
     def __init__(self, frames: Iterable[Any]) -> None:
@@ -166,9 +166,9 @@ class IteratedSource(Source):
         self.spec = None if first is None else FrameSpec.of(first)
         self.requires_grad = first is not None and first.requires_grad
         self.order = [] if first is None else memory_order(first[None], 1)
-        # NumPy copies these with fewer calls than torch, and wakes no threads to slow a decoder.
+        # NumPy copies arrays with fewer calls than torch, and wakes no threads to slow a decoder.
         array: Any = given if type(given) is np.ndarray and given.dtype.isbuiltin == 1 else None
-        self._array_kind = None if array is None else (array.shape, array.dtype)
+        self._array_spec = None if array is None else (array.shape, array.dtype)
         is_decoded = getattr(frames, "is_decoded", False)
         self._by_numpy = array is not None and (is_decoded or not array.flags.c_contiguous)
         self._next: Any = given if array is not None or first is None else first.detach()
@@ -179,7 +179,7 @@ class IteratedSource(Source):
         return 0 if self._next is _END else math.inf
 
     def _checked(self, frame: Any) -> Any:
-        is_alike = type(frame) is np.ndarray and (frame.shape, frame.dtype) == self._array_kind
+        is_alike = type(frame) is np.ndarray and (frame.shape, frame.dtype) == self._array_spec
         if is_alike or frame is _END or self.spec is None:
             return frame
         tensor = to_frame(frame).detach()
@@ -187,7 +187,7 @@ class IteratedSource(Source):
         return tensor
 
     def take(self, count: float, stop: threading.Event) -> Iterator[Any]:
-        """Tensors or arrays, each of which counts as read when the next is asked for."""
+        """Yield up to `count` frames. Each counts as read once the next is asked for."""
         end = self.position + count
         while self.position < end and not stop.is_set() and self.most_left():
             yield self._next
@@ -195,7 +195,7 @@ class IteratedSource(Source):
             self.position += 1
 
     def _copy_to(self, rows: Tensor, stop: threading.Event) -> None:
-        arrays: Any = rows.numpy() if self._array_kind else None
+        arrays: Any = rows.numpy() if self._array_spec else None
         for i, frame in enumerate(self.take(len(rows), stop)):
             (arrays if type(frame) is np.ndarray else rows)[i] = frame
 
@@ -215,13 +215,13 @@ class IteratedSource(Source):
                 stream.record_event().synchronize()
 
     def _read_batch(self, stream: Stream, target: Tensor, stop: threading.Event) -> int:
-        """Frames go up together, as many as a buffer takes."""
+        """Upload as many frames as fit one staging buffer, and return their number."""
         if len(target) == 0:
             return 0
         size, buffer, first = target[0].nbytes, pool.lease(target.nbytes), self.position
         try:
             self._copy_to(buffer.view_like(target[: buffer.size // size]), stop)
-        finally:  # also the frames before one that failed
+        finally:  # If the iterable fails, the frames before that are still uploaded.
             try:
                 nbytes = (self.position - first) * size
                 stream.copy(as_bytes(target)[:nbytes], buffer.memory[:nbytes])
@@ -231,7 +231,7 @@ class IteratedSource(Source):
 
 
 def refuse_image(source: object) -> None:
-    """As an array it would be cut into rows."""
+    """A single PIL image looks like an array, and would be cut into rows."""
     if is_pil_image(source):
         raise TypeError("source is one image, not a stack of frames; pass a list of images")
 
@@ -244,7 +244,7 @@ def open_source(source: Any, copied: bool = False) -> Source:
     if is_array(source):
         return ArraySource(source, copied)
     if not isinstance(source, (str, bytes, bytearray)) and _is_iterable(source):
-        return IteratedSource(source)
+        return IterableSource(source)
     raise TypeError(
         f"source must be a tensor, an array or an iterable of frames, got "
         f"{type(source).__name__}; open a file with open_frames, or cut a buffer with as_frames"

@@ -88,7 +88,7 @@ class CudaEvent(torch.cuda.Event):
 
     def query(self) -> bool:
         if torch.version.hip:
-            return super().query()
+            return bool(super().query())
         cuda = _bindings()
         returned = cuda.cuEventQuery(self.cuda_event)  # works without a current context
         if returned[0] == cuda.CUresult.CUDA_ERROR_NOT_READY:

@@ -15,30 +15,34 @@ from ...core import host_memory
 from ..threads import reset_after_fork
 from . import driver
 
-DEFAULT_SHARE = 4  # of the memory that the process may use
-IDLE_GPU_SECONDS = 5e-4  # in which an idle GPU passes a fence
+DEFAULT_SHARE = 4  # The default limit is the memory that the process may use, divided by this.
+IDLE_GPU_SECONDS = 5e-4  # An idle GPU completes a new event within this time.
 
 
 def whole_pages(nbytes: int) -> int:
     return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
-class Region:
-    """Host memory that the GPU may touch. Without a GPU it is counted, but not locked."""
+class PinnedRegion:
+    """A range of pinned host memory. Without a GPU it is counted, but not really pinned."""
 
     def __init__(self, owner: object, span: range, counted: int) -> None:
         self.owner = owner  # keeps the memory alive
-        self.span = span
-        self.counted = counted
-        self.gpu: int | None = None  # that it was registered through
-        self.holder: Callable[[], object] = lambda: None  # that users' tensors keep alive
-        self.is_retired = False
-        self.fence: list[Any] | None = None
+        self.span = span  # its addresses
+        self.counted = counted  # the bytes that count against the limit
+        self.gpu: int | None = None  # the GPU whose context registered it
+        self.holder: Callable[[], object] = lambda: None  # a weak reference; see `retire_with`
+        self.is_retired = False  # whether its last tensor has gone
+        self.fence: list[Any] | None = None  # events after which no GPU can be using it
         self.process = os.getpid()
 
 
-class Ledger:
-    """No lock is held while waiting for the GPU or pinning."""
+class PinnedLedger:
+    """Records all pinned memory.
+
+    A region is *retired* when its last tensor has gone, and unpinned by a later `collect`, since
+    queued kernels may still use it. No lock is held while pinning or waiting for the GPU.
+    """
 
     def __init__(self) -> None:
         self._limit: int | None = None
@@ -47,10 +51,10 @@ class Ledger:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self.used = 0
-        self._locked: set[Region] = set()  # which must not be freed, even if they are lost
-        self._lent: set[Region] = set()  # those that users' tensors are on
+        self._locked: set[PinnedRegion] = set()  # keeps memory alive while it is pinned
+        self._for_users: set[PinnedRegion] = set()  # the regions behind users' tensors
         # Finalizers may run in any thread at any time, so they take no lock.
-        self._retired: collections.deque[Region] = collections.deque()
+        self._retired: collections.deque[PinnedRegion] = collections.deque()
 
     @property
     def limit(self) -> int:
@@ -68,9 +72,9 @@ class Ledger:
             self.used += nbytes * fits
         return fits
 
-    def lock(self, owner: object, span: range, read_only: bool = False) -> Region | None:
-        """Pin memory, or give None if that would pass the limit."""
-        region = Region(owner, span, whole_pages(span.start % mmap.PAGESIZE + len(span)))
+    def lock(self, owner: object, span: range, read_only: bool = False) -> PinnedRegion | None:
+        """Pin memory, or return None if that would pass the limit."""
+        region = PinnedRegion(owner, span, whole_pages(span.start % mmap.PAGESIZE + len(span)))
         if not self._count(region.counted):
             return None
         try:
@@ -84,30 +88,30 @@ class Ledger:
         self._locked.add(region)
         return region
 
-    def unlock(self, region: Region) -> None:
-        """The GPU must be done with it. It can be repeated, as after Ctrl-C."""
+    def unlock(self, region: PinnedRegion) -> None:
+        """Unpin a region that the GPU is done with. This can be called again after Ctrl-C."""
         if region.gpu is not None:
             gpu, region.gpu = region.gpu, None
             driver.unregister(region.span.start, gpu)
-        self._lent.discard(region)
+        self._for_users.discard(region)
         self._locked.discard(region)
         counted, region.counted = region.counted, 0
         self._count(-counted)
 
-    def retire_with(self, holder: object, region: Region) -> None:
-        """Unlock the region when `holder` has gone and the GPU has caught up."""
+    def retire_with(self, holder: object, region: PinnedRegion) -> None:
+        """Retire the region when `holder`, which its tensors keep alive, has gone."""
         region.holder = weakref.ref(holder)
         if region.counted:
-            self._lent.add(region)
+            self._for_users.add(region)
         weakref.finalize(holder, self._retire, region).atexit = False
 
-    def _retire(self, region: Region) -> None:
+    def _retire(self, region: PinnedRegion) -> None:
         if region.process == os.getpid():
             self._retired.append(region)
             region.is_retired = True
 
     def collect(self, wait: bool = False) -> None:
-        """Unlock the retired regions that the GPU is done with, or `wait` until it is."""
+        """Unpin the retired regions that the GPU is done with. With `wait`, wait for all."""
         if not self._retired or driver.is_capturing():  # a fence would spoil the capture
             return
         regions = []
@@ -121,7 +125,7 @@ class Ledger:
         finally:
             self._retired.extend(regions)
 
-    def _unlock_fenced(self, regions: list[Region], wait: bool) -> None:
+    def _unlock_fenced(self, regions: list[PinnedRegion], wait: bool) -> None:
         fresh = [region for region in regions if region.fence is None]
         fence = driver.fence() if fresh and torch.cuda.is_initialized() else []
         for region in fresh:
@@ -136,11 +140,11 @@ class Ledger:
                 self.unlock(region)
                 regions.remove(region)
 
-    def overlapping(self, span: range) -> list[Region]:
-        """The regions that are locked for users, whether or not they are still held."""
-        lent = self._lent.copy()
+    def overlapping(self, span: range) -> list[PinnedRegion]:
+        """The users' regions that overlap these addresses, retired ones included."""
+        lent = self._for_users.copy()
         return [r for r in lent if r.span.start < span.stop and span.start < r.span.stop]
 
 
-ledger = Ledger()
-reset_after_fork(ledger, ledger.reset)  # a child's copies are not pinned
+ledger = PinnedLedger()
+reset_after_fork(ledger, ledger.reset)  # A child's copy of the memory is not pinned.

@@ -13,14 +13,14 @@ from ...core.addresses import extent
 from ...core.arguments import at_least
 from ...core.interop import cuda_bytes, host_bytes, is_read_only, is_viewable, to_tensor
 from . import driver
-from .ledger import Region, ledger, whole_pages
+from .ledger import PinnedRegion, ledger, whole_pages
 from .pool import new_pages, pool
 
 
-class _Holder:
-    """Lives as long as any tensor on a region does."""
+class _RegionHolder:
+    """Every tensor on a region keeps this alive. When it goes, the region is retired."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: PinnedRegion) -> None:
         self.region = region
         ledger.retire_with(self, region)
 
@@ -36,8 +36,8 @@ def _find_holder(span: range) -> Any:
     return None
 
 
-def _lock(owner: object, span: range, read_only: bool = False) -> _Holder:
-    """Pin memory, first freeing what nobody holds if it does not fit."""
+def _lock(owner: object, span: range, read_only: bool = False) -> _RegionHolder:
+    """Pin memory. If it does not fit, first unpin retired regions and idle staging buffers."""
     ledger.collect()
     region = ledger.lock(owner, span, read_only)
     if region is None and whole_pages(len(span)) <= ledger.limit:
@@ -50,24 +50,36 @@ def _lock(owner: object, span: range, read_only: bool = False) -> _Holder:
             f"pinning {len(span):,} more bytes would pass the limit of {ledger.limit:,}, with "
             f"{ledger.used:,} pinned now; drop pinned tensors, or call set_pinned_limit"
         )
-    return _Holder(region)
+    return _RegionHolder(region)
 
 
 def _view(memory: Tensor, like: Tensor) -> Tensor:
-    """`like`'s dtype, shape and strides on bytes that start at its first element."""
+    """View bytes with the dtype, shape and strides of `like`."""
     return memory.view(like.dtype).as_strided(like.shape, like.stride())
 
 
 def pinned_empty(
     shape: int | Sequence[int], dtype: torch.dtype, *, row_alignment: int | None = None
 ) -> Tensor:
-    """A new host tensor that a GPU copies from at the link's speed, or reads by `device_view`.
+    """Allocate a pinned host tensor, which a GPU copies at full speed or reads by `device_view`.
 
-    With `row_alignment`, a power of two up to 4,096, each row starts at a multiple of that many
-    bytes. Without a GPU the memory is ordinary, but counts against the limit all the same.
+    Without a GPU the memory is ordinary, but it still counts against the limit.
+
+    Args:
+        shape: The tensor's shape.
+        dtype: Any torch dtype.
+        row_alignment: Each row starts at a multiple of this many bytes, a power of two up to 4,096.
+
+    Returns:
+        An uninitialised tensor. Its memory stays pinned while it, or any view of it, lives.
 
     Raises:
         MemoryError: It would pass the limit of `set_pinned_limit`.
+
+    Example:
+        >>> import torch, torchframes
+        >>> torchframes.pinned_empty((120, 240), torch.uint8, row_alignment=128).stride()
+        (256, 1)
     """
     sizes = [at_least(0, "each size", n) for n in (shape if np.iterable(shape) else [shape])]
     if not isinstance(dtype, torch.dtype):
@@ -89,12 +101,23 @@ def pinned_empty(
 
 
 def pin(array: Any) -> Tensor:
-    """Lock a host tensor or array where it lies, and return a tensor on the same bytes.
+    """Pin the memory of a host tensor or array where it lies, without copying it.
 
-    The memory stays pinned while that tensor, or any view of it, lives.
+    Args:
+        array: A host tensor or array. It may be strided, but not flipped or big-endian.
+
+    Returns:
+        A tensor on the same bytes. They stay pinned while it, or any view of it, lives.
 
     Raises:
         MemoryError: It would pass the limit of `set_pinned_limit`.
+        ValueError: Only part of the memory is pinned already.
+
+    Example:
+        >>> import numpy as np, torchframes
+        >>> buffer = np.zeros((120, 240), np.uint8)
+        >>> torchframes.pin(buffer).data_ptr() == buffer.ctypes.data
+        True
     """
     tensor = _host_tensor(array, "pin")
     span = _span(tensor)
@@ -107,7 +130,7 @@ def pin(array: Any) -> Tensor:
                 "part of this memory is pinned already; drop that tensor, or pin the whole first"
             )
         ledger.collect(wait=True)
-        time.sleep(0)  # another thread may be the one that collects them
+        time.sleep(0)  # Another thread may be unpinning them.
     if holder is None and is_pinned(tensor):
         return tensor
     read_only = is_read_only(tensor)
@@ -140,9 +163,24 @@ def is_pinned(tensor: Tensor) -> bool:
 def device_view(pinned: Any) -> Tensor:
     """A CUDA tensor on the bytes of a pinned host tensor, which kernels read and write in place.
 
-    The view keeps the memory alive and pinned until the GPU has finished with it. Kernels run
-    later than the calls that launch them, so wait for their stream before the host reads what they
-    write, or overwrites what they read. Without a GPU the view is a CPU tensor.
+    Kernels run later than the calls that launch them. Wait for their stream before the host reads
+    what they write, or overwrites what they read.
+
+    Args:
+        pinned: Memory from `pinned_empty` or `pin`, or a tensor that torch has pinned.
+
+    Returns:
+        A tensor on the current GPU, or without a GPU on the CPU. It keeps the memory alive and
+        pinned until the GPU has finished with it.
+
+    Raises:
+        ValueError: The memory is not pinned.
+
+    Example:
+        >>> import torch, torchframes
+        >>> frame = torchframes.pinned_empty((120, 240), torch.uint8).fill_(7)
+        >>> torchframes.device_view(frame).max().item()
+        7
     """
     tensor = _host_tensor(pinned, "device_view")
     span, on_gpu = _span(tensor), driver.may_use_cuda()
@@ -154,12 +192,13 @@ def device_view(pinned: Any) -> Tensor:
             "device_view needs pinned memory, but this is pageable; "
             "use pinned_empty(shape, dtype), or the tensor that pin(array) returns"
         )
-    if holder is None:  # torch would reuse its block as soon as the last tensor has gone
+    if holder is None:
+        # Torch pinned it, and would reuse it once the last tensor has gone, even under a kernel.
         ledger.collect()
         storage = tensor.untyped_storage()
         whole = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
-        holder = _Holder(Region(storage, whole, 0))
-    # Kernels take their widest loads only from a storage that has room for them.
+        holder = _RegionHolder(PinnedRegion(storage, whole, 0))
+    # View the whole region, since kernels use wide loads only if the storage has room for them.
     whole = holder.region.span
     whole = span if (span.start - whole.start) % tensor.itemsize else whole
     start = driver.device_address(whole.start) if on_gpu else whole.start
@@ -168,15 +207,22 @@ def device_view(pinned: Any) -> Tensor:
 
 
 def pinned_bytes() -> int:
-    """What torchframes has pinned, in whole pages: tensors, arrays and staging buffers."""
+    """The bytes that torchframes has pinned, in whole pages: tensors, arrays and staging buffers.
+
+    The call first unpins memory whose tensors have gone, if the GPU has finished with it.
+    """
     ledger.collect()
     return ledger.used
 
 
 def set_pinned_limit(nbytes: int | None) -> None:
-    """Cap `pinned_bytes()`. None restores the default: a quarter of the memory the process may use.
+    """Set the most memory that torchframes may pin.
 
     Staging buffers above the limit are freed. Tensors that are already pinned stay so.
+
+    Args:
+        nbytes: The limit. None restores the default, which is a quarter of the machine's memory or
+            of the container's limit.
     """
     ledger.set_limit(None if nbytes is None else at_least(0, "nbytes", nbytes))
     ledger.collect()

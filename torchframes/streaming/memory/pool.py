@@ -1,4 +1,4 @@
-"""Leases staging buffers, and takes each back with the event after which it is free.
+"""A pool of pinned staging buffers. Each is returned with the event after which it is free.
 
 A caller waits only for the GPU, never for another caller, so none can deadlock. Where the limit
 leaves no room it gets a smaller buffer, and at worst one that is not pinned.
@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 
 from ..threads import reset_after_fork
-from .ledger import Region, ledger
+from .ledger import PinnedRegion, ledger
 
-LARGEST_BUFFER = 2**23  # larger ones fall out of the cache, and smaller ones cost more calls
-SPARE_BUFFERS = 4  # of a size, queued for the GPU before a caller waits for one
-LIMIT_SHARE = 4  # a buffer takes at most this part of the limit
-SMALLEST_SHARE = 64  # below this part of what was asked, unpinned memory is faster
+LARGEST_BUFFER = 2**23  # Larger buffers fall out of the cache, and smaller ones cost more calls.
+SPARE_BUFFERS = 4  # With this many of a size in the pool, we wait for one instead of pinning more.
+LIMIT_SHARE = 4  # A buffer is at most the pinned limit divided by this.
+SMALLEST_SHARE = 64  # An unpinned buffer is faster than a pinned one this many times smaller.
 
 
 class Event(Protocol):
-    """A point in a stream."""
+    """A point in a stream's work, as `torch.cuda.Event` is."""
 
     def query(self) -> bool: ...
 
@@ -33,22 +33,18 @@ class Event(Protocol):
 
 @dataclass(eq=False)
 class StagingBuffer:
-    memory: Tensor  # of bytes
+    memory: Tensor  # flat uint8
     size: int
-    region: Region | None
+    region: PinnedRegion | None  # None if the buffer is not pinned
     free_after: Event | None = None
 
-    @property
-    def is_pinned(self) -> bool:
-        return self.region is not None
-
     def view_like(self, like: Tensor) -> Tensor:
-        """Its first bytes, with another tensor's shape and dtype."""
+        """The start of the buffer, viewed with another tensor's shape and dtype."""
         return self.memory[: like.nbytes].view(like.dtype).view(like.shape)
 
 
 def new_pages(nbytes: int) -> tuple[Tensor, range]:
-    """Bytes in pages of their own, and their addresses."""
+    """Map new pages. Returns them as a uint8 tensor, and their range of addresses."""
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     pages = mmap.mmap(-1, nbytes, **private)
     with contextlib.suppress(AttributeError, OSError):  # large pages pin and copy faster
@@ -58,7 +54,7 @@ def new_pages(nbytes: int) -> tuple[Tensor, range]:
     return memory, range(memory.data_ptr(), memory.data_ptr() + nbytes)
 
 
-class Pool:
+class StagingPool:
     def __init__(self) -> None:
         self.reset()
 
@@ -68,7 +64,7 @@ class Pool:
         self.leased = 0
 
     def _take(self, size: int, spare: int = 1) -> StagingBuffer | None:
-        """A free buffer of a size, or else the oldest, if `spare` have come back."""
+        """Take a free buffer of this size, or wait for the oldest. None with fewer than `spare`."""
         with self._lock:
             found = self._returned[size]
             if len(found) < spare:
@@ -93,7 +89,8 @@ class Pool:
 
     def _new(self, size: int) -> StagingBuffer | None:
         if ledger.used + size > ledger.limit:
-            ledger.collect()  # only now, since its fence would spoil another thread's capture
+            # Only as a last resort, since this would spoil another thread's graph capture.
+            ledger.collect()
         if ledger.used + size > ledger.limit:
             return None
         memory, span = new_pages(size)
@@ -101,6 +98,7 @@ class Pool:
         return None if region is None else StagingBuffer(memory, size, region)
 
     def free_one(self) -> bool:
+        """Unpin one buffer that is not leased, and return whether there was any."""
         buffer = next(filter(None, map(self._take, self._idle_sizes())), None)
         if buffer is not None and buffer.region is not None:
             ledger.unlock(buffer.region)
@@ -113,7 +111,8 @@ class Pool:
             buffer = self._take(size, SPARE_BUFFERS) or self._new(size) or self._take(size)
             if buffer is not None:
                 return buffer
-            # Use what is there before pinning anew, or callers would evict each other for ever.
+            # Prefer a buffer of another size to freeing one. Otherwise callers that want different
+            # sizes would keep evicting each other's buffers.
             near = [other for other in self._idle_sizes() if other >= first // SMALLEST_SHARE]
             buffer = self._take(max(near)) if near else None
             if buffer is not None:
@@ -135,11 +134,11 @@ class Pool:
         buffer.free_after = free_after
         with self._lock:
             self.leased -= 1
-            if buffer.is_pinned:
+            if buffer.region is not None:
                 self._returned[buffer.size].append(buffer)
-        while ledger.used > ledger.limit and self.free_one():  # the limit has been lowered
+        while ledger.used > ledger.limit and self.free_one():  # The limit has been lowered.
             pass
 
 
-pool = Pool()
+pool = StagingPool()
 reset_after_fork(pool, pool.reset)
