@@ -458,6 +458,7 @@ def test_a_memory_limit_holds_for_a_gibibyte():
         assert 2**24 < torch.cuda.max_memory_allocated() - before <= 2**26
 
 
+@pytest.mark.slow
 def test_peak_memory_does_not_grow_with_the_source(device, tmp_path):
     code = """
 import peaks, sys, numpy as np, torch, torchframes

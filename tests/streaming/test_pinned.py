@@ -4,6 +4,7 @@ import gc
 import mmap
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import late_devices
 import numpy as np
@@ -26,12 +27,16 @@ GPU = torch.cuda.is_available()
 def nothing_pinned(device):
     """Each test runs as a CPU test and as a CUDA test, and uses a GPU wherever there is one."""
 
-    def release():
-        gc.collect()
+    def left_pinned():
         wait()
         set_pinned_limit(0)
         set_pinned_limit(None)
-        assert pinned_bytes() == 0
+        return pinned_bytes()
+
+    def release():
+        if left_pinned():
+            gc.collect()  # slow on a large heap, so only when something is left
+        assert left_pinned() == 0
 
     release()
     yield
@@ -241,10 +246,11 @@ print([(value.item(), used_cuda.item()) for value, used_cuda in loader])
     assert run_python(code).strip() == "[(0.0, False), (257.0, False)]"
 
 
+@pytest.mark.slow
 def test_a_forked_child_frees_none_of_its_parents_events():
     code = """
 import os, torch
-from torchframes.streaming.memory.ledger import Region, ledger
+from torchframes.streaming.memory.ledger import PinnedRegion, ledger
 from torchframes.streaming.memory.pool import pool
 
 class Event:
@@ -253,7 +259,7 @@ class Event:
             os._exit(9)
 
 pool.release(pool.lease(4096), Event())
-ledger._retired.append(Region(None, range(0), 0))
+ledger._retired.append(PinnedRegion(None, range(0), 0))
 ledger._retired[0].fence = [Event()]
 if os.fork():
     print(os.waitstatus_to_exitcode(os.wait()[1]))
@@ -272,3 +278,13 @@ def test_an_old_driver_keeps_memory_that_a_side_stream_still_reads(monkeypatch):
     for event in driver.fence():
         event.synchronize()
     assert side.query()
+
+
+@pytest.mark.cuda
+def test_an_event_can_be_queried_by_a_thread_that_has_not_used_cuda():
+    late_devices.linger(torch.empty(1, device="cuda"), 0.2)
+    event = torchframes.streaming.memory.driver.record_event(torch.cuda.current_stream())
+    with ThreadPoolExecutor(1) as thread:
+        assert not thread.submit(event.query).result()
+        event.synchronize()
+        assert thread.submit(event.query).result()

@@ -27,7 +27,7 @@ from torchframes.streaming import futures as results
 
 
 def send_tagged(pipe, thread, count, own_stream):
-    """Frames from one reused buffer, with some results outstanding. Gives the wrong tags."""
+    """Frames from one reused buffer, with some results outstanding. Returns any wrong tags."""
     frame = late_devices.pinned_copy(tagged(1)[0]) if thread % 2 else tagged(1)[0]
     waiting, wrong = collections.deque(), []
     with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
@@ -50,11 +50,12 @@ def test_threads_get_their_own_frames_from_late_streams(late):
     assert run_threads(late, 15) == [[]] * 16
 
 
+@pytest.mark.parametrize("count", [100, pytest.param(6250, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("own_stream", [False, True])
-def test_100_000_tagged_frames(device, own_stream):
+def test_many_tagged_frames(device, own_stream, count):
     if own_stream and device == "cpu":
         pytest.skip("needs a CUDA GPU")
-    assert run_threads(device, 6250, own_stream) == [[]] * 16
+    assert run_threads(device, count, own_stream) == [[]] * 16
 
 
 @pytest.mark.parametrize("large", [False, True])
@@ -189,6 +190,15 @@ def test_futures_follow_concurrent_futures(late):
     assert [future.result(timeout=0).item() for future in futures] == list(range(6))
 
 
+def test_a_callback_may_wait_for_a_later_frame(late):
+    with Pipeline(lambda x: -linger(x), device=late) as pipe:
+        last, start = concurrent.futures.Future(), time.monotonic()
+        again = lambda f: last.set_result(pipe.submit(f.result()).result(20))  # noqa: E731
+        pipe.submit(torch.ones(2)).add_done_callback(again)
+        assert last.result(30).tolist() == [1, 1]
+        assert time.monotonic() - start < 10
+
+
 def test_a_callback_may_submit(late):
     pipe, last = Pipeline(torch.neg, device=late, depth=1), concurrent.futures.Future()
     again = lambda f: pipe.submit(f.result()).add_done_callback(last.set_result)  # noqa: E731
@@ -294,6 +304,7 @@ def test_a_result_does_not_wait_for_unrelated_work():
     assert not other.query()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_kept_results_do_not_strand_their_frames_memory():
     code = """

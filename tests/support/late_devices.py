@@ -57,7 +57,7 @@ class _SimulatedTransfer(device_transfer.DeviceTransfer):
 
 
 def linger(tensor, seconds=LATE_SECONDS):
-    """Keep the current stream busy. Gives the tensor."""
+    """Keep the current CUDA stream busy for a while, and return the tensor."""
     if tensor.is_cuda:
         torch.cuda._sleep(int(seconds * 1.5e9))
     return tensor
@@ -69,10 +69,17 @@ def our_threads():
 
 
 def assert_all_returned():
-    gc.collect()  # only once, since on a large heap it keeps the threads from running
-    deadline = time.monotonic() + 5
-    while (our_threads() or pool.leased) and time.monotonic() < deadline:
-        time.sleep(0.02)
+    """Wait until our threads have ended and every staging buffer is back in the pool."""
+
+    def settles_within(seconds):
+        deadline = time.monotonic() + seconds
+        while (our_threads() or pool.leased) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return not (our_threads() or pool.leased)
+
+    if not settles_within(0.3):
+        gc.collect()  # slow on a large heap, so only when something is left
+        settles_within(5)
     assert (our_threads(), pool.leased) == ([], 0)
 
 
@@ -86,7 +93,7 @@ def _late(copy):
 
 
 def activate(name, monkeypatch):
-    """Gives the device's name, then checks that threads have ended and leases returned."""
+    """Yield the device's name, then check that our threads have ended and buffers come back."""
     if name == "simulated":
         simulated = _SimulatedTransfer()
         monkeypatch.setattr(device_transfer, "_transfer", lambda device: simulated)
@@ -99,7 +106,7 @@ def activate(name, monkeypatch):
 
 
 def tagged(count, shape=(16, 64), dtype=torch.int32):
-    """Frame i holds i."""
+    """A stack in which every pixel of frame i is i."""
     return torch.arange(count).view(-1, *[1] * len(shape)).repeat(1, *shape).to(dtype)
 
 
