@@ -70,13 +70,18 @@ def launch(folder, backend, ranks, dies=False):
 
 @pytest.mark.parametrize(
     ("backend", "ranks"),
-    [("gloo", 2), ("gloo", 3), pytest.param("nccl", 1, marks=pytest.mark.cuda)],
+    [
+        ("gloo", 2),
+        pytest.param("gloo", 3, marks=pytest.mark.slow),
+        pytest.param("nccl", 1, marks=pytest.mark.cuda),
+    ],
 )
 def test_ranks_give_what_one_process_does(tmp_path, backend, ranks):
     for errors, status in launch(tmp_path, backend, ranks):
         assert status == 0, errors
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_fails_the_others(tmp_path):
     (errors, status), _ = launch(tmp_path, "gloo", 2, dies=True)
     assert (status, "Connection" in errors) == (1, True)

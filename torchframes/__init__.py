@@ -4,7 +4,7 @@ Importing the package registers `torch.ops.torchframes`. The public interface is
 lists here and in the modules that it names; everything else may change.
 """
 
-from . import distributed, export, transforms
+from . import distributed, export, io, transforms
 from .core.frames import as_frames
 from .ops.alignment.shifts import estimate_shifts
 from .ops.common.stats import Stats
@@ -21,8 +21,12 @@ from .streaming.prefetch import prefetch
 from .streaming.ring import FrameRing
 from .workflows.accumulator.frame_accumulator import FrameAccumulator
 from .workflows.chunked import chunked_accumulate_, chunked_tile_means
+from .workflows.color_mode import color_mode_filter
+from .workflows.file_chunks import imap_chunks
 from .workflows.frame_file import FrameFile
+from .workflows.live_frames import LiveFrames
 from .workflows.open_frames import open_frames
+from .workflows.stacking import StackResult, stack
 from .workflows.strips.reduction import chunked_clipped_mean, chunked_frame_median
 
 __version__ = "0.1.0"
@@ -31,7 +35,9 @@ __all__ = [
     "FrameAccumulator",
     "FrameFile",
     "FrameRing",
+    "LiveFrames",
     "Pipeline",
+    "StackResult",
     "Stats",
     "accumulate_",
     "as_frames",
@@ -41,12 +47,15 @@ __all__ = [
     "chunked_tile_means",
     "chunks",
     "clipped_mean",
+    "color_mode_filter",
     "device_view",
     "distributed",
     "estimate_shifts",
     "export",
     "frame_median",
     "frame_stats",
+    "imap_chunks",
+    "io",
     "map_chunks",
     "mode_filter",
     "open_frames",
@@ -56,6 +65,7 @@ __all__ = [
     "prefetch",
     "running_mean_",
     "set_pinned_limit",
+    "stack",
     "tile_means",
     "tile_stats",
     "transforms",

@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 
 import torchframes
-from torchframes.cli import digest, values
+from torchframes.cli import inputs, mode, running, tile_summary, tiles, values
 from torchframes.cli.main import main
-from torchframes.io.writers.tiles import Block
-
-DTYPES = ["bool", "uint8", "int16", "uint16", "uint32", "float16", "float32", "float64"]
+from torchframes.core.pixel_formats import PIXEL_FORMATS
+from torchframes.io import opening, raw
+from torchframes.io.writers.frames import ENCODERS
+from torchframes.ops.mode.mode_filter import MAX_RADIUS
+from torchframes.ops.tiles.tiling import DEFAULT_GRID
 
 
 @pytest.fixture(autouse=True)
@@ -43,12 +45,12 @@ def wide(frames):
 
 def tiles_of(frames, stat, grid):
     rows, cols = (np.arange(n + 1) * s // n for n, s in zip(grid, frames.shape[-2:], strict=True))
-    tiles = [
+    found = [
         getattr(wide(frames[..., top:bottom, left:right]), stat)((-2, -1))
         for top, bottom in itertools.pairwise(rows)
         for left, right in itertools.pairwise(cols)
     ]
-    return np.stack(tiles, -1).reshape(*frames.shape[:-2], *grid)
+    return np.stack(found, -1).reshape(*frames.shape[:-2], *grid)
 
 
 def read_csv(name):
@@ -78,6 +80,7 @@ def test_tiles_of_a_size_and_the_default_grid(device):
     np.testing.assert_array_equal(np.load("default.npy"), tiles_of(frames, "mean", (32, 32)))
 
 
+@pytest.mark.each_value(dtype=["uint8", "float64", "uint16"])
 @pytest.mark.parametrize(
     ("dtype", "stat"), [("uint8", "mean"), ("float64", "mean"), ("uint16", "max"), ("bool", "min")]
 )
@@ -124,23 +127,6 @@ def test_stack_of_selected_axes(device):
     np.testing.assert_array_equal(np.load("o.npy"), wide(frames)[1, -3:].sum(0))
 
 
-@pytest.mark.parametrize("extension", [".tif", ".FITS"])
-@pytest.mark.parametrize("dtype", [*DTYPES, "int8", "int64"])
-@pytest.mark.parametrize("shape", [(5, 3), (3, 5, 6), (2, 5, 4)])
-def test_images_keep_every_bit(extension, dtype, shape):
-    is_tiff = extension == ".tif"
-    library = pytest.importorskip("tifffile" if is_tiff else "astropy.io.fits")
-    from torchframes.io.writers.images import IMAGE_FORMATS
-    from torchframes.io.writers.output import creating
-
-    image = saved(shape, dtype)
-    with creating("out") as output:
-        IMAGE_FORMATS[extension.lower()].write(
-            output, image, is_color=shape[0] == 3 and len(shape) == 3
-        )
-    np.testing.assert_array_equal((library.imread if is_tiff else library.getdata)("out"), image)
-
-
 def test_a_preview_is_not_ruined_by_fill_nan_or_hot_pixels():
     image = np.tile(np.linspace(10, 20, 100, dtype=np.float32), (100, 1))
     image[:30], image[30, :50], image[31, :3] = -200, -90, (np.nan, np.inf, 1e30)
@@ -151,6 +137,7 @@ def test_a_preview_is_not_ruined_by_fill_nan_or_hot_pixels():
     np.testing.assert_allclose(preview[50], np.linspace(0, 255, 100), atol=4)
 
 
+@pytest.mark.each_value(value=[0, np.inf])
 @pytest.mark.parametrize("value", [0, 7, -7, np.nan, np.inf])
 @pytest.mark.filterwarnings("error")
 def test_flat_frames_can_be_drawn_and_summed_up(value):
@@ -166,16 +153,16 @@ def test_the_plot(device):
     assert read_png("o.png").std() > 20
 
 
-def test_a_digest_stays_small_and_keeps_a_flash():
+def test_a_tile_summary_stays_small_and_keeps_a_flash():
     levels = np.zeros(10_001, np.float32)
     levels[7777], levels[5] = 100, np.nan
-    kept = digest.Digest((np.array([0, 4]), np.array([0, 4])))
+    kept = tile_summary.TileSummary((np.array([0, 4]), np.array([0, 4])))
     for start in range(0, len(levels), 999):
         part = levels[start : start + 999]
         numbers = range(start, start + len(part))
-        kept.add(Block(numbers, np.array(numbers) / 10, part.reshape(-1, 1, 1)))
+        kept.add(numbers, np.array(numbers) / 10, part.reshape(-1, 1, 1))
     curve = kept.curve("")
-    assert len(curve.x) <= digest.MAX_POINTS
+    assert len(curve.x) <= tile_summary.MAX_POINTS
     assert curve.x[curve.high.argmax()] == pytest.approx(777.7, abs=0.4)
     assert (kept.highest, kept.average().item()) == ((100, 7777), 0.01)
 
@@ -234,6 +221,14 @@ def test_a_real_tiff(shared_data):
 @pytest.mark.parametrize("spelling", ["32x32", "32X32", "32×32", "32", " 32 x 32 ", "32,32"])
 def test_spellings_of_a_pair(spelling):
     assert values.pair(spelling) == (32, 32)
+
+
+def test_the_flags_offer_what_the_library_takes():
+    assert set(inputs.FORMATS) == set(opening.EXTENSIONS)
+    assert set(inputs.PIXEL_FORMATS.split(", ")) == set(PIXEL_FORMATS)
+    assert set(running.IMAGE_EXTENSIONS) == set(ENCODERS)
+    assert (values.SLOWEST, values.FASTEST) == (raw.SLOWEST, raw.FASTEST)
+    assert (MAX_RADIUS, tuple(DEFAULT_GRID)) == (mode.MAX_RADIUS, tiles.DEFAULT_GRID)
 
 
 def test_spellings_of_a_size():

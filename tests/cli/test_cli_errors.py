@@ -201,7 +201,7 @@ def test_an_output_that_appears_during_the_work_is_kept(monkeypatch, capsys, sou
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FRAMES.tobytes())))
     assert main(f"tiles {source} {RAW} --grid 1 -o o.npy".split()) == 1
     line, new = capsys.readouterr().err, set(contents()) - before - {Path("o.npy")}
-    assert "o.npy: it appeared while the command ran" in line
+    assert "o.npy: it appeared during the work" in line
     assert Path("o.npy").read_bytes() == b"another program's"
     assert len(new) == (source == "-")  # a pipe cannot be read again, so its result is saved
     for spare in new:

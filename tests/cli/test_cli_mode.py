@@ -52,6 +52,7 @@ def read(name):
         return units[0].data.astype(units[0].data.dtype.newbyteorder("="))
 
 
+@pytest.mark.pairwise(dtype=["uint8", "uint16"])
 @pytest.mark.parametrize("name", ["o.npy", "o.tif", "o.fits"])
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "uint16", "uint32", "int64"])
 def test_labels_are_exact_in_every_format(device, name, dtype, capsys):
@@ -78,6 +79,7 @@ def test_the_shape_is_the_inputs(name, shape, layout):
     np.testing.assert_array_equal(read(name), oracle(frames, 1), strict=True)
 
 
+@pytest.mark.each_value(dtype=["uint8", "int8", "uint16"])
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "uint16", "int16", "int64"])
 @pytest.mark.parametrize("channels", [3, 4])
 def test_whole_colors_vote(device, dtype, channels, capsys):
@@ -179,6 +181,7 @@ def test_a_png_takes_wide_labels_only_if_they_fit(capsys):
     assert (np.asarray(Image.open("o.png")) == 65535).all()
 
 
+@pytest.mark.slow
 def test_a_real_mask_is_scikit_images(device, shared_data):
     from skimage.filters.rank import modal
 
@@ -188,6 +191,7 @@ def test_a_real_mask_is_scikit_images(device, shared_data):
     np.testing.assert_array_equal(read("o.tif"), expected, strict=True)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_frames(device):
     pytest.importorskip("tifffile")
     code = """

@@ -144,6 +144,7 @@ def test_a_signal_ends_a_read_that_is_waiting(monkeypatch):
     np.testing.assert_array_equal(np.load("o.npy")[:, 0, 0], FRAMES[:20].mean((1, 2)))
 
 
+@pytest.mark.slow
 def test_a_process_whose_terminal_closes_saves_ten_thousand_results():
     terminal, its_end = os.openpty()
     command = f"-m torchframes tiles {RAW} --grid 1 --device cpu -o o.npy".split()

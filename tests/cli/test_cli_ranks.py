@@ -78,6 +78,7 @@ def torchrun(ranks, *arguments):
     ("ranks", "device", "backend"),
     [(3, "cpu", "gloo"), pytest.param(1, "cuda", "nccl", marks=pytest.mark.cuda)],
 )
+@pytest.mark.slow
 def test_ranks_write_what_one_process_does(ranks, device, backend):
     commands = [f"{command} --device {device}" for command in COMMANDS]
     os.mkdir("alone")
@@ -91,6 +92,7 @@ def test_ranks_write_what_one_process_does(ranks, device, backend):
         assert Path("ranks", name).read_bytes() == Path("alone", name).read_bytes(), name
 
 
+@pytest.mark.slow
 def test_only_the_first_rank_prints(capsys):
     command = f"stack {RAW} --start 2 --stat sum --device cpu".split()
     assert main(command) == 0
@@ -99,12 +101,29 @@ def test_only_the_first_rank_prints(capsys):
     assert done.stdout.count(capsys.readouterr().out) == done.stdout.count("frames") == 1
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_job_with_no_output():
     Path("script.py").write_text(DYING)
     done = torchrun(2, "script.py", *f"tiles {RAW} --device cpu -o ranks/o.npy".split())
     assert done.returncode != 0
     assert "exitcode: 9" in done.stderr
     assert os.listdir("ranks") == []
+
+
+def test_a_group_of_one_rank_writes_what_one_process_does(monkeypatch):
+    """The same collective calls as under torchrun, without the time to start processes."""
+    commands = [f"{COMMANDS[i]} --device cpu" for i in (0, 3, 6, 9)]
+    os.mkdir("alone")
+    for command in commands:
+        assert main(command.format("alone").split()) == 0
+    place = dict(WORLD_SIZE="1", RANK="0", LOCAL_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    for name, value in (place | {"GLOO_SOCKET_IFNAME": "lo"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # which joining a group replaces
+    for command in commands:
+        assert main(command.format("ranks").split()) == 0
+    for name in os.listdir("alone"):
+        assert Path("ranks", name).read_bytes() == Path("alone", name).read_bytes(), name
 
 
 def test_a_pipe_is_refused(monkeypatch, capsys):

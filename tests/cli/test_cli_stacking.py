@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import robust_oracle
 import torch
+import tqdm
 from stack_oracle import landed
 from test_alignment import crops
 from test_cli import _in_an_empty_folder, read_png, run  # noqa: F401
 
-from torchframes.cli import job
 from torchframes.cli.main import main
 from torchframes.ops.alignment import shifts as alignment
 
@@ -43,6 +43,7 @@ def expected(frames, stat, aligned, clipping=()):
     return result.filled(0 if stat == "sum" else FILL if is_integer else np.nan)
 
 
+@pytest.mark.each_value(dtype=["int16"])
 @pytest.mark.parametrize("stat", STATS)
 @pytest.mark.parametrize(
     ("dtype", "flags"),
@@ -163,7 +164,7 @@ def test_pixels_with_nothing_left_in_a_summary_and_a_preview(stat, capsys):
 def test_the_bar_counts_every_pass(monkeypatch, capsys):
     np.save("in.npy", shaky())
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr(job, "tqdm", functools.partial(job.tqdm, mininterval=0, miniters=1))
+    monkeypatch.setattr(tqdm, "tqdm", functools.partial(tqdm.tqdm, mininterval=0, miniters=1))
     run("stack", "in.npy", "--stat=median", "--memory-limit=10k", "-o", "o.npy")
     assert "21/21 " in capsys.readouterr().err
 
@@ -177,6 +178,7 @@ def test_a_real_cube_with_fill(device, shared_data):
     np.testing.assert_array_equal(fits.getdata("o.fits"), median)
 
 
+@pytest.mark.slow
 def test_a_real_video_in_strips(device, shared_data):
     av, path = pytest.importorskip("av"), shared_data("flipping_a_pancake.mkv")
     flags = f"--stat median --step 9 --memory-limit 2M --device {device}"

@@ -126,6 +126,7 @@ def test_any_value_of_any_flag(place, value, source, is_joined):
 
 @settings(max_examples=25)
 @given(dumps(["uint8", "<u2", ">u2"]), st.integers(0, 3), st.sampled_from(["dump", "-"]))
+@pytest.mark.slow
 def test_raw_flags_give_the_oracles_frames(dump, offset, name):
     layout, data = dump
     options = dict(layout.options, offset=offset)
@@ -151,6 +152,7 @@ SIZES = st.integers(1, 9) | st.just(10**18 - 1)
     st.sampled_from(["{}x{}", " {} X {} ", "{}×{}", "{}, {}"]),
     st.builds(slice, ENDS, ENDS, st.sampled_from([None, 2, 3, 2**62])),
 )
+@pytest.mark.slow
 def test_tiles_of_any_grid_and_slice(flag, sizes, spelling, picked):
     ends = {f"--{name}": getattr(picked, name) for name in ("start", "stop", "step")}
     flags = [word for end in ends.items() if end[1] is not None for word in end]

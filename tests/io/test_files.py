@@ -63,6 +63,7 @@ def test_single_frames_are_the_callers_own(tmp_path):
             file[beyond]
 
 
+@pytest.mark.each_value(dtype=["u1", ">u2"])
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("dtype", ["u1", ">u2", ">f4", "i8", "?"])
 def test_npy_streams_into_every_consumer(late, tmp_path, dtype, order):
@@ -276,6 +277,7 @@ def test_standard_input_that_does_not_block(monkeypatch):
         assert read("-", shape=(6, 10)).flatten().tolist() == list(range(240))
 
 
+@pytest.mark.slow
 def test_peak_memory_is_the_same_for_a_file_ten_times_as_long(device, tmp_path):
     code = """
 import os, peaks, sys, torchframes

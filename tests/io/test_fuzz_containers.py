@@ -106,6 +106,7 @@ def read(path):
     return None
 
 
+@pytest.mark.each_value(name=[*ARRAYS][:1])
 @settings(max_examples=15)
 @given(st.lists(CHANGES, min_size=1, max_size=2))
 @pytest.mark.parametrize("name", ARRAYS)
@@ -118,6 +119,7 @@ def test_a_changed_array(folder, name, changes):
         assert frames.size * 2 <= path.stat().st_size
 
 
+@pytest.mark.each_value(name=["h264.mkv", "first.mp4"])
 @settings(max_examples=10)
 @given(PLACES)
 @pytest.mark.parametrize("name", [*ARRAYS, "last.mp4", "first.mp4", "h264.mkv"])
@@ -128,6 +130,7 @@ def test_a_cut_file_is_refused_unless_its_frames_are_whole(folder, name, place):
         assert_same(frames, FRAMES if name in ARRAYS else videos.plain_decode(folder / name))
 
 
+@pytest.mark.each_value(name=["h264.mkv", "first.mp4"])
 @settings(max_examples=10)
 @given(CHANGES)
 @pytest.mark.parametrize("name", VIDEOS)
@@ -139,6 +142,7 @@ def test_a_changed_video(folder, name, change):
         assert len(frames) == 14
 
 
+@pytest.mark.each_value(name=["h264.mkv", "first.mp4"])
 @settings(max_examples=25)
 @given(st.lists(CHANGES, min_size=1, max_size=4), st.booleans())
 @pytest.mark.parametrize("name", VIDEOS)

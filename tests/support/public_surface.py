@@ -6,6 +6,7 @@ Annotations are left out, because each Python prints them in its own way.
 import argparse
 import functools
 import inspect
+import io
 import re
 import tempfile
 from pathlib import Path
@@ -57,7 +58,14 @@ def attributes(instance):
 def examples(folder):
     """How to make each class that needs arguments, for the attributes of its instances."""
     np.save(folder / "frames.npy", np.zeros((2, 8, 8), np.uint8))
+    pipe = torchframes.open_frames(io.BytesIO(), shape=(8, 8))
+    output = torchframes.io.OutputFile(folder / "output.npy")
     return {
+        torchframes.LiveFrames: lambda: torchframes.LiveFrames(pipe),
+        torchframes.StackResult: lambda: torchframes.StackResult(None, None, None, 0),
+        torchframes.io.FileError: lambda: torchframes.io.FileError("name", "cause"),
+        torchframes.io.FrameWriter: lambda: torchframes.io.FrameWriter(output),
+        torchframes.io.OutputFile: lambda: output,
         torchframes.FrameFile: lambda: torchframes.open_frames(folder / "frames.npy"),
         torchframes.FrameRing: lambda: torchframes.FrameRing(2, device="cpu"),
         torchframes.Pipeline: lambda: torchframes.Pipeline(torch.neg, device="cpu"),
@@ -71,7 +79,8 @@ def describe_class(name, cls, makers):
         return
     base = foreign_base(cls)
     yield f"class {name}" if base is object else f"class {name}({base.__name__})"
-    hidden = "__init__" if cls is torchframes.FrameFile else None  # only `open_frames` makes one
+    # Users get these from functions, and never make them.
+    hidden = "__init__" if cls in (torchframes.FrameFile, torchframes.StackResult) else None
     lines = [line for member, line in members(cls) if member != hidden]
     lines += attributes(makers.get(cls, cls)())
     yield from (f"    .{line}" for line in sorted(set(lines)))

@@ -17,7 +17,7 @@ from stack_oracle import assert_accumulated, random_shifts
 import torchframes
 from torchframes import FrameAccumulator
 from torchframes.streaming import sizing
-from torchframes.workflows.accumulator import sources
+from torchframes.workflows.accumulator import batches
 
 SHAPE = (11, 3, 16)
 FRAMES, MASK = random_frames(SHAPE, torch.uint16), random_frames(SHAPE, torch.bool, 1)
@@ -28,6 +28,7 @@ def plain(state):
     return {k: v.tolist() if isinstance(v, torch.Tensor) else v for k, v in state.items()}
 
 
+@pytest.mark.pairwise(dtype=[torch.uint16, torch.float32])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype(backend, dtype):
     frames = random_frames(SHAPE, dtype)
@@ -37,6 +38,7 @@ def test_every_dtype(backend, dtype):
     assert_accumulated(accumulator, frames, correction=1)
 
 
+@pytest.mark.each_value(dtype=[torch.float32])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float32], ids=str)
 def test_masks_and_shifts_after_plain_frames(backend, dtype):
     frames, mask, shifts = random_frames(SHAPE, dtype), MASK.clone(), SHIFTS.clone()
@@ -47,6 +49,7 @@ def test_masks_and_shifts_after_plain_frames(backend, dtype):
     assert_accumulated(accumulator, frames, mask, shifts)
 
 
+@pytest.mark.each_value(dtype=[torch.uint16])
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.float32], ids=str)
 def test_pixels_that_no_frame_reaches(backend, dtype):
     frames = FRAMES.to(dtype)
@@ -54,6 +57,7 @@ def test_pixels_that_no_frame_reaches(backend, dtype):
     assert_accumulated(first.merge(second), torch.cat([frames, frames]), MASK[0])
 
 
+@pytest.mark.each_value(dtype=[torch.uint16])
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.float32], ids=str)
 @pytest.mark.parametrize("track", ["sum", "min", ("mean", "max"), ["std", "count"]], ids=str)
 def test_track_keeps_only_what_it_needs(backend, dtype, track):
@@ -70,7 +74,7 @@ def test_track_keeps_only_what_it_needs(backend, dtype, track):
             with pytest.raises(ValueError, match=f'create it with "{name}" in track'):
                 getattr(accumulator, name)()
     if track == "sum":
-        assert [sums.itemsize for sums in accumulator._tally] == [8 if dtype.itemsize > 2 else 4]
+        assert [sums.itemsize for sums in accumulator._sums] == [8 if dtype.itemsize > 2 else 4]
 
 
 def test_the_known_traps(device):
@@ -85,6 +89,7 @@ def test_the_known_traps(device):
     assert accumulated(*[60000, 60002] * 500) == [60_001_000, 60001, 1]
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("track", ["sum", "std"])
 @pytest.mark.parametrize(("dtype", "value"), [(torch.uint16, 65535), (torch.int16, -32768)])
 def test_sums_widen_before_they_overflow(device, track, dtype, value):
@@ -136,6 +141,7 @@ def test_nan_and_infinity(backend):
         assert_accumulated(accumulator.merge(backend.accumulator().add(frames[10])), frames)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(data=st.data())
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.float32], ids=str)
@@ -187,7 +193,7 @@ SOURCES = {
 @pytest.mark.parametrize("name", SOURCES)
 def test_kinds_of_source(late, name, tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "CHUNK_BYTES", 3 * FRAMES[0].nbytes)
-    monkeypatch.setattr(sources, "VIEWED_BYTES", 4 * FRAMES[0].nbytes)
+    monkeypatch.setattr(batches, "VIEWED_BYTES", 4 * FRAMES[0].nbytes)
     for mask, shifts in (None, None), (MASK, SHIFTS), (MASK[0], None), (MASK[:1], None):
         arrays = [None if tensor is None else tensor.numpy() for tensor in (mask, shifts)]
         accumulator = FrameAccumulator(device=late).extend(SOURCES[name](tmp_path), *arrays)

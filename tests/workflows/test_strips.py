@@ -14,7 +14,7 @@ from stack_oracle import landed
 
 import torchframes
 from torchframes import chunked_clipped_mean, chunked_frame_median
-from torchframes.workflows.strips import landing
+from torchframes.workflows.strips import buffer
 from torchframes.workflows.strips import sources as strip_sources
 
 FRAMES = noisy_frames((9, 12, 14))
@@ -53,6 +53,7 @@ class Hinted(Rereadable):
         return self.hint
 
 
+@pytest.mark.each_value(dtype=[torch.uint16])
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("count", [1, 9, 150])
 def test_any_limit_gives_the_bits_of_the_op(device, dtype, count):
@@ -94,6 +95,7 @@ def test_uploads_that_run_late(late):
         same(found, torch.from_numpy(robust_oracle.median(values, use)).float())
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("limit", [None, 2000, 200])
 @pytest.mark.parametrize("mask_shape", [None, (14,), (1, 2, 12, 14), (9, 1, 1, 1), (9, 2, 12, 14)])
 @pytest.mark.parametrize(("shifts", "ignore"), [(None, None), (None, 100), (SHIFTS, 100)])
@@ -175,7 +177,7 @@ def test_an_array_is_read_once_in_runs(monkeypatch):
         parts.append(part)
         return torch.from_numpy(part)
 
-    monkeypatch.setattr(landing, "to_tensor", counting)
+    monkeypatch.setattr(buffer, "to_tensor", counting)
     chunked_frame_median(reads.transpose(0, 3, 1, 2), ignore=7, memory_limit=3000, device="cpu")
     assert (reads == 1).all()
     assert all(part[0].transpose(1, 2, 0).flags.c_contiguous for part in parts)
@@ -235,6 +237,7 @@ def test_a_real_cube_is_astropys(device, shared_data):
     np.testing.assert_allclose(found, expected.filled(np.nan), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_peak_memory_is_within_the_limit(device, tmp_path):
     code = """
 import sys, numpy as np, peaks

@@ -1,1 +1,1 @@
-"""The command line. Its flags are public, and its code is not."""
+"""The command line: flags and printing, over the library's public names. Its code is private."""

@@ -1,16 +1,16 @@
 """`torchframes info`: what a file holds, or what is installed."""
 
+import contextlib
 import importlib.metadata
 import platform
 from argparse import ArgumentParser, Namespace
 
 import torch
 
-from .. import __version__
-from ..streaming.device_transfer import open_transfer
-from ..workflows.frame_file import FrameFile
+from .. import FrameFile, __version__
 from . import inputs, text
 from .messages import naming, print_report
+from .ranks import find_device
 
 SUMMARY = "describe a file, or with no file the versions, device and back ends"
 USAGE = "[FILE]"
@@ -19,7 +19,7 @@ EXAMPLES = """\
   torchframes info dump.yuv --width 1920 --height 1080 --pixel-format nv12
   torchframes info"""
 
-# The packages that only some files need: what for, and the extra that brings each.
+# The packages that only some files need: what each is for, and the extra that installs it.
 OPTIONAL = {
     "av": ("video", "io"),
     "tifffile": ("TIFF", "io"),
@@ -45,7 +45,7 @@ def _version(package: str) -> str | None:
 
 
 def _installation() -> dict[str, object]:
-    device = open_transfer(None).device
+    device = find_device(None)
     rows: dict[str, object] = {
         "torchframes": __version__,
         "python": platform.python_version(),
@@ -67,10 +67,12 @@ def _installation() -> dict[str, object]:
     return rows
 
 
-def _contents(frames: FrameFile) -> dict[str, object]:
-    count = None if frames._counted is None else len(frames._counted)
+def _contents(frames: FrameFile, step: int) -> dict[str, object]:
+    count = None
+    with contextlib.suppress(TypeError):  # as a pipe has no length
+        count = len(frames)
     *channels, height, width = frames.shape
-    seconds = count * frames._numbers.step / frames.rate if count and frames.rate else None
+    seconds = count * step / frames.rate if count and frames.rate else None
     return {
         "file": frames.name,
         "format": frames.format,
@@ -83,7 +85,7 @@ def _contents(frames: FrameFile) -> dict[str, object]:
         "duration": seconds and f"{seconds:.6g} s",
         "pixel format": frames.pixel_format,
         "color range": frames.color_range,
-        **{k: v for k, v in frames._reader.details.items() if k != "duration" or not seconds},
+        **{k: v for k, v in frames.details.items() if k != "duration" or not seconds},
     }
 
 
@@ -93,5 +95,5 @@ def run(flags: Namespace) -> None:
     else:
         frames = inputs.open_input(flags.file, flags)
         with naming(frames.name):
-            rows = _contents(frames)
+            rows = _contents(frames, flags.step or 1)
     print_report(text.table(rows))

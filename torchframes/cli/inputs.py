@@ -3,18 +3,15 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from .. import open_frames
-from ..core.pixel_formats import PIXEL_FORMATS
-from ..io.errors import FileError
-from ..io.opening import EXTENSIONS
-from ..io.palettes import PALETTES
-from ..ops.common.checks import check_frames
-from ..workflows.frame_file import FrameFile
+from .. import FrameFile, LiveFrames, open_frames
+from ..io import FileError
 from . import values
 from .messages import naming
 
 FILE_HELP = "a video, image stack or raw dump, a folder or quoted glob of images, or - for a pipe"
-# The flags that are options of `open_frames` as they are.
+FORMATS = ("raw", "npy", "tiff", "fits", "mrc", "hdf5", "image", "video")
+PIXEL_FORMATS = "nv12, i420, yuyv, uyvy, p010, gray8, gray16"
+# The flags that are passed to `open_frames` unchanged.
 OPTIONS = (
     *("start", "stop", "step", "format", "max_frame_bytes", "stream", "color", "dtype", "pitch"),
     *("pixel_format", "offset", "rate", "dataset", "axis", "layout"),
@@ -32,7 +29,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add(
         "--format",
         type=str.lower,
-        choices=list(EXTENSIONS),
+        choices=FORMATS,
         metavar="NAME",
         help="%(choices)s (default: by extension, then by content)",
     )
@@ -45,7 +42,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add(
         "--palette",
         type=str.lower,
-        choices=PALETTES,
+        choices=["colors", "indices"],
         help="what to read of a palette image or video (default: indices in mode, else colors)",
     )
 
@@ -58,7 +55,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--height", type=positive, metavar="N", help="rows in a frame")
     add("--channels", type=positive, metavar="N", help="interleaved, unless --layout is CHW")
     add("--dtype", metavar="TYPE", help="such as uint8, uint16, float32, or '>u2' for big-endian")
-    add("--pixel-format", metavar="NAME", help=f"take the luma of {', '.join(PIXEL_FORMATS)}")
+    add("--pixel-format", metavar="NAME", help=f"take the luma of {PIXEL_FORMATS}")
     add("--pitch", type=positive, metavar="BYTES", help="from the start of a row to the next")
     add("--offset", type=natural, metavar="BYTES", help="of a header to skip")
     add("--rate", type=values.rate, metavar="FPS", help="frames a second, to give frames times")
@@ -101,18 +98,10 @@ def open_input(name: str, flags: Namespace, palette: str = "colors") -> FrameFil
         return open_frames(name, **{k: value for k, value in options.items() if value is not None})
 
 
-def open_for_ops(name: str, flags: Namespace, palette: str = "colors") -> FrameFile:
-    """The layout of the result is settled, so its frames may go to ops with `narrow=True`."""
+def open_for_work(name: str, flags: Namespace, palette: str = "colors") -> FrameFile:
+    """As `open_input`, but a pipe that fails or is stopped keeps the frames that it has given."""
     frames = open_input(name, flags, palette)
-    if frames._reader.may_be_channels_last:
-        raise FileError(
-            frames.name,
-            f"its last axis, of size {frames.shape[-1]}, could be channels or columns; pass "
-            "--layout HWC if it is channels, or else --layout HW",
-        )
-    with naming(frames.name):
-        check_frames(frames.shape, frames.dtype)
-    return frames
+    return LiveFrames(frames) if frames.is_pipe else frames
 
 
 def no_frames(frames: FrameFile, flags: Namespace) -> FileError:

@@ -27,22 +27,22 @@ FAILED, MISUSED, SIGNALLED = 1, 2, 128
 FLAG, NEGATIVE = r"--[a-z-]+|-o", r"-(\.?\d|inf|nan)"
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str, examples: str, **options: object) -> None:
         super().__init__(
             prog,
             description=description,
             epilog=f"examples:\n{examples}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,  # or a new flag could break a script
+            allow_abbrev=False,  # with abbreviations, a new flag could break a script
         )
 
     def error(self, message: str) -> NoReturn:
         self.exit(MISUSED, f"{self.prog}: {printable(message)} (see --help)\n")
 
 
-def _parser() -> Parser:
-    parser = Parser("torchframes", "Exact statistics of videos and image stacks.", EXAMPLES)
+def _parser() -> CommandParser:
+    parser = CommandParser("torchframes", "Exact statistics of videos and image stacks.", EXAMPLES)
     parser.add_argument("--version", action="version", version=f"torchframes {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     for name, command in COMMANDS.items():
@@ -56,9 +56,10 @@ def _parser() -> Parser:
 
 
 def _for_argparse(arguments: Sequence[str]) -> list[str]:
-    """It takes values such as -1e30, -inf and -1=0 for flags, unless "=" joins them to their own.
+    """Rewrite the arguments to avoid two faults of argparse.
 
-    Before Python 3.13 it also turns the value in `--flag=--` into a list, which no check sees.
+    It mistakes values such as -1e30, -inf and -1=0 for flags, so "=" joins them to their flag.
+    Before Python 3.13 it parses `--flag=--` as an unchecked list, so that counts as no value.
     """
     end = arguments.index("--") if "--" in arguments else len(arguments)
     words: list[str] = []

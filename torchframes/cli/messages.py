@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-from ..io.errors import FileError
+from ..io import FileError
 
 # What bad input, a missing library or a lack of memory raises. Anything else is a bug.
 FAILURES = (OSError, ValueError, TypeError, ImportError, MemoryError, RuntimeError, OverflowError)
@@ -16,8 +16,8 @@ _OPTION = (
     "(?:start|stop|step|format|stream|color|dtype|pitch|offset|rate|dataset|axis|select|layout"
     "|device|palette|pixel_format|max_frame_bytes|memory_limit)"
 )
-# The library's messages name Python's arguments. Most of those are also plain words, so they are
-# known by what stands around them. A name in a path or in quotes is left alone.
+# The library's messages name Python arguments, and these patterns turn them into flags. Most names
+# are also ordinary words, so each pattern needs some context. Paths and quotes are left alone.
 _REWORDINGS: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (r"; device=None takes.*|, and give shape with rows first| Leave layout out\.", ""),
     (r"^\[\S*gloo\S*\].*(?:closed|reset) by peer.*", "another rank has failed"),
@@ -35,7 +35,8 @@ _REWORDINGS: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (rf"(?<![^ ])({_OPTION})=(?:[\"']([^\"']*)[\"'])?", r"--\1 \2"),
     (rf"(^|[;,] )({_OPTION})(?= (?:must|needs|does not apply|cannot|is -?\d))", r"\1--\2"),
     (rf"\b(pass|raise|but) ({_OPTION})\b", r"\1 --\2"),
-    (r"\bso start and stop\b", "so --start and --stop"),
+    (r"\b(so|from) start (and|to) stop\b", r"\1 --start \2 --stop"),
+    (r"\bpass overwrite=True", "pass --overwrite"),
     (r"\bselect an index of axis (\w+)", r"--select \1=INDEX"),
     (rf"--{_OPTION}\b", lambda match: match[0].replace("_", "-")),
 )
@@ -70,7 +71,7 @@ def write_line(stream: TextIO | None, line: str) -> None:
     encoding = stream.encoding or "utf-8"
     try:
         print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-    except OSError:  # Python would try again as it exits, and change the exit status
+    except OSError:  # discard the rest, or Python would flush it on exit and change the status
         with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
         raise
@@ -82,7 +83,7 @@ def print_report(report: str) -> None:
 
 
 def printable(text: str) -> str:
-    """A file's name may hold line breaks, escape codes and bytes of no encoding."""
+    """Escape the line breaks, control codes and undecodable bytes that a file's name may hold."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

@@ -1,24 +1,18 @@
 """`torchframes mode`: the commonest value around each pixel of each frame."""
 
 import contextlib
+import functools
+import math
 from argparse import ArgumentParser, Namespace
-from collections.abc import Generator, Iterable, Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..io.errors import FileError
-from ..io.writers.frames import FRAME_FORMATS
-from ..ops.mode.mode_filter import MAX_RADIUS, label_bits, mode_filter
-from ..ops.mode.packed_colors import PackedColors
-from ..workflows.fill_values import comparable
-from ..workflows.frame_file import FrameFile
+from .. import FrameFile, color_mode_filter, imap_chunks, mode_filter
+from ..io import FileError, FrameWriter
 from . import inputs, text, values
-from .job import Job, output_extension, running
-from .job import add_flags as add_job_flags
 from .messages import print_report
-from .ranks import Parcel
+from .running import IMAGE_EXTENSIONS, add_run_flags, output_extension, running
 
 SUMMARY = "replace each pixel by the commonest value around it"
 USAGE = "FILE --radius R [-o OUT]"
@@ -27,7 +21,9 @@ EXAMPLES = """\
   torchframes mode masks.tif --radius 5 --ignore 255 -o smooth.tif
   torchframes mode clip.mp4 --radius 3 --bitshift 4 -o poster.npy"""
 
-COMPARED_PIXELS = 2**22  # at a time, since counting them may take 8 bytes each
+MAX_RADIUS = 32
+COMPARED_PIXELS = 2**22  # Compare this many at a time, since counting may take 8 bytes for each
+SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}  # Every device can compare these
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -60,7 +56,7 @@ def add_flags(parser: ArgumentParser) -> None:
         metavar="VALUE",
         help="pixels of this value, in every channel of a colour, do not vote, and stay",
     )
-    add_job_flags(parser, ".npy, .tif, .fits or, for one frame, .png, with the exact values")
+    add_run_flags(parser, ".npy, .tif, .fits or, for one frame, .png, with the exact values")
     inputs.add_flags(parser)
 
 
@@ -72,7 +68,7 @@ def _check(frames: FrameFile, flags: Namespace) -> None:
             f"its frames are {kind}, but the mode filter counts equal values and needs integers; "
             "round them and save them as integers first",
         )
-    bits = label_bits(frames.dtype)
+    bits = 1 if frames.dtype is torch.bool else 8 * frames.dtype.itemsize
     if flags.bitshift >= bits:
         raise FileError(
             frames.name,
@@ -80,47 +76,30 @@ def _check(frames: FrameFile, flags: Namespace) -> None:
         )
 
 
-def _changes(before: Tensor, after: Tensor) -> Tensor:
-    """The pixels that differ, and all the frames."""
-    step = max(1, COMPARED_PIXELS // before[0].numel())
-    pairs = zip(*(comparable(frames).split(step) for frames in (before, after)), strict=True)
-    changed = torch.stack([torch.count_nonzero(old != new) for old, new in pairs]).sum()
-    return torch.stack([changed, torch.full_like(changed, len(before))])
+def _count_changes(before: Tensor, after: Tensor, is_color: bool) -> Tensor:
+    """The number of pixels that differ, in any channel if they are colours. Its shape is `(1,)`."""
+    step, dtype = max(1, COMPARED_PIXELS // before[0].numel()), SIGNED.get(after.dtype, after.dtype)
+    pairs = zip(before.view(dtype).split(step), after.view(dtype).split(step), strict=True)
+    changes = ((old != new).any(-3) if is_color else old != new for old, new in pairs)
+    return torch.stack([*map(torch.count_nonzero, changes)]).sum()[None]
 
 
-def _filtered(job: Job, part: FrameFile, flags: Namespace) -> Generator[Parcel, None, None]:
-    """This rank's filtered stacks, or for a summary only their `_changes`."""
-    colors, bitshift, ignore = None, flags.bitshift, flags.ignore
-    if part._reader.is_color:
-        colors = PackedColors(part.shape[-3], part.dtype, bitshift)
-        bitshift, ignore = colors.bitshift, colors.pack_gray(ignore)
-
-    def filtered(chunk: Tensor) -> Tensor:
-        labels = colors.pack(chunk) if colors else chunk
-        modes = mode_filter(labels, flags.radius, bitshift, flags.min_count, ignore, narrow=True)
-        if flags.output is None:
-            return _changes(labels, modes)
-        return colors.unpack(modes) if colors else modes
-
-    def results(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
-        for chunk in chunks:
-            made = [filtered(chunk)]
-            bar.update(len(chunk))
-            del chunk  # so that the next takes its memory
-            yield made.pop()
-
-    chunks = job.chunks(part, by_frame=True)
-    with job.progress([part]) as bar, contextlib.closing(chunks):
-        for result in job.downloaded(results(chunks)):
-            yield (result,)
+def _filter(flags: Namespace, is_color: bool, chunk: Tensor) -> Tensor:
+    """The filtered frames, or for a summary only the number of pixels that change."""
+    settings = flags.radius, flags.bitshift, flags.min_count, flags.ignore
+    if is_color:
+        modes = color_mode_filter(chunk, *settings)
+    else:
+        modes = mode_filter(chunk, *settings, narrow=True)
+    return _count_changes(chunk, modes, is_color) if flags.output is None else modes
 
 
 def _summary(frames: FrameFile, flags: Namespace, changed: int, count: int) -> str:
-    side, pixels = 2 * flags.radius + 1, count * int(np.prod(frames.shape))
-    pixels //= frames.shape[-3] if frames._reader.is_color else 1
+    side, pixels = 2 * flags.radius + 1, count * math.prod(frames.shape)
+    pixels //= frames.shape[-3] if frames.is_color else 1
     rows = {
         "input": frames.name,
-        "frames": f"{count:,} of {text.frame_kind(frames)}",
+        "frames": f"{count:,} of {text.shape_and_dtype(frames)}",
         "window": f"{side}x{side} pixels",
         "changed": f"{changed:,} of {text.counted(pixels, 'pixel')} ({changed / pixels:.2%})",
     }
@@ -128,23 +107,23 @@ def _summary(frames: FrameFile, flags: Namespace, changed: int, count: int) -> s
 
 
 def run(flags: Namespace) -> None:
-    extension = output_extension(flags.output, FRAME_FORMATS)
-    frames = inputs.open_for_ops(flags.file, flags, "colors" if flags.color == "rgb" else "indices")
+    output_extension(flags.output, IMAGE_EXTENSIONS)
+    palette = "colors" if flags.color == "rgb" else "indices"
+    frames = inputs.open_for_work(flags.file, flags, palette)
     _check(frames, flags)
-    if extension is not None:
-        count = frames._estimate if frames._reader.count else None
-        FRAME_FORMATS[extension].check(flags.output, frames.shape, count)
-    with running(flags, [frames]) as job:
-        output, changed, count = job.output, 0, 0
-        writer = FRAME_FORMATS[extension](output, frames._reader) if output and extension else None
-        with contextlib.closing(_filtered(job, job.ranks.share(frames), flags)) as parcels:
-            for (result,) in job.ranks.in_order(parcels, 1):
+    with running(flags, [frames]) as (rank, output, options):
+        fn = functools.partial(_filter, flags, frames.is_color)
+        results = imap_chunks(fn, frames, copy=False, **options)
+        writer = FrameWriter(output, like=frames) if output else None
+        changed = count = 0
+        with contextlib.closing(results):
+            for numbers, _, result in results:
+                count += len(numbers)
                 if writer is None:
-                    changed, count = changed + int(result[0]), count + int(result[1])
+                    changed += int(result)
                 else:
                     writer.add(result)
-                    count += len(result)
-        if job.ranks.rank > 0:
+        if rank > 0:
             return
         if count == 0:
             raise inputs.no_frames(frames, flags)

@@ -1,39 +1,30 @@
-"""What Ctrl-C and a request to end do."""
+"""What Ctrl-C, SIGTERM and SIGHUP do."""
 
 import contextlib
 import signal
-import sys
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import cast
 
-from ..io.errors import FileError
-from ..io.pipe import PipeReader
-from ..io.reader import Array
-from ..workflows.frame_file import FrameFile
+from .. import FrameFile, LiveFrames
+from ..io import FileError
 from .text import counted
-
-TOO_LONG = "its frames do not all fit in memory; raise --memory-limit, or save them to a file first"
 
 
 class Terminated(BaseException):
-    """Unwinds as Ctrl-C does, so that the temporary file is removed."""
+    """Raised on SIGTERM or SIGHUP. It unwinds as Ctrl-C does, which removes the temporary file."""
 
     def __init__(self, number: int, message: str = "terminated") -> None:
         super().__init__(message)
         self.number = number
 
 
-class _ReadInterrupted(BaseException):
-    """Breaks out of a read that might otherwise wait for ever."""
-
-
 @contextlib.contextmanager
 def _handling(name: str, handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Handle a signal within the block, unless it is being ignored, as under nohup."""
     number = getattr(signal, name, None)
     in_main = threading.current_thread() is threading.main_thread()
-    if number is None or not in_main or signal.getsignal(number) is signal.SIG_IGN:  # as by nohup
+    if number is None or not in_main or signal.getsignal(number) is signal.SIG_IGN:
         yield
         return
     before = signal.signal(number, handler)
@@ -52,18 +43,22 @@ def raising_on_termination() -> Iterator[None]:
         yield
 
 
-class LiveEnd:
-    """Turns a signal or a read error into the end of a pipe, so that its results are not lost.
+class PipeEnding:
+    """Makes a signal end a command's pipes and not the command, so that the results are kept.
 
-    Ctrl-C is the normal way to end a pipe. Any other cause is raised by `check`, afterwards.
+    Ctrl-C is the normal way to end a pipe. Any other cause is reported once the results are saved.
     """
 
-    def __init__(self) -> None:
-        self._pipe: PipeReader | None = None
-        self._is_signalled = self._is_reading = self._is_draining = False
-        self._failure: FileError | Terminated | None = None
-        self._count = 0
-        self.most_frames = sys.maxsize  # for work that must keep them all in memory
+    def __init__(self, files: Iterable[FrameFile]) -> None:
+        self._pipes = [file for file in files if isinstance(file, LiveFrames)]
+        self._is_signalled = False
+        self._termination: Terminated | None = None
+
+    def _read_error(self) -> FileError | None:
+        return next((pipe.error for pipe in self._pipes if pipe.error is not None), None)
+
+    def _frames_read(self) -> int:
+        return sum(pipe.frames_read for pipe in self._pipes)
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         if self._is_signalled:
@@ -71,50 +66,30 @@ class LiveEnd:
                 raise KeyboardInterrupt
             return  # `timeout` and a closing terminal send their signal twice
         self._is_signalled = True
-        if number != signal.SIGINT:
-            self._failure = self._failure or Terminated(number)
-        self._is_draining = self._pipe is not None and self._pipe.finish()
-        if self._is_reading and not self._is_draining:
-            raise _ReadInterrupted
+        if number != signal.SIGINT and self._read_error() is None:
+            self._termination = Terminated(number)
+        with contextlib.ExitStack() as stops:  # `stop` may raise to end a read, yet all must run
+            for pipe in self._pipes:
+                stops.callback(pipe.stop)
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for name in "SIGINT", "SIGTERM", "SIGHUP":
-                stack.enter_context(_handling(name, self._on_signal))
+    def stopping_on_signals(self) -> Iterator[None]:
+        with contextlib.ExitStack() as handlers:
+            for name in ("SIGINT", "SIGTERM", "SIGHUP") if self._pipes else ():
+                handlers.enter_context(_handling(name, self._on_signal))
             yield
 
-    def _next(self, frames: Iterator[Array]) -> Array | None:
-        try:
-            self._is_reading = True
-            return next(frames, None) if self._is_draining or not self._is_signalled else None
-        finally:
-            self._is_reading = False
+    def raise_if_empty(self) -> None:
+        """A failure before the first frame leaves nothing worth keeping."""
+        failure = self._termination or self._read_error()
+        if failure is not None and self._frames_read() == 0:
+            raise failure
 
-    def frames(self, pipe: FrameFile) -> Generator[Array, None, None]:
-        """To be read in the main thread, which is where signals arrive."""
-        self._pipe, frames = cast(PipeReader, pipe._reader), iter(pipe._lend())
-        try:
-            while (frame := self._next(frames)) is not None:
-                if self._count >= self.most_frames:
-                    self._failure = self._failure or FileError(pipe.name, TOO_LONG)
-                    break
-                self._count += 1
-                yield frame
-        except _ReadInterrupted:
-            pass
-        except FileError as error:
-            if not self._is_signalled:  # a signal may stop the writer in the middle of a frame
-                self._failure = self._failure or error
-        self._is_draining = False
-        if self._failure is not None and self._count == 0:
-            raise self._failure
-
-    def check(self) -> None:
+    def raise_if_cut_short(self) -> None:
         """Call it once the results are saved or printed."""
-        kept = f"the result of {counted(self._count, 'whole frame')} was kept"
-        if isinstance(self._failure, Terminated):
-            raise Terminated(self._failure.number, f"terminated; {kept}")
-        if self._failure is not None:
-            name, cause = self._failure.args
+        kept = f"the result of {counted(self._frames_read(), 'whole frame')} was kept"
+        if self._termination is not None:
+            raise Terminated(self._termination.number, f"terminated; {kept}")
+        if (error := self._read_error()) is not None:
+            name, cause = error.args
             raise FileError(name, f"{cause}; {kept}")

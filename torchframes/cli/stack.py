@@ -2,17 +2,17 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ..io.errors import FileError
-from ..io.writers.images import IMAGE_FORMATS, viewable
-from ..workflows.frame_file import FrameFile
-from . import inputs, stacking, text, values
-from .job import add_flags as add_job_flags
-from .job import output_extension, running
+from .. import FrameFile, StackResult, stack
+from ..io import FrameWriter
+from . import inputs, text, values
 from .messages import print_report
-from .stacking import Stacked
+from .preview import preview, viewable
+from .running import IMAGE_EXTENSIONS, add_run_flags, output_extension, running
+from .text import Array
 
 SUMMARY = "combine all frames into one image"
 USAGE = "FILE... [--stat STAT] [--align] [--ignore VALUE] [-o OUT]"
@@ -24,18 +24,15 @@ EXAMPLES = """\
   torchframes stack dump.raw --width 6400 --height 4800 --dtype int16 --stat sum -o sum.npy
   torchrun --nproc-per-node 4 -m torchframes stack movie.tif --stat std -o noise.tif"""
 
-# Each gives None for no frames.
-STATS = {
-    **dict.fromkeys(("mean", "sum", "std", "min", "max"), stacking.accumulated),
-    **dict.fromkeys(("median", "clipped-mean"), stacking.in_strips),
-}
+STATS = ("mean", "sum", "std", "min", "max", "median", "clipped-mean")
+CLIPPING_FLAGS = ("sigma", "iterations", "deviation")
 PREVIEW, ARRAY = ".png", ".npy"
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help=inputs.FILE_HELP)
-    add("--stat", type=str.lower, choices=list(STATS), default="mean", help="default: mean")
+    add("--stat", type=str.lower, choices=STATS, default="mean", help="default: mean")
     add("--align", action="store_true", help="move each frame onto the first, by whole pixels")
     add(
         "--ignore",
@@ -43,20 +40,20 @@ def add_flags(parser: ArgumentParser) -> None:
         metavar="VALUE",
         help="leave out pixels of this value, such as 0, -200 or nan",
     )
-    add_job_flags(parser, ".npy, .tif or .fits at full precision, or a scaled .png preview")
+    add_run_flags(parser, ".npy, .tif or .fits at full precision, or a scaled .png preview")
 
     add = parser.add_argument_group("--stat clipped-mean").add_argument
     add(
         "--sigma",
         type=values.positive_number,
         metavar="S",
-        help=f"drop values more than S deviations from the median (default: {stacking.SIGMA:g})",
+        help="drop values more than S deviations from the median (default: 3)",
     )
     add(
         "--iterations",
         type=values.whole_number(1),
         metavar="N",
-        help=f"the most rounds of that (default: {stacking.ITERATIONS})",
+        help="the most rounds of that (default: 5)",
     )
     add(
         "--deviation",
@@ -68,32 +65,29 @@ def add_flags(parser: ArgumentParser) -> None:
     inputs.add_flags(parser)
 
 
-def _check_flags(flags: Namespace) -> None:
-    for name in "sigma", "iterations", "deviation":
-        if getattr(flags, name) is not None and flags.stat != "clipped-mean":
-            raise ValueError(
-                f"--{name} does not apply to --stat {flags.stat}; pass --stat clipped-mean"
-            )
+def _clipping_options(flags: Namespace) -> dict[str, Any]:
+    given = {name: value for name in CLIPPING_FLAGS if (value := getattr(flags, name)) is not None}
+    if given and flags.stat != "clipped-mean":
+        raise ValueError(
+            f"--{next(iter(given))} does not apply to --stat {flags.stat}; pass --stat clipped-mean"
+        )
+    return given
 
 
-def _check_alike(files: Sequence[FrameFile]) -> None:
-    for frames in files:
-        if (frames.shape, frames.dtype) != (files[0].shape, files[0].dtype):
-            raise FileError(
-                frames.name,
-                f"its frames are {text.frame_kind(frames)}, but those of {files[0].name} are "
-                f"{text.frame_kind(files[0])}; a stack needs one size and type",
-            )
+def _empty_pixels(flags: Namespace, result: StackResult) -> Array | None:
+    """Where --ignore left no frame. None if there is no such pixel, or if NaN marks them all."""
+    return None if flags.ignore is None or result.count is None else result.count.numpy() == 0
 
 
-def _summary(files: Sequence[FrameFile], flags: Namespace, result: Stacked) -> str:
-    image, is_empty = result.image, result.is_empty
+def _summary(files: Sequence[FrameFile], flags: Namespace, result: StackResult) -> str:
+    image, is_empty = result.image.numpy(), _empty_pixels(flags, result)
+    farthest = 0 if result.shifts is None else int(result.shifts.abs().max())
     used = image if is_empty is None else image[~is_empty]
     finite = used[np.isfinite(used)].astype(np.float64)
-    moves = f"to the first frame, by up to {text.counted(result.farthest, 'pixel')}"
+    moves = f"to the first frame, by up to {text.counted(farthest, 'pixel')}"
     rows = {
         "input": files[0].name if len(files) == 1 else text.counted(len(files), "file"),
-        "frames": f"{result.frames:,} of {text.frame_kind(files[0])}",
+        "frames": f"{result.frame_count:,} of {text.shape_and_dtype(files[0])}",
         "aligned": moves if flags.align else None,
         "result": f"the {flags.stat.replace('-', ' ')} of each pixel, in {image.dtype}",
         "average": text.number(finite.mean()) if finite.size else None,
@@ -103,25 +97,25 @@ def _summary(files: Sequence[FrameFile], flags: Namespace, result: Stacked) -> s
 
 
 def run(flags: Namespace) -> None:
-    _check_flags(flags)
-    extension = output_extension(flags.output, IMAGE_FORMATS)
-    if extension is not None:
-        IMAGE_FORMATS[extension].check(flags.output)
-    files = [inputs.open_for_ops(name, flags) for name in flags.files]
-    _check_alike(files)
-    work = STATS[flags.stat]
-    with running(flags, files, work is stacking.in_strips and not flags.align) as job:
-        result = work(job, files, flags)
-        if job.ranks.rank > 0:
+    clipping = _clipping_options(flags)
+    extension = output_extension(flags.output, IMAGE_EXTENSIONS)
+    files = [inputs.open_for_work(name, flags) for name in flags.files]
+    is_color = all(file.is_color for file in files)
+    with running(flags, files) as (rank, output, options):
+        writer = FrameWriter(output, is_image=True, is_color=is_color) if output else None
+        result = stack(
+            files, flags.stat, align=flags.align, ignore=flags.ignore, **clipping, **options
+        )
+        if rank > 0:
             return
-        if result is None:
-            raise inputs.no_frames(files[0], flags)
-        if job.output is None or extension is None:
+        if writer is None:
             print_report(_summary(files, flags, result))
             return
-        image, is_color = result.image, all(frames._reader.is_color for frames in files)
-        if extension == PREVIEW and result.is_empty is not None:
-            image = np.where(result.is_empty, np.nan, image)
-        if flags.stat == "sum" and extension not in (PREVIEW, ARRAY):
+        image = result.image.numpy()
+        if extension == PREVIEW:
+            is_empty = _empty_pixels(flags, result)
+            image = preview(image if is_empty is None else np.where(is_empty, np.nan, image))
+        elif flags.stat == "sum" and extension != ARRAY:
             image = viewable(image, is_color)
-        IMAGE_FORMATS[extension].write(job.output, image, is_color)
+        writer.add(image[None])
+        writer.finish()

@@ -1,12 +1,15 @@
-"""The pieces of what the commands print."""
+"""Formats the numbers and tables that the commands print."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from ..io.reader import Array
-from ..workflows.frame_file import FrameFile
+from .. import FrameFile
 from .messages import printable
+
+Array = npt.NDArray[Any]
 
 
 def size(shape: Sequence[int]) -> str:
@@ -21,12 +24,12 @@ def number(value: float | np.generic) -> str:
     return f"{value:.6g}" if isinstance(value, (float, np.floating)) else str(int(value))
 
 
-def frame_kind(frames: FrameFile) -> str:
+def shape_and_dtype(frames: FrameFile) -> str:
     return f"{size(frames.shape)} {str(frames.dtype).removeprefix('torch.')}"
 
 
 def table(rows: Mapping[str, object]) -> str:
-    """Rows whose value is None are left out."""
+    """Names and values in two columns. Rows whose value is None are left out."""
     shown = {name: str(value) for name, value in rows.items() if value is not None}
     width = max(map(len, shown))
     return "\n".join(printable(f"{name:{width}}  {value}") for name, value in shown.items())

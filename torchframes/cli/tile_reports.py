@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..io.reader import Array
-from ..io.writers.images import as_plane
-from ..io.writers.plots import TilePlot
-from ..workflows.frame_file import FrameFile
+from .. import FrameFile
 from . import text
-from .digest import Digest
+from .preview import as_plane
+from .text import Array
+from .tile_plot import TilePlot
+from .tile_summary import TileSummary
 
 PRINTED_ROWS, PRINTED_COLS = 8, 8
 
@@ -36,15 +36,15 @@ def _grid(average: Array) -> str:
     return "\n".join("  ".join(cell.rjust(width) for cell in line) for line in lines)
 
 
-def summary(frames: FrameFile, stat: str, digest: Digest) -> str:
-    average = digest.average()
+def summary(frames: FrameFile, stat: str, measured: TileSummary) -> str:
+    average = measured.average()
     rows = {
         "input": frames.name,
-        "frames": f"{digest.count:,} of {text.frame_kind(frames)}",
+        "frames": f"{measured.count:,} of {text.shape_and_dtype(frames)}",
         "tiles": f"the {stat} of each, in {average.shape[-2]} rows and {average.shape[-1]} columns",
     }
-    if digest.lowest and digest.highest:
-        ends = (f"{text.number(v)} in frame {n}" for v, n in (digest.lowest, digest.highest))
+    if measured.lowest and measured.highest:
+        ends = (f"{text.number(v)} in frame {n}" for v, n in (measured.lowest, measured.highest))
         rows[_level_name(stat)] = "from {} to {}".format(*ends)
     is_sampled = average.shape[-2] > PRINTED_ROWS or average.shape[-1] > PRINTED_COLS
     heading = f"{'Some tiles' if is_sampled else 'Tiles'}, averaged over time"
@@ -56,12 +56,12 @@ def summary(frames: FrameFile, stat: str, digest: Digest) -> str:
 def plot(
     frames: FrameFile,
     stat: str,
-    digest: Digest,
+    measured: TileSummary,
     edges: tuple[Array, Array],
-    still: tuple[Array, ...],
+    shown_frame: tuple[int, Array, Array],
 ) -> TilePlot:
-    """`still` is a frame's number, its pixels and its tiles, each as a stack of one."""
-    number, pixels, tiles = (array[0] for array in still)
+    """`shown_frame` is a frame's number, its pixels and its tiles."""
+    number, pixels, tiles = shown_frame
     name = Path(frames.name).name or frames.name
     return TilePlot(
         title=f"{name}: the {stat} of each tile, in a grid of {text.size(tiles.shape[-2:])}",
@@ -70,7 +70,7 @@ def plot(
         frame=pixels,
         frame_title=f"Frame {number} under its tiles",
         frame_tiles=tiles,
-        average_title=f"Average of {text.counted(digest.count, 'frame')}",
-        average_tiles=digest.average(),
-        curve=digest.curve(_level_name(stat)),
+        average_title=f"Average of {text.counted(measured.count, 'frame')}",
+        average_tiles=measured.average(),
+        curve=measured.curve(_level_name(stat)),
     )

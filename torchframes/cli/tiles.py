@@ -1,27 +1,22 @@
 """`torchframes tiles`: one statistic of each tile of each frame."""
 
-import collections
 import contextlib
 import functools
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor
 
-from ..io.errors import FileError
-from ..io.reader import Array
-from ..io.writers.plots import check_plotting, write_tile_plot
-from ..io.writers.tiles import Block, CsvWriter, NpyWriter
-from ..ops.tiles.tile_ops import tile_means, tile_stats
-from ..ops.tiles.tiling import DEFAULT_GRID
-from ..workflows.frame_file import FrameFile
+from .. import FrameFile, imap_chunks, tile_means, tile_stats
+from ..io import FileError, FrameWriter
 from . import inputs, text, tile_reports, values
-from .digest import Digest
-from .job import Job, output_extension, running
-from .job import add_flags as add_job_flags
 from .messages import print_report
-from .ranks import Parcel
+from .running import add_run_flags, output_extension, running
+from .text import Array
+from .tile_csv import TileCsvWriter
+from .tile_plot import check_plotting, write_tile_plot
+from .tile_summary import TileSummary
 
 SUMMARY = "measure each tile of a grid in every frame"
 USAGE = "FILE [--grid ROWSxCOLS | --tile ROWSxCOLS] [--stat STAT] [-o OUT]"
@@ -38,8 +33,8 @@ STATS: dict[str, Callable[..., Tensor]] = {
     "min": lambda *arguments, **options: tile_stats(*arguments, **options).min,
     "max": lambda *arguments, **options: tile_stats(*arguments, **options).max,
 }
-WRITERS: dict[str, type[NpyWriter | CsvWriter]] = {".npy": NpyWriter, ".csv": CsvWriter}
-PLOT = ".png"
+DEFAULT_GRID = 32, 32
+ARRAY, TABLE, PLOT = ".npy", ".csv", ".png"
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -52,7 +47,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--stat", type=str.lower, choices=list(STATS), default="mean", help="default: mean"
     )
-    add_job_flags(parser, ".npy of (frames, rows, cols), .csv of one line a tile, or a .png plot")
+    add_run_flags(parser, ".npy of (frames, rows, cols), .csv of one line a tile, or a .png plot")
     inputs.add_flags(parser)
 
 
@@ -73,79 +68,69 @@ def _edges(frames: FrameFile, flags: Namespace) -> tuple[Array, Array]:
     return np.arange(rows + 1) * height // rows, np.arange(cols + 1) * width // cols
 
 
-class Still:
-    """Keeps the frame to draw: the middle one, or else the first, since a length may be wrong."""
+class PlottedFrame:
+    """Keeps the frame to draw: the middle one, or the first if the file is shorter than it said."""
 
     def __init__(self, frames: FrameFile) -> None:
-        start, step = frames._numbers.start, frames._numbers.step
-        self._wanted = start, start + (frames._estimate or 0) // 2 * step
-        self.kept: list[Parcel] = []
+        self._frames, self._wanted = frames, (0, (frames.estimated_length or 0) // 2)
+        self._pixels: dict[int, Array] = {}
+        self._chunk_start = self._tiles_start = 0
 
-    def offer(self, numbers: range, chunk: Tensor, tiles: Tensor) -> None:
-        for number in self._wanted:
-            if number in numbers:
-                at = numbers.index(number)
-                copies = (each[at : at + 1].cpu().numpy().copy() for each in (chunk, tiles))
-                self.kept = [(np.array([number]), *copies)]
+    def offer_pixels(self, chunk: Tensor) -> None:
+        start, self._chunk_start = self._chunk_start, self._chunk_start + len(chunk)
+        for index in self._wanted:
+            if start <= index < self._chunk_start:
+                self._pixels = {index: chunk[index - start].cpu().numpy().copy()}
 
+    def offer_tiles(self, numbers: range, tiles: Array) -> None:
+        start, self._tiles_start = self._tiles_start, self._tiles_start + len(numbers)
+        for index in self._wanted:
+            if start <= index < self._tiles_start:
+                self._chosen = index, numbers[index - start], tiles[index - start].copy()
 
-def _measured(
-    job: Job, part: FrameFile, flags: Namespace, still: Still | None
-) -> Generator[Parcel, None, None]:
-    """The times and tiles of this rank's frames. A time that the file does not store is NaN."""
-    times: collections.deque[float] = collections.deque()
-
-    def results(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
-        numbers = part._numbers
-        for chunk in chunks:
-            tiles = STATS[flags.stat](chunk, flags.grid, flags.tile, narrow=True)
-            if still is not None:
-                still.offer(numbers[: len(chunk)], chunk, tiles)
-            numbers = numbers[len(chunk) :]
-            del chunk  # so that the next takes its memory
-            yield tiles
-
-    chunks = job.chunks(part, by_frame=True, on_time=times.append)
-    with job.progress([part]) as bar, contextlib.closing(chunks):
-        for tiles in job.downloaded(results(chunks)):
-            stored = np.full(len(tiles), np.nan)
-            if len(times) >= len(tiles):
-                stored[:] = [times.popleft() for _ in range(len(tiles))]
-            yield stored, tiles
-            bar.update(len(tiles))
-
-
-def _blocks(frames: FrameFile, parcels: Iterable[Parcel]) -> Iterator[Block]:
-    left = frames._numbers
-    for times, tiles in parcels:
-        numbers, left = left[: len(tiles)], left[len(tiles) :]
-        if frames.rate and np.isnan(times).all():
-            times = np.arange(numbers.start, numbers.stop, numbers.step) / frames.rate
-        yield Block(numbers, times, tiles)
+    def result(self) -> tuple[int, Array, Array]:
+        """The frame's number, its pixels and its tiles."""
+        index, number, tiles = self._chosen
+        if index not in self._pixels:  # another rank measured it
+            self._pixels[index] = self._frames[index].numpy()
+        return number, self._pixels[index], tiles
 
 
 def run(flags: Namespace) -> None:
-    extension = output_extension(flags.output, [*WRITERS, PLOT])
+    extension = output_extension(flags.output, (ARRAY, TABLE, PLOT))
     if extension == PLOT:
         check_plotting(flags.output)
-    frames = inputs.open_for_ops(flags.file, flags)
-    edges, still = _edges(frames, flags), Still(frames) if extension == PLOT else None
-    with running(flags, [frames]) as job:
-        output, digest, count = job.output, Digest(edges), 0
-        writer = WRITERS[extension](output) if output and extension in WRITERS else None
-        with contextlib.closing(_measured(job, job.ranks.share(frames), flags, still)) as parcels:
-            for block in _blocks(frames, job.ranks.in_order(parcels, 2)):
-                (writer or digest).add(block)
-                count += len(block.numbers)
-        stills = list(job.ranks.in_order(still.kept, 3)) if still else []
-        if job.ranks.rank > 0:
+    frames = inputs.open_for_work(flags.file, flags)
+    with running(flags, [frames]) as (rank, output, options):
+        plotted = PlottedFrame(frames) if output and extension == PLOT else None
+        array = FrameWriter(output) if output and extension == ARRAY else None
+        table = TileCsvWriter(output) if output and extension == TABLE else None
+
+        def measure(chunk: Tensor) -> Tensor:
+            if plotted is not None:
+                plotted.offer_pixels(chunk)
+            return STATS[flags.stat](chunk, flags.grid, flags.tile, narrow=True)
+
+        results = imap_chunks(measure, frames, copy=False, **options)
+        edges = _edges(frames, flags)
+        measured, count = TileSummary(edges), 0
+        with contextlib.closing(results):
+            for numbers, times, tiles in results:
+                count += len(numbers)
+                if array is not None:
+                    array.add(tiles)
+                else:
+                    (table or measured).add(numbers, times.numpy(), tiles.numpy())
+                if plotted is not None:
+                    plotted.offer_tiles(numbers, tiles.numpy())
+        if rank > 0:
             return
         if count == 0:
             raise inputs.no_frames(frames, flags)
         if output is None:
-            print_report(tile_reports.summary(frames, flags.stat, digest))
-        elif writer is not None:
-            writer.finish()
-        else:
-            plot = tile_reports.plot(frames, flags.stat, digest, edges, stills[-1])
+            print_report(tile_reports.summary(frames, flags.stat, measured))
+        elif array is not None:
+            array.finish()
+        elif plotted is not None:
+            plot = tile_reports.plot(frames, flags.stat, measured, edges, plotted.result())
             write_tile_plot(output, plot)

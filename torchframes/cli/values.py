@@ -1,4 +1,4 @@
-"""The values of flags, as people spell them."""
+"""Parsers for the values of flags."""
 
 import contextlib
 import math
@@ -7,11 +7,10 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from fractions import Fraction
 
-from ..io.raw import FASTEST, SLOWEST
-
+SLOWEST, FASTEST = 1e-18, 1e18  # The frame rates that `open_frames` takes
 LARGEST = 2**62
 PREFIXES = "kmgt"
-DIGITS = r"\d{1,40}"  # Python refuses to convert thousands of them
+DIGITS = r"\d{1,40}"  # Bounded, because `int` refuses thousands of digits
 
 
 def whole_number(lowest: int = -LARGEST, highest: int = LARGEST) -> Callable[[str], int]:
@@ -72,7 +71,7 @@ def positive_number(text: str) -> float:
 
 
 def pixel_value(text: str) -> float:
-    """A whole number keeps all its digits."""
+    """An int where the text is one, so that no digit is lost, and otherwise a float."""
     with contextlib.suppress(ValueError):
         return int(text)
     with contextlib.suppress(ValueError):

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class FileError(ValueError):
-    """A file cannot be read as asked."""
+    """A file cannot be read or written as asked. `args` is its name, and the cause in one line."""
 
     def __init__(self, name: str, cause: str) -> None:
         super().__init__(name, " ".join(cause.split()))

@@ -16,7 +16,7 @@ from .errors import require
 from .pieces import frames_from_planes
 from .reader import Array, Frame, Reader
 from .tiff_pages import Place, find_directories, raising_logged_errors
-from .tiff_stacks import Stack, find_places, find_stacks
+from .tiff_stacks import TiffStack, find_places, find_stacks
 
 SECONDS = {"s": 1, "sec": 1, "ms": 1e-3, "msec": 1e-3, "µs": 1e-6, "us": 1e-6, "min": 60, "h": 3600}
 
@@ -77,14 +77,14 @@ class TiffReader(Reader):
     def _open(self, file: int) -> Any:
         return require("tifffile", self.name).TiffFile(self.paths[file])
 
-    def _split(self, stack: Stack) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _split(self, stack: TiffStack) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The axes across pages, and those within one."""
         for d in range(len(stack.shape)):
             if math.prod(stack.shape[d:]) == stack.page.size:
                 return stack.shape[:d], stack.shape[d:]
         raise self.error(f"its shape {stack.shape} is not made of its pages {stack.page.shape}")
 
-    def _take_notes(self, tiff: Any, stack: Stack) -> None:
+    def _take_notes(self, tiff: Any, stack: TiffStack) -> None:
         page, time = stack.page, self._axes.time
         self.rate = None if time is None else _find_rate(tiff, stack.labels[time])
         self.pixel_format = f"{_word(page.photometric)}, {page.bitspersample}-bit"

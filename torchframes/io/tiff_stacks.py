@@ -20,7 +20,7 @@ ASIDES = ("thumbnail", "label", "macro")  # the pictures that come with a slide
 MOST_PLANES_ELSEWHERE = 2**22
 
 
-class Stack(NamedTuple):
+class TiffStack(NamedTuple):
     shape: tuple[int, ...]
     labels: str
     page: Any  # one that stands for all
@@ -60,7 +60,7 @@ def _described(page: Any) -> tuple[int, str]:
 
 def _like_pages(
     reader: Reader, tiff: Any, directories: list[int], heeds_metadata: bool
-) -> list[Stack] | None:
+) -> list[TiffStack] | None:
     """None if a page begins a named or a larger array, and that is heeded.
 
     tifffile's own grouping takes quadratic time, looks at only some pages, and takes a change
@@ -82,9 +82,9 @@ def _like_pages(
             locate(reader, tiff.filehandle.path, page)
         )
     return [
-        Stack((len(places), *page.shape), "I" + page.axes, page, None, places)
+        TiffStack((len(places), *page.shape), "I" + page.axes, page, None, places)
         if len(places) > 1
-        else Stack(page.shape, page.axes, page, None, places)
+        else TiffStack(page.shape, page.axes, page, None, places)
         for page, places in groups.values()
     ]
 
@@ -99,15 +99,15 @@ def _claimed_planes(tiff: Any) -> int:
     return max([sum(math.prod(map(int, size)) for size in sizes), *map(int, counts)])
 
 
-def _from_series(reader: Reader, series: Any) -> Stack:
+def _from_series(reader: Reader, series: Any) -> TiffStack:
     _check_dtype(reader, series.keyframe)
     shape, labels = tuple(series.shape), series.axes
     while shape[-1] == 1 and "X" in labels[:-1]:
         shape, labels = shape[:-1], labels[:-1]
-    return Stack(shape, labels, series.keyframe, series)
+    return TiffStack(shape, labels, series.keyframe, series)
 
 
-def _are_lone_pages(stacks: list[Stack]) -> bool:
+def _are_lone_pages(stacks: list[TiffStack]) -> bool:
     """OME makes an image, with a made-up name, of each page that is written by itself."""
     first = stacks[0].page
     return all(
@@ -118,7 +118,7 @@ def _are_lone_pages(stacks: list[Stack]) -> bool:
     )
 
 
-def _arranged(reader: Reader, tiff: Any, pages: int) -> list[Stack] | None:
+def _arranged(reader: Reader, tiff: Any, pages: int) -> list[TiffStack] | None:
     """None where the metadata says too little, as when pages were appended."""
     claimed, first = _claimed_planes(tiff), tiff.pages.first
     if claimed > max(tiff.filehandle.size, MOST_PLANES_ELSEWHERE):  # tifffile would list them all
@@ -140,7 +140,7 @@ def _arranged(reader: Reader, tiff: Any, pages: int) -> list[Stack] | None:
     return stacks
 
 
-def find_stacks(reader: Reader, tiff: Any, directories: list[int]) -> list[Stack]:
+def find_stacks(reader: Reader, tiff: Any, directories: list[int]) -> list[TiffStack]:
     if not directories:
         return []
     is_arranged = any(getattr(tiff, f"is_{flavour}", False) for flavour in ARRANGED)
@@ -151,7 +151,9 @@ def find_stacks(reader: Reader, tiff: Any, directories: list[int]) -> list[Stack
     return stacks or [_from_series(reader, series) for series in tiff.series]
 
 
-def find_places(reader: Reader, tiff: Any, directories: list[int], stack: Stack) -> Iterator[Place]:
+def find_places(
+    reader: Reader, tiff: Any, directories: list[int], stack: TiffStack
+) -> Iterator[Place]:
     series, page, root = stack.series, stack.page, tiff.filehandle.path
     if series is None:
         yield from stack.places

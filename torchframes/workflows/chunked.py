@@ -29,12 +29,12 @@ from ..streaming.sources import is_array
 from .frame_file import FrameFile
 
 if TYPE_CHECKING:
-    Source = Any
+    SourceLike = Any
 else:
-    Source = Tensor  # all that TorchScript takes
+    SourceLike = Tensor  # TorchScript takes only tensors
 
 ops = torch.ops.torchframes
-TAGS = (torch.Tag.cudagraph_unsafe,)  # they wait, and copy on the host
+TAGS = (torch.Tag.cudagraph_unsafe,)  # These ops wait for the GPU, and copy on the host
 
 
 def _check_chunk_frames(chunk_frames: int | None) -> None:
@@ -43,12 +43,12 @@ def _check_chunk_frames(chunk_frames: int | None) -> None:
 
 
 def _is_stack(frames: object) -> bool:
-    """Whether the op can take it without a copy. The functions take other sources too."""
+    """Whether `frames` can go to the op as a tensor. Any other source is streamed directly."""
     if isinstance(frames, (Tensor, Proxy)):
         return True
     if isinstance(frames, np.ndarray) and frames.ndim <= 2:  # one frame is cheap to copy
         return True
-    # `chunks` keeps a memmap from filling memory.
+    # A memmap is streamed, which releases its pages as they are used.
     return is_array(frames) and is_viewable(frames) and not isinstance(frames, np.memmap)
 
 
@@ -90,7 +90,7 @@ def _source_means(
     if opened.spec is None and isinstance(source, FrameFile):
         nothing = torch.empty(0, *source.shape, dtype=source.dtype, device="cpu")
         return tiles.fake_means(nothing, grid, tile, narrow=True)
-    if opened.spec is not None:  # an array may be one colour image, but a file or list has frames
+    if opened.spec is not None:  # an array may be one (H, W, C) image, so check its whole shape
         checks.check_channels_first(source.shape if is_array(source) else opened.spec.shape, narrow)
     tune_for_kernels(sizing, opened, transfer, by_frame=True)
     fn = functools.partial(_chunk_means, grid, tile)
@@ -119,9 +119,9 @@ def _means(
     device: torch.device | None = None,
     narrow: bool = False,
 ) -> Tensor:
-    outline = _fake_means(_like(frames, "meta"), grid, tile, chunk_frames, device, narrow)
-    check_fits("the result", outline.nbytes, torch.device("cpu"))
-    out = prefer_huge_pages(torch.empty_like(outline, device="cpu"))
+    like = _fake_means(_like(frames, "meta"), grid, tile, chunk_frames, device, narrow)
+    check_fits("the result", like.nbytes, torch.device("cpu"))
+    out = prefer_huge_pages(torch.empty_like(like, device="cpu"))
     stack, rows = (frames[None], out[None]) if frames.dim() == 2 else (frames, out)
     if len(stack):
         _source_means(stack.detach(), grid, tile, chunk_frames, device, narrow=True, out=rows)
@@ -245,7 +245,7 @@ def _accumulate_source(
 
 
 def chunked_tile_means(
-    frames: Source,
+    frames: SourceLike,
     grid: Pair = None,
     tile: Pair = None,
     chunk_frames: int | None = None,
@@ -259,6 +259,15 @@ def chunked_tile_means(
         grid, tile, narrow: As for `tile_means`.
         chunk_frames: The frames that go to the device at a time. By default up to 256 MiB of them.
         device: Where they go. The default is CUDA where there is one, and otherwise the CPU.
+
+    Returns:
+        `(T, ..., rows, cols)`, with the values and dtype of `tile_means`.
+
+    Example:
+        >>> import torch, torchframes
+        >>> frames = (torch.full((48, 64), value, dtype=torch.uint8) for value in range(100))
+        >>> torchframes.chunked_tile_means(frames, grid=(3, 4)).shape
+        torch.Size([100, 3, 4])
     """
     grids, tiles = as_pair("grid", grid), as_pair("tile", tile)
     if not torch.jit.is_scripting():
@@ -273,12 +282,16 @@ def chunked_tile_means(
 
 
 def chunked_accumulate_(
-    total: Tensor, frames: Source, chunk_frames: int | None = None, overflow: str = "raise"
+    total: Tensor, frames: SourceLike, chunk_frames: int | None = None, overflow: str = "raise"
 ) -> Tensor:
     """`accumulate_` of a host stack of any size, streamed to `total`'s device. Returns `total`.
 
-    Outside TorchScript, `frames` may be any source that `chunks` takes. They may be overwritten as
-    soon as this returns. `overflow` is as for `accumulate_`.
+    Args:
+        total: As for `accumulate_`. It stays as it was if the source fails or a sum overflows.
+        frames: `(T, ..., H, W)`. Outside TorchScript, any source that `chunks` takes. They may be
+            overwritten as soon as this returns.
+        chunk_frames: The frames that go to the device at a time. By default up to 256 MiB of them.
+        overflow: As for `accumulate_`.
     """
     if not torch.jit.is_scripting():
         checks.check_tensors(total=total)

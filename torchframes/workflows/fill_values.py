@@ -9,12 +9,16 @@ from torch import Tensor
 
 from ..core.layout import value_range
 
-WHOLE_FLOATS = 2**53  # below which a Python float holds every whole number
+WHOLE_FLOATS = 2**53  # A Python float holds every whole number below this
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}
 
 
 def _nearest_float(number: float, dtype: torch.dtype) -> float | None:
-    """No float32 is -999.9 or 1e20, so those name their nearest. A whole number names itself."""
+    """The value of `dtype` that a user means by `number`, or None.
+
+    No float32 equals -999.9 or 1e20, so those mean the nearest one. A whole number below
+    `WHOLE_FLOATS` must match exactly, and nothing may round to 0 or infinity.
+    """
     try:
         nearest = torch.tensor(float(number), dtype=torch.float64, device="cpu").to(dtype).item()
     except OverflowError:
@@ -47,10 +51,10 @@ def comparable(frames: Tensor) -> Tensor:
 
 
 def differs(frames: Tensor, fill: float) -> Tensor:
-    """The mask that leaves out a result of `as_fill`."""
+    """True where a pixel is not `fill`, which is a result of `as_fill`."""
     if math.isnan(fill):
         return frames == frames
-    if frames.dtype is torch.bool:  # which a number would widen
+    if frames.dtype is torch.bool:  # comparing with a number would convert the frames to int64
         return frames != bool(fill)
     values = comparable(frames)
     wraps = fill > value_range(values.dtype)[1]

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ..core.arguments import at_least
 from ..core.interop import DTYPES
-from ..io.errors import blaming
+from ..io.errors import FileError, blaming
 from ..io.reader import Array, Frame, Reader
 
-ENDLESS = 2**62  # stands for the count of a file that has not been counted
+ENDLESS = 2**62  # Stands in for the length of a file whose frames have not been counted
 
 
 class FrameFile:
@@ -31,6 +31,12 @@ class FrameFile:
         rate: Frames a second in the file, before any `step`, or None.
         color_range: "limited" or "full", or None where the file does not say.
         pixel_format: How the pixels are stored, or None.
+
+    Example:
+        >>> import io, torchframes
+        >>> file = torchframes.open_frames(io.BytesIO(bytes(5 * 48)), shape=(6, 8))
+        >>> [tuple(frame.shape) for frame in file[1:3]]
+        [(6, 8), (6, 8)]
     """
 
     def __init__(self, reader: Reader, numbers: range | None = None) -> None:
@@ -43,22 +49,51 @@ class FrameFile:
         self.color_range, self.pixel_format = reader.color_range, reader.pixel_format
         self._frame_bytes = math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_color(self) -> bool:
+        """Whether the third axis from last holds colour channels, and not slices or stains."""
+        return self._reader.is_color
+
+    @property
+    def is_pipe(self) -> bool:
+        """Whether the frames can be read only once, as from a pipe, a device or an open file."""
+        return not self._reader.is_repeatable
+
+    @property
+    def details(self) -> dict[str, str]:
+        """More facts, such as the codec, to show to people. Keys and wording may change."""
+        return dict(self._reader.details)
+
+    def _check_layout(self) -> None:
+        if self._reader.may_be_channels_last:
+            raise self._reader.error(
+                f"its last axis, of size {self.shape[-1]}, could be channels or columns; pass "
+                'layout="HWC" if it is channels, or else layout="HW"'
+            )
+
+    def _no_frames_error(self) -> FileError:
+        is_cut = self._numbers.start > 0 or self._numbers.stop < (self._reader.count or ENDLESS)
+        return self._reader.error(f"it has no frames{' from start to stop' * is_cut}")
+
     def _reading(self) -> contextlib.AbstractContextManager[None]:
+        """A context that refuses a changed file, and names the file in any error."""
         self._reader.check_unchanged()
         return blaming(self.name, self._reader.kind)
 
     def _within(self, count: int) -> range:
+        """The selected frames' numbers, if the whole file has `count` frames."""
         return range(self._numbers.start, min(self._numbers.stop, count), self._numbers.step)
 
     @functools.cached_property
     def _counted(self) -> range | None:
-        """The frames' numbers in the file. A video is read through for it, but not decoded."""
+        """The frames' numbers in the file. For a video this reads all its packets."""
         with self._reading():
             count = self._reader.find_count()
         return None if count is None else self._within(count)
 
     @property
-    def _estimate(self) -> int | None:
+    def estimated_length(self) -> int | None:
+        """The number of frames by the header, or None. It is free, but a video's may be wrong."""
         count = self._reader.count or self._reader.count_hint
         return None if count is None else len(self._within(count))
 
@@ -115,7 +150,7 @@ class FrameFile:
                     )
                 try:
                     yield frame
-                except GeneratorExit:  # in Python 3.10 `blaming` would keep it, and so the file
+                except GeneratorExit:  # Python 3.10's `blaming` would keep the file open through it
                     return
             next(frames, None)  # lets the reader check how the file ends
 
@@ -124,22 +159,25 @@ class FrameFile:
             for frame in frames:
                 yield torch.from_numpy(np.array(frame.pixels, self._reader.dtype, order="C"))
 
-    def _lend(self, on_time: Callable[[float], None] | None = None) -> "Array | Lent":
-        """For streaming, which copies each frame at once. `on_time` gets times that are read."""
+    def _lend(self, on_time: Callable[[float], None] | None = None) -> "Array | BorrowedFrames":
+        """The frames without a copy, for streaming: a memory map, or else an iterable.
+
+        `on_time` is called with the time of each frame that is decoded, if the file stores one.
+        """
         with self._reading():
             mapped = self._reader.mapped()
         if mapped is None:
-            return Lent(self._read, self._estimate, on_time)
+            return BorrowedFrames(self._read, self.estimated_length, on_time)
         return mapped[self._numbers.start : self._numbers.stop : self._numbers.step]
 
     def __repr__(self) -> str:
         return f"FrameFile({self.name!r}, {self.format}, shape={self.shape}, dtype={self.dtype})"
 
 
-class Lent:
-    """Frames that last only until the next. Its length is an estimate."""
+class BorrowedFrames:
+    """Decoded frames. Each frame's buffer may be reused, and the length is only an estimate."""
 
-    is_decoded = True  # so streaming leaves the other cores to the decoder
+    is_decoded = True  # Tells streaming to copy on one core, and leave the others to the decoder
 
     def __init__(
         self,
@@ -147,12 +185,12 @@ class Lent:
         estimate: int | None,
         on_time: Callable[[float], None] | None,
     ) -> None:
-        self._read, self._estimate, self._on_time = read, estimate, on_time
+        self._read, self.estimated_length, self._on_time = read, estimate, on_time
 
     def __len__(self) -> int:
-        if self._estimate is None:
+        if self.estimated_length is None:
             raise TypeError("the frames have not been counted")
-        return self._estimate
+        return self.estimated_length
 
     def __iter__(self) -> Iterator[Array]:
         for pixels, time in self._read():

@@ -20,7 +20,7 @@ def open_frames(
     palette: str | None = None,
     **options: Any,
 ) -> FrameFile:
-    """A source that yields one tensor a frame, read lazily and at its full bit depth.
+    """Open a video, an image stack or raw frames, to be read lazily and at full bit depth.
 
     Args:
         path: A file, a folder or a glob of images, or for raw frames a pipe, an open binary file
@@ -32,10 +32,22 @@ def open_frames(
             needs it. It has no effect on other files, or on an animated PNG or GIF.
         options: Those of the format, which docs/files.md lists. None leaves one at its default.
 
+    Returns:
+        A `FrameFile`, which every function that takes a source accepts.
+
     Raises:
         OSError: The file cannot be opened.
-        ValueError: It is damaged, or the options do not fit it. Reading raises this too.
+        io.FileError: It is damaged, or the options do not fit it. Reading raises this too.
         ImportError: Its format needs `pip install 'torchframes[io]'`.
+
+    Example:
+        >>> import numpy as np, pathlib, tempfile, torchframes
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "stack.npy")
+        ...     np.save(path, np.zeros((100, 6, 8), np.uint16))
+        ...     frames = torchframes.open_frames(path, step=10)
+        ...     len(frames), frames.shape, frames.dtype
+        (10, (6, 8), torch.uint16)
     """
     if format is not None and format not in EXTENSIONS:
         raise ValueError(f"format must be one of {', '.join(EXTENSIONS)}, got {format!r}")

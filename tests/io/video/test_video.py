@@ -318,6 +318,7 @@ def test_passes_with_no_probe_reorder_as_far_as_it_found(tmp_path, name):
         )
 
 
+@pytest.mark.slow
 def test_a_loop_may_be_left_open_or_begun_as_python_exits(tmp_path):
     path = write(tmp_path / "a.mp4", scenes(400, 16, 16), options=videos.B_FRAMES)
     code = """

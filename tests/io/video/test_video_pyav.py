@@ -75,6 +75,7 @@ def test_rgb_rows_that_end_inside_a_vector(tmp_path, width):
     np.testing.assert_array_equal(read_all(path, color="rgb"), np.moveaxis(rgb, 3, 1))
 
 
+@pytest.mark.slow
 def test_a_pass_that_ends_early_while_ffmpeg_logs(tmp_path):
     code = """
 import faulthandler, sys, av, torchframes

@@ -1,1 +1,1 @@
-"""Writes results to files and plots."""
+"""Writes frames to files."""

@@ -15,14 +15,14 @@ from ...ops.common import checks, stacks
 from ...streaming.device_transfer import DeviceLike, Turns, open_transfer
 from ...streaming.mapping import progress_bar
 from ...streaming.sources import ArraySource, FrameSpec, open_source
-from . import saved, sources
+from . import batches, saved
+from .batches import FrameBatch
 from .running_sums import RunningSums, field_dtypes
-from .sources import Piece
 
 
 @contextlib.contextmanager
 def _deferring_interrupts() -> Iterator[None]:
-    """Ctrl-C would land just after a kernel: with a frame summed, and not yet counted."""
+    """Delay Ctrl-C, which would otherwise arrive with a frame summed but not yet counted."""
     in_main = threading.current_thread() is threading.main_thread()
     handler = signal.getsignal(signal.SIGINT) if in_main else None
     if not callable(handler):
@@ -49,6 +49,14 @@ class FrameAccumulator:
         track: Which of "sum", "mean", "std", "min" and "max" to keep. Fewer are faster.
         device: Where the sums are kept and results come back; frames are moved there. The default
             is CUDA where there is one, except in a worker process.
+
+    Example:
+        >>> import torch, torchframes
+        >>> accumulator = torchframes.FrameAccumulator(("mean", "max"), device="cpu")
+        >>> for value in 10, 20, 60:
+        ...     _ = accumulator.add(torch.full((1, 2), value, dtype=torch.uint8))
+        >>> accumulator.mean()
+        tensor([[30., 30.]])
     """
 
     def __init__(
@@ -63,14 +71,17 @@ class FrameAccumulator:
 
     @property
     def device(self) -> torch.device:
+        """Where the sums are kept, and where results come back."""
         return self._device
 
     @property
     def track(self) -> tuple[str, ...]:
+        """The names of the statistics that are kept."""
         return self._track
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
+        """Exclusive use of the sums, ordered after the last user's stream."""
         with self._turns.take(lambda: self._sums or ()), _deferring_interrupts():
             yield
 
@@ -82,20 +93,20 @@ class FrameAccumulator:
             spec = FrameSpec(tuple(self._sums.layout.shape), self._sums.dtype, before)
             spec.check(FrameSpec(tuple(shape), dtype, origin or before), "the new frame")
 
-    def _add(self, piece: Piece) -> None:
-        frames = piece.frames
+    def _add(self, batch: FrameBatch) -> None:
+        frames = batch.frames
         with self._turn():
-            self._check_alike(frames.shape[1:], frames.dtype, piece.origin)
+            self._check_alike(frames.shape[1:], frames.dtype, batch.origin)
             running_sums = self._sums
-            if running_sums is None:  # the sums lie as the frames do, which is fastest
+            if running_sums is None:  # sums with the frames' memory layout are the fastest
                 layout = torch.empty_like(frames[0], device="meta")
                 running_sums = RunningSums(frames.dtype, self._track, layout, self._device)
-            running_sums = running_sums.with_room(len(frames), piece.uniform)
-            running_sums.add(frames, piece.mask, piece.shifts)
-            self._sums, self._frames_device = running_sums, piece.origin
+            running_sums = running_sums.with_room(len(frames), batch.uniform)
+            running_sums.add(frames, batch.mask, batch.shifts)
+            self._sums, self._frames_device = running_sums, batch.origin
 
     def _absorb(self, running_sums: RunningSums, frames_device: torch.device | None) -> None:
-        """Take over a tally on this device that nothing else holds."""
+        """Merge in sums on this device that nothing else refers to, without a copy if possible."""
         with self._turn():
             self._check_alike(running_sums.layout.shape, running_sums.dtype, frames_device)
             if self._sums is None and running_sums.track == self._track:
@@ -113,11 +124,19 @@ class FrameAccumulator:
     ) -> "FrameAccumulator":
         """Add one `(..., H, W)` frame: a tensor, or anything that `as_frames` takes.
 
-        `mask` is bools that broadcast to it, where true means "use". `shifts` is `(down, right)`.
         The frame may be overwritten as soon as this returns, on the same stream if it is on a GPU.
-        `narrow` says that a frame with `shifts` really is at most 4 pixels wide, not channels-last.
+
+        Args:
+            frame: It must have the shape and dtype of the frames before it.
+            mask: Bools that broadcast to the frame; true means "use".
+            shifts: `(down, right)`, the whole pixels to move the frame by.
+            narrow: True if a frame with `shifts` really is at most 4 pixels wide, and not
+                channels-last.
+
+        Returns:
+            This accumulator.
         """
-        self._add(sources.one_frame(frame, mask, shifts, narrow, self._transfer))
+        self._add(batches.one_frame(frame, mask, shifts, narrow, self._transfer))
         return self
 
     @never_compiled
@@ -132,9 +151,16 @@ class FrameAccumulator:
     ) -> "FrameAccumulator":
         """Add a `(T, ..., H, W)` tensor, array or memmap, or any iterable of frames.
 
-        `mask`, `shifts` and `narrow` are as for `accumulate_`. If an iterable raises or holds a bad
-        frame, none of its frames count. After Ctrl-C, those so far do.
-        Host frames are streamed, in bounded memory. `progress` shows a bar.
+        Host frames are streamed, in bounded memory. If an iterable raises or holds a bad frame,
+        none of its frames count. After Ctrl-C, those so far do.
+
+        Args:
+            source: Anything that `chunks` takes.
+            mask, shifts, narrow: As for `accumulate_`.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            This accumulator.
         """
         opened = open_source(source)
         if opened.spec is not None:
@@ -145,14 +171,14 @@ class FrameAccumulator:
         try:
             with (
                 contextlib.closing(
-                    sources.pieces(opened, mask, shifts, narrow, self._transfer)
-                ) as pieces,
+                    batches.batches(opened, mask, shifts, narrow, self._transfer)
+                ) as arriving,
                 progress_bar(opened.length, progress) as bar,
             ):
-                for piece in pieces:
-                    staged._add(piece)
+                for batch in arriving:
+                    staged._add(batch)
                     if bar is not None:
-                        bar.update(len(piece.frames))
+                        bar.update(len(batch.frames))
         except Exception:
             staged = self
             raise
@@ -164,7 +190,7 @@ class FrameAccumulator:
 
     @never_compiled
     def merge(self, other: "FrameAccumulator") -> "FrameAccumulator":
-        """Add the frames of `other`, which may be on any device and stays as it is."""
+        """Add the frames of `other`, which may be on any device and is unchanged. Returns self."""
         if not isinstance(other, FrameAccumulator):
             raise TypeError(
                 f"other must be a FrameAccumulator, got {type(other).__name__}; "
@@ -205,25 +231,25 @@ class FrameAccumulator:
             return self._sums.count().clone(memory_format=torch.contiguous_format)
 
     def sum(self) -> Tensor:
-        """Int64 for bool, 8- and 16-bit frames, and otherwise float64."""
+        """Each pixel's sum: int64 for bool, 8- and 16-bit frames, and otherwise float64."""
         return self._result("sum")
 
     def mean(self) -> Tensor:
-        """Float32, or float64 for float64 frames. NaN where no frame was used."""
+        """Each pixel's mean: float32, or float64 for float64 frames. NaN where none was used."""
         return self._result("mean")
 
     def std(self, correction: int = 0) -> Tensor:
-        """As `mean`. The variance divides by `count - correction`."""
+        """Each pixel's standard deviation, in `mean`'s dtype, dividing by `count - correction`."""
         correction = checks.as_integer("correction", correction)
         checks.check_correction(correction)
         return self._result("std", correction)
 
     def min(self) -> Tensor:
-        """In the frames' dtype. Its highest value where no frame was used."""
+        """Each pixel's minimum, in the frames' dtype. The dtype's highest where none was used."""
         return self._result("min")
 
     def max(self) -> Tensor:
-        """In the frames' dtype. Its lowest value where no frame was used."""
+        """Each pixel's maximum, in the frames' dtype. The dtype's lowest where none was used."""
         return self._result("max")
 
     @never_compiled
@@ -234,7 +260,7 @@ class FrameAccumulator:
 
     @never_compiled
     def load_state_dict(self, state: Mapping[str, Any]) -> "FrameAccumulator":
-        """Replace the frames and `track` with those of a state from any device."""
+        """Replace the frames and `track` with those of a state from any device. Returns self."""
         with self._turn():
             self._track, self._sums = saved.load(state, self._device)
             self._frames_device = None

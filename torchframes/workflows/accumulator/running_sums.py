@@ -24,14 +24,16 @@ from ...ops.common.stats import mean_dtype, widen
 from ...ops.temporal.accumulate import add_frames
 
 KERNEL_FIELDS = ("count", "pivot", "total", "squares", "low", "high")
-MAX_FRAMES = 2**47  # of 16 bits, whose sum int64 holds
-CARRY_FRAMES = 2**29  # of 16 bits, whose squares int64 holds four times over
+MAX_FRAMES = 2**47  # Int64 holds the sum of this many 16-bit values
+# After this many frames, the high bits of `squares` move to `carries`. Int64 holds the squares of
+# four times as many 16-bit values, which leaves room to add and merge.
+CARRY_FRAMES = 2**29
 CARRY_BITS = 32
-WORKING_BYTES = {"sum": 16, "mean": 20, "std": 48}  # for each pixel, while a result is worked out
+WORKING_BYTES = {"sum": 16, "mean": 20, "std": 48}  # Temporary bytes per pixel for each result
 
 
 def field_dtypes(dtype: torch.dtype, track: Collection[str], frames: int) -> dict[str, torch.dtype]:
-    """What is kept of so many frames. Masks and shifts add a count for each pixel."""
+    """The fields that `track` needs for this many frames. Masks and shifts add a `count` field."""
     exact = sums_exactly(dtype)
     wide = torch.int64 if exact else torch.float64
     kept = {name: dtype for name, stat in (("low", "min"), ("high", "max")) if stat in track}
@@ -49,6 +51,7 @@ def field_dtypes(dtype: torch.dtype, track: Collection[str], frames: int) -> dic
 
 
 def _move_pivot(sums: dict[str, Tensor], pivot: Tensor) -> dict[str, Tensor]:
+    """The same sums, measured from another pivot."""
     count, total = sums["count"], sums["total"]
     moved = torch.where(count > 0, sums["pivot"] - pivot, 0)
     squares = sums["squares"] + moved * (2 * total + count * moved)
@@ -56,7 +59,7 @@ def _move_pivot(sums: dict[str, Tensor], pivot: Tensor) -> dict[str, Tensor]:
 
 
 def _nearer_pivot(first: dict[str, Tensor], second: dict[str, Tensor]) -> Tensor:
-    """Of the two, the one nearer the merged mean. It is still a value from the data."""
+    """For each pixel, whichever of the two pivots is nearer the merged mean."""
     apart, both = second["pivot"] - first["pivot"], first["total"] + second["total"]
     nearer = (both - first["count"] * apart).abs() < (both + second["count"] * apart).abs()
     switch = (first["count"] == 0) | (nearer & (second["count"] > 0))
@@ -67,15 +70,16 @@ def _nearer_pivot(first: dict[str, Tensor], second: dict[str, Tensor]) -> Tensor
 class RunningSums:
     """`total` and `squares` sum `value - pivot` and its square, or the values if there is no pivot.
 
-    The whole sum of squares is `squares + carries * 2**32`. All fields lie the same way.
+    The whole sum of squares is `squares + carries * 2**32`. All fields have the same strides.
+    The pivot is a value from the data, which keeps the variance of floats from cancelling.
     """
 
     dtype: torch.dtype
     track: tuple[str, ...]
-    layout: Tensor  # on the meta device: the fields' shape and strides
+    layout: Tensor  # A meta tensor with the fields' shape and strides
     device: torch.device
     frames: int = 0
-    uniform: bool = True  # whether every frame has counted at every pixel
+    uniform: bool = True  # Whether every frame has counted at every pixel
     fields: dict[str, Tensor] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -122,7 +126,7 @@ class RunningSums:
         return roomy.carried() if crosses else roomy
 
     def carried(self) -> "RunningSums":
-        """With the high bits of `squares` moved to `carries`, where those are kept."""
+        """The same sums, with the high bits of `squares` moved to `carries`, if it is kept."""
         if "carries" not in self.fields:
             return self
         squares = self.fields["squares"]
@@ -131,19 +135,18 @@ class RunningSums:
         return replace(self, fields=self.fields | {"squares": squares, "carries": carries})
 
     def add(self, frames: Tensor, mask: Tensor | None, shifts: Tensor | None) -> None:
-        """Add a checked stack on this device, for which there is room."""
+        """Add a checked stack on this device. Call `with_room` first."""
         state = [self.fields.get(name) for name in KERNEL_FIELDS]
         if list(self.fields) == ["total"]:
-            add_frames(
-                self.fields["total"], frames, overflow="wrap"
-            )  # it has room, so skip the check
+            # `with_room` has ruled out an overflow, so skip the check for one.
+            add_frames(self.fields["total"], frames, overflow="wrap")
         elif frames.numel():
             run = _find_plan(state, frames, mask, shifts is not None)
             run(state, frames, mask, stacks.shifts_for_kernels(shifts, frames))
         self.frames += len(frames)
 
     def merged(self, other: "RunningSums") -> "RunningSums":
-        """`other` has the same frames and device, and tracks at least as much."""
+        """New sums of both. `other` has the same shape, dtype and device, and tracks no less."""
         mine = self.with_room(other.frames, other.uniform).carried()
         theirs = other.with_room(self.frames, self.uniform).carried()
         first, second = mine.fields, theirs.fields
@@ -184,7 +187,7 @@ class RunningSums:
         return self.fields["high"]
 
     def _centred(self) -> tuple[Tensor, Tensor]:
-        """Integer sums moved, exactly, to an integer next to the mean."""
+        """The sum and the sum of squares, measured exactly from the integer nearest the mean."""
         total, squares, count = self.sum(), self.fields["squares"], self.count()
         nearest = (total.double() / count.clamp(min=1)).round().long()
         remainder = total - nearest * count

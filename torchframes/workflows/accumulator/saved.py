@@ -61,7 +61,7 @@ def _field(state: Mapping[str, Any], name: str) -> Tensor:
 
 
 def _check_keys(state: Mapping[str, Any], *more: str) -> None:
-    """Without an entry such as `pivot` or `count`, the others would mean something else."""
+    """Refuse unknown entries: ignoring a `pivot` or `count` would misread the other fields."""
     known = ["version", "track", "frames", *more]
     if unknown := [key for key in state if key not in known]:
         raise _damaged(f"it has the entries {unknown}, but only {known} belong to it")

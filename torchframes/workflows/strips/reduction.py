@@ -21,18 +21,22 @@ from ...streaming.device_transfer import DeviceLike, DeviceTransfer, open_transf
 from ...streaming.sizing import LARGE_CHUNK_BYTES
 from ...streaming.sources import FrameSpec
 from ...streaming.staging import bring
-from .landing import Box, Landing, Strip
-from .sources import Block, Stack, keep
+from .buffer import FramePlacement, StripBuffer, StripSlices
+from .sources import FrameBlock, JoinedSources, keep
 
-Reduce = Callable[[Tensor, Tensor | None], Tensor]
-HOST_SHARE, DEVICE_SHARE = 4, 2  # the default limit is this part of the usable, or the free, memory
-BLOCK_SHARE = 16  # at most this part of a strip's frames is on its way to it
-STRIP_SHARE = 8  # frames that are kept need this part of their bytes again, for their strips
-RUN_BYTES = 2**16  # of each frame, from which a disk reads a strip about as fast as whole frames
+ReduceFunction = Callable[[Tensor, Tensor | None], Tensor]
+# The default limit is 1/4 of the host's usable memory, or 1/2 of a GPU's free memory.
+HOST_SHARE, DEVICE_SHARE = 4, 2
+BLOCK_SHARE = 16  # At most 1/16 of a strip's frames are being copied at once
+STRIP_SHARE = 8  # Frames kept in memory leave 1/8 of their size free for strips
+RUN_BYTES = 2**16  # A disk reads runs of this length about as fast as whole frames
 
 
-def _boxes(whole: Box, order: Sequence[int], pixels: int) -> list[Box]:
-    """The fewest of up to so many pixels that are runs in memory. `order` is a stack's."""
+def _boxes(whole: StripSlices, order: Sequence[int], pixels: int) -> list[StripSlices]:
+    """Cut `whole` into the fewest strips of at most `pixels` pixels, each contiguous in a frame.
+
+    `order` lists the stack's dimensions: time, and then from the outermost in memory.
+    """
     cuts = [[span] for span in whole]
     for dim in reversed(order[1:]):
         start, stop = whole[dim - 1].start, whole[dim - 1].stop
@@ -42,84 +46,84 @@ def _boxes(whole: Box, order: Sequence[int], pixels: int) -> list[Box]:
     return list(itertools.product(*cuts))
 
 
-class Strips:
+class StripReducer:
     """Reduces a stack over time within a limit. It may first read the stack into the host's memory.
 
-    `on_frames` hears of frames that were read, and of how many all the passes come to, if known.
-    The default limit is divided among the `processes` that do this at once.
+    `on_frames` is called with the number of frames just read, and the total of all passes if it is
+    known. The default limit is divided among the `processes` that do this at once.
     """
 
     def __init__(
         self,
-        stack: Stack,
+        stack: JoinedSources,
         transfer: DeviceTransfer,
         memory_limit: int | None,
         on_frames: Callable[[int, int | None], None] = lambda *_: None,
         processes: int = 1,
     ) -> None:
-        self.stack, self._transfer, self._on_frames = stack, transfer, on_frames
+        self.frames, self._transfer, self._on_frames = stack, transfer, on_frames
         self._spec = cast(FrameSpec, stack.spec)
         self._read = 0
         self._limit = self._host_limit = memory_limit or usable_bytes() // HOST_SHARE // processes
         if memory_limit is None and transfer.device.type != "cpu":
             self._limit = int(transfer.free_bytes()) // DEVICE_SHARE // processes
-        self._taken = 0  # of the limit, by frames that are kept
-        # So much for each frame, and the rest of `_pixel_bytes`, leave room for a strip.
+        self._taken = 0  # Bytes of the limit that kept frames use
+        # Leave room for a strip: `spare` bytes per frame, and 32 for the rest of `_pixel_bytes`.
         spare = max(self._spec.nbytes // STRIP_SHARE, 2 * (self._spec.dtype.itemsize + 1))
-        self._most_kept = max(0, self._host_limit - 32) // (self._spec.nbytes + spare)
+        self.most_kept = max(0, self._host_limit - 32) // (self._spec.nbytes + spare)
 
-    def _pass(self, most: int, total: int | None) -> Generator[Block, None, None]:
-        with contextlib.closing(self.stack.blocks(most)) as blocks:
+    def _pass(self, most: int, total: int | None) -> Generator[FrameBlock, None, None]:
+        with contextlib.closing(self.frames.blocks(most)) as blocks:
             for block in blocks:
                 yield block
                 self._read += len(block)
                 self._on_frames(len(block), total)
 
-    def survey(self) -> None:
+    def count_and_keep(self) -> None:
         """Count the frames, and keep them if they fit."""
-        with contextlib.closing(self._pass(1, self.stack.length)) as blocks:
-            kept, count = keep(self.stack, blocks, self._most_kept)
+        with contextlib.closing(self._pass(1, self.frames.length)) as blocks:
+            kept, count = keep(self.frames, blocks, self.most_kept)
         if kept is not None:
-            self.stack = kept
+            self.frames = kept
             self._taken = count * self._spec.nbytes * (self._transfer.device.type == "cpu")
-        elif self.stack.is_repeatable:
-            self.stack.length, self.stack.is_counted = count, True
+        elif self.frames.is_repeatable:
+            self.frames.length, self.frames.is_counted = count, True
         else:
             raise ValueError(
                 f"the frames can be read only once, so all must be kept, but a limit of "
-                f"{self._host_limit:,} bytes holds only {self._most_kept:,} of them; raise "
+                f"{self._host_limit:,} bytes holds only {self.most_kept:,} of them; raise "
                 "memory_limit, or save them to a file, which can be read in strips"
             )
 
-    def _pixel_bytes(self, landing: Landing, count: int) -> int:
-        """A pixel's values and mask, those on their way, and its result."""
+    def _pixel_bytes(self, placement: FramePlacement, count: int) -> int:
+        """Bytes per pixel of a strip: its values and mask, the copies in flight, and the result."""
         size, result = self._spec.dtype.itemsize, stats.mean_dtype(self._spec.dtype).itemsize
         in_flight = math.ceil(count / BLOCK_SHARE) * 2 * (size + 1)
-        return count * (size + landing.is_uneven) + in_flight + result
+        return count * (size + placement.needs_full_mask) + in_flight + result
 
-    def _plan(self, landing: Landing, whole: Box, count: int) -> list[Box]:
-        room, needed = self._limit - self._taken, self._pixel_bytes(landing, count)
+    def _plan(self, placement: FramePlacement, whole: StripSlices, count: int) -> list[StripSlices]:
+        room, needed = self._limit - self._taken, self._pixel_bytes(placement, count)
         if needed > room:
             raise ValueError(
                 f"memory_limit is {self._limit:,} bytes, but one pixel of {count:,} frames at a "
                 f"time needs {needed + self._taken:,}; raise it"
             )
-        if self.stack.is_sliced:  # where more strips cost no more reading
+        if self.frames.is_sliceable:  # then smaller strips cost no more reading
             room = min(room, max(LARGE_CHUNK_BYTES, count * RUN_BYTES))
-        boxes = _boxes(whole, self.stack.order, room // needed)
+        boxes = _boxes(whole, self.frames.order, room // needed)
         pixels = math.prod(span.stop - span.start for span in boxes[0])
         check_fits("a strip under this memory_limit", pixels * needed, self._transfer.device)
         return boxes
 
     def _gather(
-        self, landing: Landing, box: Box, count: int, total: int
+        self, placement: FramePlacement, box: StripSlices, count: int, total: int
     ) -> tuple[tuple[Tensor, Tensor | None], int]:
-        """A strip's values and mask, which hold only if the pass finds `count` frames."""
-        frames = None if landing.is_uneven else self.stack.in_place()
+        """Read a strip's values and mask, valid only if the count that comes back is `count`."""
+        frames = None if placement.needs_full_mask else self.frames.in_place()
         if frames is not None and self._transfer.has(frames):
-            mask = None if landing.mask is None else bring(self._transfer, landing.mask[0][box])
+            mask = None if placement.mask is None else bring(self._transfer, placement.mask[0][box])
             return (frames[(slice(None), *box)], mask), count
-        strip = Strip(landing, box, count, self.stack.order, self._transfer)
+        strip = StripBuffer(placement, box, count, self.frames.order, self._transfer)
         found, step = 0, math.ceil(count / BLOCK_SHARE)
         with contextlib.closing(self._pass(step, total)) as blocks:
             for block in blocks:
@@ -127,24 +131,26 @@ class Strips:
                 if found <= count:
                     strip.add(block)
         strip.leave_out_fill(step)
-        landing.release()
+        placement.release()
         return (strip.values, strip.mask), found
 
-    def _first_count(self, landing: Landing) -> int:
+    def _first_count(self, placement: FramePlacement) -> int:
         """The number of frames, or a hint that is worth trying in place of a pass to count them."""
-        stack = self.stack
+        stack = self.frames
         if not stack.is_counted:
-            hint = min(landing.lengths().values(), default=stack.length or 0)
-            is_long = self._most_kept < hint and self._pixel_bytes(landing, hint) <= self._limit
+            hint = min(placement.lengths().values(), default=stack.length or 0)
+            is_long = self.most_kept < hint and self._pixel_bytes(placement, hint) <= self._limit
             if is_long and stack.is_repeatable:
                 return hint
-            self.survey()
-        landing.check_length(count := self.stack.length or 0)
+            self.count_and_keep()
+        placement.check_length(count := self.frames.length or 0)
         return count
 
     @torch.no_grad()
-    def reduce(self, reduce: Reduce, landing: Landing, rows: slice = slice(None)) -> Tensor:
-        """The result for these rows of the frames, on the host."""
+    def reduce(
+        self, reduce: ReduceFunction, placement: FramePlacement, rows: slice = slice(None)
+    ) -> Tensor:
+        """Apply `reduce` to every strip within `rows`, and join the results on the host."""
         *channels, height, width = self._spec.shape
         top, bottom, _ = rows.indices(height)
         whole = (*(slice(0, size) for size in channels), slice(top, bottom), slice(0, width))
@@ -154,47 +160,50 @@ class Strips:
         result = torch.empty(shape, dtype=dtype, device="cpu")
         if result.numel() == 0:
             return result
-        count = self._first_count(landing)
-        boxes = self._plan(landing, whole, count)
+        count = self._first_count(placement)
+        boxes = self._plan(placement, whole, count)
         total = self._read + count * len(boxes)
         for box in boxes:
-            strip, found = self._gather(landing, box, count, total)
-            if found != count and self.stack.is_counted:
+            strip, found = self._gather(placement, box, count, total)
+            if found != count and self.frames.is_counted:
                 raise ValueError(
                     f"the source had {count:,} frames, but {found:,} when it was read again; each "
                     "strip needs the same frames, so save them to a file first"
                 )
-            self.stack.length, self.stack.is_counted = found, True
+            self.frames.length, self.frames.is_counted = found, True
             if found != count:  # the hint was wrong
                 del strip
-                return self.reduce(reduce, landing, rows)
-            landing.check_length(count)
+                return self.reduce(reduce, placement, rows)
+            placement.check_length(count)
             place = (*box[:-2], slice(box[-2].start - top, box[-2].stop - top), box[-1])
             result[place] = reduce(*strip).cpu()
             del strip  # so that the next takes its memory
         return result
 
 
-def clipping(sigma: float, iterations: int, deviation: str | None = None) -> Reduce:
+def clipping(sigma: float, iterations: int, deviation: str | None = None) -> ReduceFunction:
+    """`clipped_mean` with these settings, which are checked before any frame is read."""
     sigma, iterations = checks.as_real("sigma", sigma), checks.as_integer("iterations", iterations)
     averages.check_clipping(sigma, iterations, deviation)
     return lambda frames, mask: averages.clipped_mean(frames, sigma, iterations, mask, deviation)
 
 
 def _in_strips(
-    reduce: Reduce,
+    reduce: ReduceFunction,
     source: Any,
-    landing: tuple[Any, Any, Any, bool],
+    placement: tuple[Any, Any, Any, bool],  # mask, shifts, ignore and narrow
     memory_limit: int | None,
     device: DeviceLike,
 ) -> Tensor:
     limit = None if memory_limit is None else at_least(1, "memory_limit", memory_limit)
     transfer = open_transfer(device)
     refuse_capture(transfer, "work in strips")
-    stack = Stack([source])
+    stack = JoinedSources([source])
     if stack.spec is None:
         raise ValueError("statistics need at least one frame, but the source has none")
-    return Strips(stack, transfer, limit).reduce(reduce, Landing(stack.spec, *landing))
+    return StripReducer(stack, transfer, limit).reduce(
+        reduce, FramePlacement(stack.spec, *placement)
+    )
 
 
 @never_compiled
@@ -222,6 +231,15 @@ def chunked_frame_median(
             of the memory that the process may use.
         device: The default is CUDA where there is one, and otherwise the CPU.
         narrow: True if frames with `shifts` really are at most 4 pixels wide, not channels-last.
+
+    Returns:
+        One frame in float32, or float64 for float64 frames. NaN where no frame was used.
+
+    Example:
+        >>> import torch, torchframes
+        >>> frames = [torch.full((1, 2), value) for value in (1, 3, 200)]
+        >>> torchframes.chunked_frame_median(frames)
+        tensor([[3., 3.]])
     """
     return _in_strips(
         averages.frame_median, source, (mask, shifts, ignore, narrow), memory_limit, device
@@ -244,7 +262,14 @@ def chunked_clipped_mean(
 ) -> Tensor:
     """`clipped_mean` of a source of any size, with the same bits. The result is on the host.
 
-    It reads the source, and takes its other keywords, as `chunked_frame_median` does.
+    It reads the source in strips, as `chunked_frame_median` does.
+
+    Args:
+        sigma, iterations, deviation: As for `clipped_mean`.
+        source, mask, shifts, ignore, memory_limit, device, narrow: As for `chunked_frame_median`.
+
+    Returns:
+        One frame in float32, or float64 for float64 frames. NaN where no frame was used.
     """
     reduce = clipping(sigma, iterations, deviation)
     return _in_strips(reduce, source, (mask, shifts, ignore, narrow), memory_limit, device)

@@ -1,4 +1,4 @@
-"""Sources as one stack that can be read again for each strip."""
+"""Joins sources into one stack of frames that can be read again for each strip."""
 
 import contextlib
 import math
@@ -16,26 +16,27 @@ from ...streaming.device_transfer import open_transfer
 from ...streaming.sources import FrameSpec, is_array, open_source, refuse_image
 from ..frame_file import FrameFile
 
-Block = Any  # consecutive frames, in a tensor or an array that is converted a slice at a time
-BLOCK_BYTES = 2**24  # of a file that are mapped at a time, and of frames that are kept together
+# Consecutive frames in a tensor or an array. Converting an array may copy it, so slice it first.
+FrameBlock = Any
+BLOCK_BYTES = 2**24  # How much of a file is mapped at once, and the size of a block that is kept
 
 
-def _lent(source: Any) -> Any:
-    """Anew for each pass, since a process cannot keep thousands of files mapped."""
+def _open(source: Any) -> Any:
+    """A source's frames, opened anew for each pass since thousands of files cannot stay mapped."""
     refuse_image(source)
     source = source._lend() if isinstance(source, FrameFile) else source
     return to_tensor(source) if is_array(source) and not isinstance(source, np.ndarray) else source
 
 
-def _length(lent: Any) -> int | None:
+def _length(frames: Any) -> int | None:
     with contextlib.suppress(TypeError, NotImplementedError):
-        return len(lent)
+        return len(frames)
     return None
 
 
 def _is_repeatable(source: Any) -> bool:
     if isinstance(source, FrameFile):
-        return source._reader.is_repeatable
+        return not source.is_pipe
     return not isinstance(source, Iterator)
 
 
@@ -43,38 +44,38 @@ def _check_gradient(requires_grad: bool) -> None:
     checks.refuse_gradient(requires_grad, "strips have", ", or use frame_median or clipped_mean")
 
 
-def _spec(block: Block) -> FrameSpec:
+def _spec(block: FrameBlock) -> FrameSpec:
     corner = to_tensor(block[(slice(1),) * block.ndim + (...,)])
     stacks.check_stack_shape(block.shape, corner.dtype)
     _check_gradient(corner.requires_grad)
     return FrameSpec(tuple(block.shape[1:]), corner.dtype, corner.device)
 
 
-class Stack:
+class JoinedSources:
     """The frames of some sources, one after another.
 
     Attributes:
-        kind: None if there are no frames.
+        spec: The frames' shape, dtype and device, or None if there are no frames.
         order: The stack's dimensions, time first and then from the outermost in memory.
         length: The number of frames, or None. Only a hint, unless `is_counted`.
-        is_sliced: Whether a part of each frame can be read without the rest.
+        is_sliceable: Whether a part of each frame can be read without the rest.
     """
 
     def __init__(self, sources: Sequence[Any]) -> None:
         self.sources, self.is_repeatable = sources, all(map(_is_repeatable, sources))
-        lengths, self.is_sliced = [], True
-        for lent in map(_lent, sources):
-            lengths.append(_length(lent))
-            self.is_sliced &= is_array(lent)
+        lengths, self.is_sliceable = [], True
+        for frames in map(_open, sources):
+            lengths.append(_length(frames))
+            self.is_sliceable &= is_array(frames)
         self.length = None if None in lengths else sum(filter(None, lengths))
-        self.is_counted = self.is_sliced or all(type(s) in (list, tuple) for s in sources)
+        self.is_counted = self.is_sliceable or all(type(s) in (list, tuple) for s in sources)
         self.spec: FrameSpec | None = None
         self.order: list[int] = []
-        # The first pass starts here, since only a frame tells what the frames are.
-        self._begun: Generator[Block, None, None] | None = self._read()
+        # Start the first pass now, because `spec` comes from the first frame.
+        self._begun: Generator[FrameBlock, None, None] | None = self._read()
         self._first = next(self._begun, None)
 
-    def _check(self, block: Block, number: int) -> None:
+    def _check(self, block: FrameBlock, number: int) -> None:
         if self.spec is None:
             self.spec = _spec(block)
             strides = block.stride() if isinstance(block, Tensor) else block.strides
@@ -82,24 +83,24 @@ class Stack:
         else:
             self.spec.check(_spec(block), f"frame {number}")
 
-    def _read(self) -> Generator[Block, None, None]:
+    def _read(self) -> Generator[FrameBlock, None, None]:
         count = 0
-        for lent in map(_lent, self.sources):
-            if not is_array(lent):
-                opened: Any = open_source(lent)
+        for frames in map(_open, self.sources):
+            if not is_array(frames):
+                opened: Any = open_source(frames)
                 _check_gradient(opened.requires_grad)
                 for frame in opened.take(math.inf, threading.Event()):
-                    if opened.position == 0:  # it compares the others with this one
+                    if opened.position == 0:  # `opened` checks its later frames against this one
                         self._check(frame[None], count)
                     yield frame[None]
                 count += opened.position
-            elif lent.ndim == 0 or len(lent):
-                self._check(lent, count)
-                yield lent
-                count += len(lent)
+            elif frames.ndim == 0 or len(frames):
+                self._check(frames, count)
+                yield frames
+                count += len(frames)
 
-    def blocks(self, most: int) -> Generator[Block, None, None]:
-        """One pass, in blocks of up to `most` frames. Each lasts only until the next."""
+    def blocks(self, most: int) -> Generator[FrameBlock, None, None]:
+        """One pass, in blocks of up to `most` frames. A block's buffer may be reused."""
         begun, self._begun = self._begun, None
         with contextlib.closing(begun or self._read()) as wholes:
             whole, self._first = self._first if begun else next(wholes, None), None
@@ -114,17 +115,20 @@ class Stack:
                 whole = next(wholes, None)
 
     def in_place(self) -> Tensor | None:
-        """All the frames, where they already lie in memory."""
+        """All the frames as one tensor, if that needs no copy."""
         source = self.sources[0]
         if len(self.sources) > 1 or not is_array(source) or isinstance(source, np.memmap):
             return None
         return to_tensor(source) if is_viewable(source) else None
 
 
-def keep(stack: Stack, blocks: Iterable[Block], most: int) -> tuple[Stack | None, int]:
-    """A pass over the stack as a copy on the host, or None past `most` frames, and its length.
+def keep(
+    stack: JoinedSources, blocks: Iterable[FrameBlock], most: int
+) -> tuple[JoinedSources | None, int]:
+    """Copy one pass over `stack` to the host. Gives the copy and the number of frames.
 
-    A stack that cannot be read again is not counted to its end, which it may never reach.
+    With more than `most` frames the copy is None. Counting then stops for a source that cannot be
+    read again, since it may never end.
     """
     spec: Any = stack.spec
     host, size = open_transfer("cpu"), max(1, BLOCK_BYTES // max(1, spec.nbytes))
@@ -144,4 +148,4 @@ def keep(stack: Stack, blocks: Iterable[Block], most: int) -> tuple[Stack | None
             count += 1
     if count > most:
         return None, count
-    return Stack([*kept[:-1], kept[-1][: (count - 1) % size + 1]]), count
+    return JoinedSources([*kept[:-1], kept[-1][: (count - 1) % size + 1]]), count

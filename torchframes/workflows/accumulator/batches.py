@@ -16,14 +16,17 @@ from ...streaming.sources import ArraySource, Source, to_mask
 from ...streaming.staging import bring
 from .running_sums import CARRY_FRAMES
 
-VIEWED_BYTES = 2**32  # at a time, of frames that need no copy, so that Ctrl-C need not wait long
+# Frames that need no copy are still added this many bytes at a time, so that Ctrl-C acts soon.
+VIEWED_BYTES = 2**32
 
 
-class Piece(NamedTuple):
+class FrameBatch(NamedTuple):
+    """Checked frames on the accumulator's device, with their mask and shifts."""
+
     frames: Tensor
     mask: Tensor | None
     shifts: Tensor | None
-    origin: torch.device  # where the frames were given
+    origin: torch.device  # The device that the caller's frames were on
 
     @property
     def uniform(self) -> bool:
@@ -41,25 +44,25 @@ def _check(
         stacks.check_shifts(shifts.to("meta"), frames.to("meta"), single, narrow)
 
 
-def _piece(
+def _batch(
     transfer: DeviceTransfer, frames: Tensor, mask: Any, shifts: Any, origin: torch.device
-) -> Piece:
-    return Piece(
+) -> FrameBatch:
+    return FrameBatch(
         frames.resolve_neg(), None if mask is None else bring(transfer, mask), shifts, origin
     )
 
 
 def one_frame(
     frame: object, mask: Any, shifts: Any, narrow: bool, transfer: DeviceTransfer
-) -> Piece:
+) -> FrameBatch:
     frames, mask, shifts = as_frames(frame)[None], to_mask(mask), stacks.as_shifts(shifts)
     checks.refuse_gradient(frames.requires_grad, "an accumulator has")
     _check(frames, mask, shifts, single=True, narrow=narrow)
-    return _piece(transfer, bring(transfer, frames), mask, shifts, frames.device)
+    return _batch(transfer, bring(transfer, frames), mask, shifts, frames.device)
 
 
-def _check_lengths(timed: dict[str, Tensor], count: int, at_end: bool) -> None:
-    for name, tensor in timed.items():
+def _check_lengths(per_frame: dict[str, Tensor], count: int, at_end: bool) -> None:
+    for name, tensor in per_frame.items():
         if len(tensor) < count or (at_end and len(tensor) > count):
             raise ValueError(
                 f"{name} has the shape {tuple(tensor.shape)} but the source has "
@@ -67,21 +70,21 @@ def _check_lengths(timed: dict[str, Tensor], count: int, at_end: bool) -> None:
             )
 
 
-def pieces(
+def batches(
     source: Source, mask: Any, shifts: Any, narrow: bool, transfer: DeviceTransfer
-) -> Generator[Piece, None, None]:
-    """An array is checked before the first piece. An iterable's fault may show after others."""
+) -> Generator[FrameBatch, None, None]:
+    """Yield the source in batches. An array is checked first, and an iterable as it is read."""
     spec, mask, shifts = source.spec, to_mask(mask), stacks.as_shifts(shifts)
     if spec is None:
         return
     checks.refuse_gradient(source.requires_grad, "an accumulator has")
     is_whole = isinstance(source, ArraySource)
     if is_whole:
-        outline = torch.empty((source.length or 0, *spec.shape), dtype=spec.dtype, device="meta")
-        _check(outline, mask, shifts, single=False, narrow=narrow)
-    timed = {} if shifts is None or shifts.dim() == 0 else {"shifts": shifts}
+        like = torch.empty((source.length or 0, *spec.shape), dtype=spec.dtype, device="meta")
+        _check(like, mask, shifts, single=False, narrow=narrow)
+    per_frame = {} if shifts is None or shifts.dim() == 0 else {"shifts": shifts}
     if mask is not None and mask.dim() > len(spec.shape) and len(mask) != 1:
-        timed["mask"] = mask
+        per_frame["mask"] = mask
     elif mask is not None:
         mask = bring(transfer, mask)
 
@@ -92,10 +95,10 @@ def pieces(
     sizing.ahead &= is_whole
     with contextlib.closing(stream_chunks(source, transfer, sizing)) as arrivals:
         for start, frames in arrivals:
-            _check_lengths(timed, start + len(frames), at_end=False)
-            own = {name: tensor[start : start + len(frames)] for name, tensor in timed.items()}
+            _check_lengths(per_frame, start + len(frames), at_end=False)
+            own = {name: tensor[start : start + len(frames)] for name, tensor in per_frame.items()}
             own_mask, own_shifts = own.get("mask", mask), own.get("shifts", shifts)
             _check(frames, own_mask, own_shifts, single=False, narrow=narrow)
-            yield _piece(transfer, frames, own_mask, own_shifts, spec.device)
+            yield _batch(transfer, frames, own_mask, own_shifts, spec.device)
     if not is_whole:
-        _check_lengths(timed, source.position, at_end=True)
+        _check_lengths(per_frame, source.position, at_end=True)

@@ -1,32 +1,11 @@
-"""Tile results, written as they come."""
+"""Prints tile results as CSV, as they come."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
-from ..reader import Array
-from .frames import NpyFrames
-from .output import Output
-
-
-class Block(NamedTuple):
-    """The results of consecutive frames."""
-
-    numbers: range  # in the file
-    times: Array  # in seconds, or NaN
-    values: Array  # (T, ..., rows, cols)
-
-
-class NpyWriter:
-    def __init__(self, output: Output) -> None:
-        self._values = NpyFrames(output)
-
-    def add(self, block: Block) -> None:
-        self._values.add(block.values)
-
-    def finish(self) -> None:
-        self._values.finish()
+from ..io import OutputFile
+from .text import Array
 
 
 def _value_format(dtype: np.dtype[np.generic]) -> str:
@@ -34,10 +13,10 @@ def _value_format(dtype: np.dtype[np.generic]) -> str:
     return "%d" if dtype.kind != "f" else "%r" if dtype.itemsize > 4 else "%.9g"
 
 
-class CsvWriter:
+class TileCsvWriter:
     """One line a tile. A frame's lines are formatted in one call, which is what makes it fast."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: OutputFile) -> None:
         self._output = output
         self._line_ends: list[str] = []
 
@@ -49,14 +28,9 @@ class CsvWriter:
         ends = (f"{','.join(map(str, place))},{value}\n" for place in np.ndindex(shape))
         self._line_ends = ["", *ends]
 
-    def add(self, block: Block) -> None:
+    def add(self, numbers: range, times: Array, tiles: Array) -> None:
         if not self._line_ends:
-            self._start(block.values)
-        for number, time, values in zip(
-            block.numbers, block.times.tolist(), block.values, strict=True
-        ):
+            self._start(tiles)
+        for number, time, values in zip(numbers, times.tolist(), tiles, strict=True):
             lines = f"{number},{'' if math.isnan(time) else time},".join(self._line_ends)
             self._output.write((lines % tuple(values.ravel().tolist())).encode())
-
-    def finish(self) -> None:
-        pass

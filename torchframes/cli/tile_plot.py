@@ -1,22 +1,22 @@
 """The picture of a file's tiles: heat maps, and a curve over time."""
 
+import importlib
 import io
 import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import require
-from ..reader import Array
-from .images import as_plane, display_range
-from .output import Output
+from ..io import OutputFile
+from .preview import as_plane, display_range
+from .text import Array
 
 WIDTH_INCHES, CURVE_INCHES, DPI = 12, 2.2, 110
-SHOWN_PIXELS = 1024  # along a side of the frame; more would not be seen
-MARKED_POINTS = 60  # up to which each point of the curve has a dot
+SHOWN_PIXELS = 1024  # A frame is subsampled to at most this many pixels along a side
+MARKED_POINTS = 60  # A curve with no more points than this has a dot on each
 
 
-class Curve(NamedTuple):
+class TimeCurve(NamedTuple):
     """Each point stands for one frame or several, whose range is `low` to `high`."""
 
     x: Array
@@ -30,17 +30,23 @@ class Curve(NamedTuple):
 class TilePlot(NamedTuple):
     title: str
     value_label: str
-    edges: tuple[Array, Array]  # of the rows and the columns of tiles, in pixels
+    edges: tuple[Array, Array]  # The pixel positions where rows and columns of tiles meet
     frame: Array
     frame_title: str
     frame_tiles: Array
     average_title: str
     average_tiles: Array
-    curve: Curve
+    curve: TimeCurve
 
 
 def check_plotting(name: str) -> None:
-    require("matplotlib.figure", name, "plot")
+    try:
+        importlib.import_module("matplotlib.figure")
+    except ImportError as error:
+        raise ImportError(
+            f"{name}: this needs the module matplotlib; "
+            "install it with: pip install 'torchframes[plot]'"
+        ) from error
 
 
 def _draw_maps(figure: Any, left: Any, right: Any, plot: TilePlot, is_square: bool) -> None:
@@ -65,7 +71,7 @@ def _draw_maps(figure: Any, left: Any, right: Any, plot: TilePlot, is_square: bo
     figure.colorbar(heat, cax=bar, label=plot.value_label, extend="both")  # outliers are clipped
 
 
-def _draw_curve(axes: Any, curve: Curve) -> None:
+def _draw_curve(axes: Any, curve: TimeCurve) -> None:
     axes.fill_between(curve.x, curve.low, curve.high, alpha=0.3, linewidth=0)
     axes.plot(curve.x, curve.mean, marker="o" if len(curve.x) <= MARKED_POINTS else "", ms=3)
     axes.set(xlabel=curve.x_label, ylabel=curve.y_label)
@@ -77,7 +83,7 @@ def _draw_curve(axes: Any, curve: Curve) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def write_tile_plot(output: Output, plot: TilePlot) -> None:
+def write_tile_plot(output: OutputFile, plot: TilePlot) -> None:
     from matplotlib.figure import Figure
 
     aspect = plot.frame.shape[-2] / plot.frame.shape[-1]
@@ -92,6 +98,8 @@ def write_tile_plot(output: Output, plot: TilePlot) -> None:
 
     encoded = io.BytesIO()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # for the file's name
+        warnings.filterwarnings(
+            "ignore", "Glyph|Matplotlib currently"
+        )  # the font may lack the name's letters
         figure.savefig(encoded, format="png", dpi=DPI)
     output.write(encoded.getvalue())

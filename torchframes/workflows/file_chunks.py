@@ -1,0 +1,179 @@
+"""`imap_chunks`: a function on each chunk of a file, whose results are yielded as they come."""
+
+import collections
+import contextlib
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.arguments import at_least
+from ..streaming.chunks import frames_of, stream_chunks, tune_for_kernels
+from ..streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer
+from ..streaming.sizing import Sizing
+from ..streaming.sources import open_source
+from ..streaming.staging import AT_ONCE, Download
+from .collectives import WorkGroup
+from .frame_file import FrameFile
+from .progress import frame_bar
+
+# Chunks of a pipe are small, so that results follow a camera closely.
+PIPE_CHUNK_BYTES, PIPE_CHUNK_FRAMES = 2**22, 16
+
+
+def check_memory_limit(file: FrameFile, memory_limit: int | None) -> None:
+    """Streaming needs room for the frame in use and the next."""
+    if memory_limit is not None and memory_limit < (needed := 2 * file._frame_bytes):
+        raise file._reader.error(
+            f"memory_limit is {memory_limit:,} bytes, but must hold two frames: {needed:,}"
+        )
+
+
+def read_chunks(
+    file: FrameFile,
+    transfer: DeviceTransfer,
+    memory_limit: int | None,
+    *,
+    by_frame: bool,
+    copy: bool = False,
+    on_time: Callable[[float], None] | None = None,
+) -> Generator[Tensor, None, None]:
+    """The file as chunks on the device. Without `copy`, each is read-only and is reused.
+
+    Args:
+        by_frame: Whether the consumer is as fast on single frames as on large chunks.
+        on_time: Is called with the time of each frame, if the file stores one.
+    """
+    chunk_frames = None
+    if file.is_pipe:
+        room = min(PIPE_CHUNK_BYTES, (memory_limit or sys.maxsize) // 2)
+        chunk_frames = max(1, min(PIPE_CHUNK_FRAMES, room // file._frame_bytes))
+    sizing, source = Sizing(chunk_frames, 0, memory_limit), open_source(file._lend(on_time), copy)
+    if file.is_pipe:
+        sizing.ahead = False  # read in this thread, where a signal can end the read
+    elif not copy:
+        tune_for_kernels(sizing, source, transfer, by_frame)
+    yield from frames_of(stream_chunks(source, transfer, sizing))
+
+
+def _downloaded(results: Iterable[Tensor], transfer: DeviceTransfer) -> Iterator[Tensor]:
+    """Wait for each result only once the next is queued, so that the GPU always has work."""
+    if not transfer.stages:
+        yield from results
+        return
+    waiting: collections.deque[tuple[Tensor, Download]] = collections.deque()
+
+    def oldest() -> Tensor:
+        waiting[0][1].finish()
+        return waiting.popleft()[0]
+
+    try:
+        for result in results:
+            copy = torch.empty(result.shape, dtype=result.dtype, device="cpu")
+            waiting.append((copy, Download(transfer.current(), copy, result.contiguous())))
+            waiting[-1][1].queue(AT_ONCE)
+            if len(waiting) > 1:
+                yield oldest()
+        while waiting:
+            yield oldest()
+    finally:
+        for _, download in waiting:
+            download.abandon()
+
+
+def _timed_results(
+    fn: Callable[[Tensor], Tensor],
+    file: FrameFile,
+    transfer: DeviceTransfer,
+    memory_limit: int | None,
+    copy: bool,
+    progress: bool,
+) -> Generator[tuple[Tensor, Tensor], None, None]:
+    """For each chunk, the times that the file stores, or else NaN, and `fn`'s result."""
+    stored: collections.deque[float] = collections.deque()
+    lengths: collections.deque[int] = collections.deque()
+    chunks = read_chunks(
+        file, transfer, memory_limit, by_frame=True, copy=copy, on_time=stored.append
+    )
+
+    def apply(chunk: Tensor) -> Tensor:
+        lengths.append(len(chunk))
+        result = fn(chunk)
+        if not isinstance(result, Tensor):
+            raise TypeError(f"fn must return a tensor, got {type(result).__name__}")
+        if result.device != transfer.device:
+            raise ValueError(f"fn must return a tensor on {transfer.device}, got {result.device}")
+        return result.detach() if result.requires_grad else result
+
+    with frame_bar([file], progress) as bar, contextlib.closing(chunks):
+        # Unlike a loop variable, `map` drops each chunk before the next one is allocated.
+        for result in _downloaded(map(apply, chunks), transfer):
+            times = np.full(lengths.popleft(), np.nan)
+            if len(stored) >= len(times):
+                times[:] = [stored.popleft() for _ in range(len(times))]
+            yield torch.from_numpy(times), result
+            bar.update(len(times))
+
+
+def imap_chunks(
+    fn: Callable[[Tensor], Tensor],
+    file: FrameFile,
+    *,
+    device: DeviceLike = None,
+    memory_limit: int | None = None,
+    copy: bool = True,
+    progress: bool = False,
+    group: Any = None,
+) -> Generator[tuple[range, Tensor, Tensor], None, None]:
+    """Call `fn` on each chunk of a file, and yield each result as soon as it is on the host.
+
+    `map_chunks` joins all the results. This keeps none, so it suits a live pipe, and results that
+    go straight to a file. Close the generator if you leave it early.
+
+    Args:
+        fn: Takes a `(T, ..., H, W)` chunk, and returns one tensor on the chunk's device.
+        file: A result of `open_frames`. If its last axis could be channels, it needs a `layout`.
+        device: Where `fn` runs. The default is CUDA where there is one, and otherwise the CPU.
+        memory_limit: Bytes of the device for chunks. It must hold two frames.
+        copy: False is faster on the CPU, where a chunk may then be the file's own memory. `fn`
+            must then neither write to its chunk, nor keep or return a view of it.
+        progress: Whether to show a progress bar.
+        group: A process group, such as `torch.distributed.group.WORLD`, whose ranks each take a
+            range of the frames. All must run the loop, and only rank 0 gets results. The others
+            keep theirs in a temporary file until their turn. By default this process does it all.
+
+    Yields:
+        `(numbers, times, result)` for each chunk, in order. `numbers` is a range of the frames'
+        numbers in the file. `times` is their float64 seconds, or NaN if the file has no times.
+
+    Example:
+        >>> import io, torchframes
+        >>> file = torchframes.open_frames(io.BytesIO(bytes(3 * 48)), shape=(6, 8), rate=10)
+        >>> for numbers, times, peaks in torchframes.imap_chunks(lambda c: c.amax((1, 2)), file):
+        ...     print(list(numbers), times.tolist(), peaks.tolist())
+        [0, 1, 2] [0.0, 0.1, 0.2] [0, 0, 0]
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, got {type(fn).__name__}; the file comes second")
+    if not isinstance(file, FrameFile):
+        raise TypeError(f"file must be a result of open_frames, got {type(file).__name__}")
+    limit = None if memory_limit is None else at_least(1, "memory_limit", memory_limit)
+    file._check_layout()
+    check_memory_limit(file, limit)
+    transfer, ranks = open_transfer(device), WorkGroup(group)
+
+    def numbered() -> Generator[tuple[range, Tensor, Tensor], None, None]:
+        left, is_shown = file._numbers, progress and ranks.rank == 0
+        own = _timed_results(fn, ranks.shard(file), transfer, limit, copy, is_shown)
+        with contextlib.closing(own):
+            for times, result in ranks.in_order(own):
+                numbers, left = left[: len(times)], left[len(times) :]
+                if file.rate and np.isnan(times.numpy()).all():
+                    counted = np.arange(numbers.start, numbers.stop, numbers.step)
+                    times = torch.from_numpy(counted / file.rate)
+                yield numbers, times, result
+
+    return numbered()
