@@ -1,7 +1,7 @@
 """Devices for the streaming tests, whose streams run late so that a missing wait shows.
 
 "simulated" needs no GPU. Its memory is host memory, its copy streams are threads, and work on any
-other lane happens at once.
+other stream happens at once.
 """
 
 import gc
@@ -21,7 +21,7 @@ NAMES = ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.cuda)]
 LATE_SECONDS = 0.002
 
 
-class _Mark(threading.Event):
+class _LateEvent(threading.Event):
     query = threading.Event.is_set
     synchronize = threading.Event.wait
 
@@ -33,7 +33,7 @@ def _run(steps):
             del step
 
 
-class _LateLane(streams.Stream):
+class _LateStream(streams.Stream):
     def __init__(self):
         self.steps = queue.SimpleQueue()
         threading.Thread(target=_run, args=(self.steps,), daemon=True).start()
@@ -43,21 +43,21 @@ class _LateLane(streams.Stream):
         self.steps.put(lambda: time.sleep(LATE_SECONDS) or target.data.copy_(source))
 
     def record_event(self, spin=False):
-        mark = _Mark()
-        self.steps.put(mark.set)
-        return mark
+        event = _LateEvent()
+        self.steps.put(event.set)
+        return event
 
 
-class _Simulated(device_transfer.DeviceTransfer):
+class _SimulatedTransfer(device_transfer.DeviceTransfer):
     stages = True
 
     def __init__(self):
         self.device = torch.device("cpu")
-        self.upload, self.download = _LateLane(), _LateLane()
+        self.upload, self.download = _LateStream(), _LateStream()
 
 
 def linger(tensor, seconds=LATE_SECONDS):
-    """Keep the current stream busy. Gives the tensor."""
+    """Keep the current CUDA stream busy for a while, and return the tensor."""
     if tensor.is_cuda:
         torch.cuda._sleep(int(seconds * 1.5e9))
     return tensor
@@ -69,32 +69,36 @@ def our_threads():
 
 
 def assert_all_returned():
-    gc.collect()  # only once, since on a large heap it keeps the threads from running
-    deadline = time.monotonic() + 5
-    while (our_threads() or pool.leased) and time.monotonic() < deadline:
-        time.sleep(0.02)
+    """Wait until our threads have ended and every staging buffer is back in the pool."""
+
+    def settles_within(seconds):
+        deadline = time.monotonic() + seconds
+        while (our_threads() or pool.leased) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return not (our_threads() or pool.leased)
+
+    if not settles_within(0.3):
+        gc.collect()  # slow on a large heap, so only when something is left
+        settles_within(5)
     assert (our_threads(), pool.leased) == ([], 0)
 
 
 def _late(copy):
-    def late_copy(lane, *arguments):
-        with torch.cuda.stream(lane.stream):
+    def late_copy(stream, *arguments):
+        with torch.cuda.stream(stream.stream):
             torch.cuda._sleep(int(LATE_SECONDS * 1.5e9))
-        copy(lane, *arguments)
+        copy(stream, *arguments)
 
     return late_copy
 
 
 def activate(name, monkeypatch):
-    """Gives the device's name, then checks that threads have ended and leases returned."""
+    """Yield the device's name, then check that our threads have ended and buffers come back."""
     if name == "simulated":
-        simulated = _Simulated()
+        simulated = _SimulatedTransfer()
         monkeypatch.setattr(device_transfer, "_transfer", lambda device: simulated)
     if name == "cuda":
-        for method in "copy", "copy_bytes":
-            monkeypatch.setattr(
-                streams.DriverStream, method, _late(getattr(streams.DriverStream, method))
-            )
+        monkeypatch.setattr(streams.CudaStream, "copy", _late(streams.CudaStream.copy))
     yield "cuda" if name == "cuda" else "cpu"
     assert_all_returned()
     torchframes.set_pinned_limit(0)
@@ -102,7 +106,7 @@ def activate(name, monkeypatch):
 
 
 def tagged(count, shape=(16, 64), dtype=torch.int32):
-    """Frame i holds i."""
+    """A stack in which every pixel of frame i is i."""
     return torch.arange(count).view(-1, *[1] * len(shape)).repeat(1, *shape).to(dtype)
 
 

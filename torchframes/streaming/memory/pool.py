@@ -1,4 +1,4 @@
-"""Leases staging buffers, and takes each back with the event after which it is free.
+"""A pool of pinned staging buffers. Each is returned with the event after which it is free.
 
 A caller waits only for the GPU, never for another caller, so none can deadlock. Where the limit
 leaves no room it gets a smaller buffer, and at worst one that is not pinned.
@@ -14,17 +14,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .driver import reset_after_fork
-from .ledger import Region, ledger
+from ..threads import reset_after_fork
+from .ledger import PinnedRegion, ledger
 
-LARGEST_BUFFER = 2**23  # larger ones fall out of the cache, and smaller ones cost more calls
-SPARE_BUFFERS = 4  # of a size, queued for the GPU before a caller waits for one
-LIMIT_SHARE = 4  # a buffer takes at most this part of the limit
-SMALLEST_SHARE = 64  # below this part of what was asked, unpinned memory is faster
+LARGEST_BUFFER = 2**23  # Larger buffers fall out of the cache, and smaller ones cost more calls.
+SPARE_BUFFERS = 4  # With this many of a size in the pool, we wait for one instead of pinning more.
+LIMIT_SHARE = 4  # A buffer is at most the pinned limit divided by this.
+SMALLEST_SHARE = 64  # An unpinned buffer is faster than a pinned one this many times smaller.
 
 
 class Event(Protocol):
-    """A point in a stream."""
+    """A point in a stream's work, as `torch.cuda.Event` is."""
 
     def query(self) -> bool: ...
 
@@ -32,23 +32,19 @@ class Event(Protocol):
 
 
 @dataclass(eq=False)
-class Buffer:
-    memory: Tensor  # of bytes
+class StagingBuffer:
+    memory: Tensor  # flat uint8
     size: int
-    region: Region | None
+    region: PinnedRegion | None  # None if the buffer is not pinned
     free_after: Event | None = None
 
-    @property
-    def is_pinned(self) -> bool:
-        return self.region is not None
-
-    def holding(self, like: Tensor) -> Tensor:
-        """Its first bytes, with another tensor's shape and dtype."""
+    def view_like(self, like: Tensor) -> Tensor:
+        """The start of the buffer, viewed with another tensor's shape and dtype."""
         return self.memory[: like.nbytes].view(like.dtype).view(like.shape)
 
 
 def new_pages(nbytes: int) -> tuple[Tensor, range]:
-    """Bytes in pages of their own, and their addresses."""
+    """Map new pages. Returns them as a uint8 tensor, and their range of addresses."""
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     pages = mmap.mmap(-1, nbytes, **private)
     with contextlib.suppress(AttributeError, OSError):  # large pages pin and copy faster
@@ -58,17 +54,17 @@ def new_pages(nbytes: int) -> tuple[Tensor, range]:
     return memory, range(memory.data_ptr(), memory.data_ptr() + nbytes)
 
 
-class Pool:
+class StagingPool:
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self._returned: dict[int, list[Buffer]] = defaultdict(list)  # by size, oldest first
+        self._returned: dict[int, list[StagingBuffer]] = defaultdict(list)  # by size, oldest first
         self.leased = 0
 
-    def _take(self, size: int, spare: int = 1) -> Buffer | None:
-        """A free buffer of a size, or else the oldest, if `spare` have come back."""
+    def _take(self, size: int, spare: int = 1) -> StagingBuffer | None:
+        """Take a free buffer of this size, or wait for the oldest. None with fewer than `spare`."""
         with self._lock:
             found = self._returned[size]
             if len(found) < spare:
@@ -91,29 +87,32 @@ class Pool:
         with self._lock:
             return [size for size, buffers in self._returned.items() if buffers]
 
-    def _new(self, size: int) -> Buffer | None:
+    def _new(self, size: int) -> StagingBuffer | None:
         if ledger.used + size > ledger.limit:
-            ledger.collect()  # only now, since its fence would spoil another thread's capture
+            # Only as a last resort, since this would spoil another thread's graph capture.
+            ledger.collect()
         if ledger.used + size > ledger.limit:
             return None
         memory, span = new_pages(size)
         region = ledger.lock(memory, span)
-        return None if region is None else Buffer(memory, size, region)
+        return None if region is None else StagingBuffer(memory, size, region)
 
     def free_one(self) -> bool:
+        """Unpin one buffer that is not leased, and return whether there was any."""
         buffer = next(filter(None, map(self._take, self._idle_sizes())), None)
         if buffer is not None and buffer.region is not None:
             ledger.unlock(buffer.region)
         return buffer is not None
 
-    def _find(self, wanted: int) -> Buffer:
+    def _find(self, wanted: int) -> StagingBuffer:
         most = min(LARGEST_BUFFER, 1 << max(1, ledger.limit // LIMIT_SHARE).bit_length() - 1)
         size = first = max(mmap.PAGESIZE, min(most, 1 << (wanted - 1).bit_length()))
         while size >= max(mmap.PAGESIZE, first // SMALLEST_SHARE):
             buffer = self._take(size, SPARE_BUFFERS) or self._new(size) or self._take(size)
             if buffer is not None:
                 return buffer
-            # Use what is there before pinning anew, or callers would evict each other for ever.
+            # Prefer a buffer of another size to freeing one. Otherwise callers that want different
+            # sizes would keep evicting each other's buffers.
             near = [other for other in self._idle_sizes() if other >= first // SMALLEST_SHARE]
             buffer = self._take(max(near)) if near else None
             if buffer is not None:
@@ -122,24 +121,24 @@ class Pool:
                 size //= 2
         size = max(mmap.PAGESIZE, min(wanted, LARGEST_BUFFER))
         with torch.inference_mode(False):
-            return Buffer(torch.empty(size, dtype=torch.uint8, device="cpu"), size, None)
+            return StagingBuffer(torch.empty(size, dtype=torch.uint8, device="cpu"), size, None)
 
-    def lease(self, wanted: int) -> Buffer:
+    def lease(self, wanted: int) -> StagingBuffer:
         """A free buffer of at least a page, which may be smaller than `wanted`."""
         buffer = self._find(wanted)
         with self._lock:
             self.leased += 1
         return buffer
 
-    def release(self, buffer: Buffer, free_after: Event | None) -> None:
+    def release(self, buffer: StagingBuffer, free_after: Event | None) -> None:
         buffer.free_after = free_after
         with self._lock:
             self.leased -= 1
-            if buffer.is_pinned:
+            if buffer.region is not None:
                 self._returned[buffer.size].append(buffer)
-        while ledger.used > ledger.limit and self.free_one():  # the limit has been lowered
+        while ledger.used > ledger.limit and self.free_one():  # The limit has been lowered.
             pass
 
 
-pool = Pool()
+pool = StagingPool()
 reset_after_fork(pool, pool.reset)
