@@ -98,7 +98,7 @@ import sys, pytest, torch, torch._dynamo
 with pytest.MonkeyPatch.context() as patch:
     frames = torch._C._dynamo.eval_frame
     if sys.argv[2] == "missing":
-        patch.delattr(torch._C, "_len_torch_dispatch_stack")
+        patch.delattr(torch._C, "_dispatch_keys")
     else:
         patch.setattr(frames, "_FrameExecStrategy", lambda first, second, third: None)
     import torchframes

@@ -140,9 +140,8 @@ can_skip_dispatch: Callable[..., bool]
 ends_in_kernel: Callable[[Any], bool]
 # False where these keys show that autograd is off: in inference mode, or in another op's kernel.
 may_be_recording: Callable[[Any], bool]
-# On the public path these two are always true, which makes their callers take the safe way.
+# Whether a `torch.func` transform is active. The public path always says yes, which is safe.
 may_be_in_torch_func: Callable[[], bool]
-may_be_in_dispatch_mode: Callable[[], int]
 # A context in which ops bypass autograd.
 below_autograd: Callable[[], Any]
 # A tensor's primal and tangent at a level of forward-mode autograd.
@@ -180,7 +179,6 @@ try:
     can_skip_dispatch, ends_in_kernel = _can_skip_dispatch, _ends_in_kernel
     may_be_recording = lambda keyset: _first_key(keyset) not in KERNEL_KEYS
     may_be_in_torch_func = _C._are_functorch_transforms_active
-    may_be_in_dispatch_mode = _C._len_torch_dispatch_stack
     below_autograd, unpack_dual = _C._AutoDispatchBelowAutograd, _torch._unpack_dual
     version = lambda tensor: None if tensor.is_inference() else _get_version(tensor)
     quick_empty = {"cpu": _guards._empty_strided_cpu}
@@ -194,7 +192,8 @@ try:
     FAST_PATH = True
 except (AttributeError, TypeError):  # a name is missing, or takes other arguments
     can_skip_dispatch = ends_in_kernel = lambda *_: False
-    may_be_recording = may_be_in_torch_func = may_be_in_dispatch_mode = lambda *_: True
+    may_be_recording = lambda keyset: True
+    may_be_in_torch_func = lambda: True
     below_autograd = contextlib.nullcontext
     unpack_dual = lambda tensor, level: forward_ad.unpack_dual(tensor, level=level)
     version = lambda tensor: None

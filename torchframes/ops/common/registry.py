@@ -88,21 +88,19 @@ def _has_traced_offset(target: Tensor) -> bool:
     return isinstance(target.storage_offset(), torch.SymInt)
 
 
-def _has_tangent(args: tuple[Any, ...]) -> bool:
-    # Compiled code enters forward mode without telling `forward_ad`, so we ask each tensor.
-    for arg in args:
-        if isinstance(arg, Tensor) and arg.is_floating_point() and arg.layout is torch.strided:
-            _, tangent = unpack_dual(arg, 0)
-            if tangent is not None:
-                return True
-    return False
+def _has_tangent(tensor: Tensor) -> bool:
+    # Compiled code enters forward mode without telling `forward_ad`, so we ask the tensor.
+    can_have_one = tensor.is_floating_point() and tensor.layout is torch.strided
+    return can_have_one and unpack_dual(tensor, 0)[1] is not None
 
 
 def _needs_derivative(args: tuple[Any, ...]) -> bool:
     for arg in args:
-        if isinstance(arg, Tensor) and arg.requires_grad and torch.is_grad_enabled():
+        if isinstance(arg, Tensor) and (
+            (arg.requires_grad and torch.is_grad_enabled()) or _has_tangent(arg)
+        ):
             return True
-    return _has_tangent(args)
+    return False
 
 
 def _redispatch(op: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
@@ -177,7 +175,7 @@ def define(
                 f"{op.name()} writes in place and has no gradient, but an argument needs one; "
                 "use an op that returns a new tensor, or detach the arguments"
             )
-        if may_be_in_torch_func() or _has_tangent(args):
+        if may_be_in_torch_func() or any(isinstance(a, Tensor) and _has_tangent(a) for a in args):
             return reference(*args)
         return _OpWithGradient.apply(op, keyset, backward, linear, *args, *defaults[len(args) :])
 
