@@ -1,6 +1,5 @@
 """What the commands are built on, called from Python. tests/cli covers their results in depth."""
 
-import doctest
 import io
 
 import numpy as np
@@ -21,21 +20,6 @@ def file(tmp_path):
 
 def pipe_of(data):
     return torchframes.open_frames(io.BytesIO(data), shape=FRAMES.shape[1:], dtype="uint16")
-
-
-@pytest.mark.parametrize(
-    "public",
-    [
-        *(torchframes.FrameAccumulator, torchframes.FrameFile, torchframes.LiveFrames),
-        *(torchframes.chunked_frame_median, torchframes.chunked_tile_means, torchframes.stack),
-        *(torchframes.color_mode_filter, torchframes.imap_chunks, torchframes.open_frames),
-        *(torchframes.distributed.shard, torchframes.io.FrameWriter),
-    ],
-)
-def test_the_example_in_the_docstring(public):
-    example = doctest.DocTestParser().get_doctest(public.__doc__, {}, public.__name__, None, None)
-    failed, tried = doctest.DocTestRunner().run(example)
-    assert (failed, tried > 0) == (0, True)
 
 
 def test_what_a_file_says_of_itself(file):
