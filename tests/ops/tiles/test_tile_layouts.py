@@ -4,11 +4,11 @@ import math
 
 import oracle
 import pytest
+from sampling import NOT_NUMBA, TRITON
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import DTYPES, random_frames
-from sampling import NOT_NUMBA, TRITON
 
 pytestmark = pytest.mark.each_value
 
@@ -72,9 +72,8 @@ def test_odd_shapes_with_masks(backend, name, dtype):
         oracle.check(backend, frames, grid=(2, 3), mask=mask)
 
 
-@pytest.mark.each_value(
-    backend=TRITON, name=["tall", "wide and odd", "whole rows", "uneven, in parts"]
-)
+@pytest.mark.each_value(backend=["triton"], name=["tall", "wide and odd", "uneven, in parts"])
+@pytest.mark.each_value(backend=["triton-crowded"], name=["tall"], dtype=[torch.uint8])
 @pytest.mark.each_value(backend=["cpu"], dtype=[torch.uint8, torch.uint16])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float64], ids=str)
 @pytest.mark.parametrize("name", LARGE_TILES)
