@@ -4,11 +4,11 @@ import math
 
 import oracle
 import pytest
-from sampling import NOT_NUMBA, TRITON
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import DTYPES, random_frames
+from sampling import NOT_NUMBA, TRITON
 
 pytestmark = pytest.mark.each_value
 
