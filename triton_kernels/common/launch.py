@@ -59,11 +59,11 @@ def kernel(function: Callable[..., None]) -> Any:
     scope = {"__name__": function.__module__, "tl": tl, "body": triton.jit(function)}
     given = inspect.signature(function).parameters.values()
     arguments = [_unfold(p.name, p.annotation, parameters, scope) for p in given]
-    source = f"def {name}({', '.join(parameters)}):\n    body({', '.join(arguments)})\n"
+    declared = [f"{key}: tl.{getattr(kind, '__name__', kind)}" for key, kind in parameters.items()]
+    source = f"def {name}({', '.join(declared)}):\n    body({', '.join(arguments)})\n"
     path = f"<kernel {function.__module__}.{name}>"
     linecache.cache[path] = len(source), None, source.splitlines(True), path  # Triton reads it
     exec(compile(source, path, "exec"), scope)
-    scope[name].__annotations__ = parameters
     names = [key for key, annotation in parameters.items() if annotation is not tl.constexpr]
     return triton.jit(scope[name], do_not_specialize=names, do_not_specialize_on_alignment=names)
 

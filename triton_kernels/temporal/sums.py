@@ -17,7 +17,12 @@ OVERFLOW_MESSAGE = tl.constexpr(layout.OVERFLOW_MESSAGE)
 def _has_wrapped(before: tl.tensor, added: tl.tensor, after: tl.tensor) -> tl.tensor:
     """Whether `after`, which is `before + added` in the dtype of `before`, has overflowed."""
     if added.dtype.primitive_bitwidth > before.dtype.primitive_bitwidth:
-        wrapped = before.to(added.dtype) + added != after.to(added.dtype)
+        # Counted from the dtype's lowest value, a sum that fits has no higher bits.
+        BITS: tl.constexpr = before.dtype.primitive_bitwidth
+        above_lowest = (
+            before.to(added.dtype) + added + before.dtype.is_int_signed() * 2 ** (BITS - 1)
+        )
+        wrapped = above_lowest >> BITS != 0
     elif before.dtype.is_int_unsigned():
         wrapped = after < before
     else:  # both terms have one sign, and their sum has the other
