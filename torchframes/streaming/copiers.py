@@ -15,7 +15,6 @@ from .threads import reset_after_fork, start_thread
 
 PARALLEL_BYTES = 2**19  # A smaller copy takes less time than waking the threads.
 MIN_BLOCK_BYTES = 2**18
-MAX_BLOCKS = 6  # Each block takes the GIL once, so a copy is cut into only a few.
 TINY_BYTES = 2**16  # Copying this much takes less time than handing over the GIL.
 
 _memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
@@ -69,15 +68,20 @@ class HostCopy:
     def __init__(self) -> None:
         self._blocks: list[_CopyBlock] = []
 
-    def start(self, target: Tensor, to: int, source: Tensor, at: int, nbytes: int) -> None:
-        """Copy `nbytes` from byte `at` of `source` to byte `to` of `target`."""
+    def start(
+        self, target: Tensor, to: int, source: Tensor, at: int, nbytes: int, blocks: int = 6
+    ) -> None:
+        """Copy `nbytes` from byte `at` of `source` to byte `to` of `target`.
+
+        The copy is cut into at most `blocks`. Keep them few, since each takes the GIL once.
+        """
         to, at = target.data_ptr() + to, source.data_ptr() + at
         threads = torch.get_num_threads() if nbytes >= PARALLEL_BYTES else 1
         threads -= threads // 4  # The callers need cores too.
         if threads == 1 or not _threads.start(threads):
             (ctypes.memmove if nbytes > TINY_BYTES else _memmove_with_gil)(to, at, nbytes)
             return
-        size = -(-nbytes // (MAX_BLOCKS * MIN_BLOCK_BYTES)) * MIN_BLOCK_BYTES
+        size = -(-nbytes // (blocks * MIN_BLOCK_BYTES)) * MIN_BLOCK_BYTES
         self._blocks = [
             _CopyBlock(to + offset, at + offset, min(size, nbytes - offset), (target, source))
             for offset in range(0, nbytes, size)

@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import threading
+import time
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from .streams import Stream
 from .threads import start_thread
 
 SMALL_RESULT = 2**20  # Results of up to this many bytes are downloaded on the compute stream.
+# The worker leaves a new future alone for this long. Competing for the GIL with a caller that is
+# about to ask for the result would delay that caller.
+HEAD_START_SECONDS = 1e-3
 IDLE_SECONDS = 0.1  # The worker ends after this long without a frame, and the next restarts it.
 
 
@@ -29,6 +33,7 @@ class FrameFuture(concurrent.futures.Future[Any]):
         self._downloads: list[Download] = []
         self._computed: Event | None = None
         self._wakes_worker: Event | None = None
+        self._worker_starts = time.monotonic() + HEAD_START_SECONDS
         self.worker: threading.Thread | None = None
         self.fetched = False
         self.value: Any = None
@@ -56,6 +61,8 @@ class FrameFuture(concurrent.futures.Future[Any]):
         self._wakes_worker = stream.record_event()
 
     def sleep_until_computed(self) -> None:
+        if (seconds := self._worker_starts - time.monotonic()) > 0:
+            time.sleep(seconds)
         with contextlib.suppress(RuntimeError):  # The device has failed, which `fetch` reports.
             if self._wakes_worker is not None and not self.fetched:
                 self._wakes_worker.synchronize()

@@ -17,7 +17,9 @@ from .memory.pinned import is_pinned
 from .memory.pool import Event, StagingBuffer, pool
 from .streams import Stream
 
-AT_ONCE = 3  # Segments in flight, enough to keep both the copy threads and the GPU busy.
+AT_ONCE = 3  # Segments of a download that are in flight.
+# An upload keeps the copy threads busy with many segments, each cut into few blocks.
+UPLOAD_SEGMENTS, UPLOAD_BLOCKS = 8, 2
 
 
 def memory_order(tensor: Tensor, first: int = 0) -> list[int]:
@@ -89,15 +91,19 @@ class StagedSegment:
         self.nbytes = min(room, host.nbytes - offset) if self._is_plain else self._host.nbytes
 
     def in_buffer(self) -> Tensor:
-        return self._buffer.memory[: self.nbytes]
+        memory = self._buffer.memory  # Slicing hands over the GIL, so avoid it where we can.
+        return memory if self.nbytes == memory.nbytes else memory[: self.nbytes]
 
     def within(self, device_bytes: Tensor) -> Tensor:
+        if self.nbytes == device_bytes.nbytes:
+            return device_bytes
         return device_bytes[self._offset : self._offset + self.nbytes]
 
     def start_filling(self) -> None:
         """Start to copy from the host tensor to the buffer."""
         if self._is_plain:
-            self._copy.start(self._buffer.memory, 0, self._host, self._offset, self.nbytes)
+            source = self._host, self._offset, self.nbytes
+            self._copy.start(self._buffer.memory, 0, *source, UPLOAD_BLOCKS)
         else:
             self._buffer.view_like(self._host).copy_(self._host)
 
@@ -121,9 +127,10 @@ class StagedSegment:
 def _stage(stream: Stream, target: Tensor, source: Tensor) -> None:
     filling: collections.deque[StagedSegment] = collections.deque()
     offset, end, target = 0, source.nbytes, as_bytes(target)
+    ahead = UPLOAD_SEGMENTS if is_plain(source) else 1  # Torch's strided copies are synchronous.
     try:
         while offset < end or filling:
-            if offset < end and len(filling) < AT_ONCE:
+            if offset < end and len(filling) < ahead:
                 filling.append(segment := StagedSegment(source, offset, pool.lease(end - offset)))
                 segment.start_filling()
                 offset += segment.nbytes

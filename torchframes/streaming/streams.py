@@ -66,6 +66,32 @@ class _CudaStreamContext:
             self._device.__exit__(None, None, None)  # starts no context on the earlier device
 
 
+class _RecycledEvent:
+    """Borrows a CUDA event until it is dropped, since creating and destroying one is slow."""
+
+    _is_complete = False  # remembered, to save calls to the driver
+
+    def __init__(self, event: driver.CudaEvent, spares: list[driver.CudaEvent]) -> None:
+        self.event, self._spares = event, spares
+
+    def __del__(self) -> None:
+        self._spares.append(self.event)
+
+    def query(self) -> bool:
+        if not self._is_complete and self.event.query():
+            self._is_complete = True
+        return self._is_complete
+
+    def synchronize(self) -> None:
+        if not self._is_complete:
+            self.event.synchronize()
+            self._is_complete = True
+
+
+# Keyed by the GPU's index and by whether a waiting thread spins.
+_spare_events: dict[tuple[int, bool], list[driver.CudaEvent]] = {}
+
+
 @dataclass
 class CudaStream(Stream):
     stream: torch.cuda.Stream
@@ -77,10 +103,16 @@ class CudaStream(Stream):
         target.copy_(source, non_blocking=True)
 
     def record_event(self, spin: bool = False) -> Event:
-        return driver.record_event(self.stream, spin)
+        spares = _spare_events.setdefault((self.stream.device_index, spin), [])
+        try:
+            event = spares.pop()
+        except IndexError:
+            event = driver.CudaEvent(blocking=not spin)
+        event.record(self.stream)
+        return _RecycledEvent(event, spares)
 
     def wait(self, event: Event) -> None:
-        self.stream.wait_event(event)  # type: ignore[arg-type]
+        self.stream.wait_event(event.event)  # type: ignore[attr-defined]
 
     def hold(self, tensor: Tensor) -> None:
         if tensor.is_cuda:
