@@ -106,6 +106,7 @@ class TemporalTuning(NamedTuple):
     warps: int
     registers: int | None = None
     wanted_threads: int = 2048  # for each SM. With fewer, time is split into parts
+    wide_registers: int | None = None  # in place of `registers`, where sums need 64 bits
 
 
 def direction(problem: TemporalProblem, tensor: int) -> str:

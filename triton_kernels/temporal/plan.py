@@ -77,7 +77,7 @@ class TemporalLaunch:
             ARCH=problem.device.arch,
         )
         programs = math.prod(blocks) * ceil_div(length, part_length)
-        registers = None if problem.wide else tuning.registers
+        registers = tuning.wide_registers if problem.wide else tuning.registers
         self.launch = Launch(
             reduce_over_time, programs, arguments, tuning.warps, registers, problem.checked
         )

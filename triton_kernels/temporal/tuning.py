@@ -39,31 +39,29 @@ def _is_read_in_words(problem: TemporalProblem, vector: int) -> bool:
 
 
 def _tune_sums(problem: TemporalProblem) -> TemporalTuning:
+    """An assertion changes how ptxas assigns registers, so checked sums have their own budgets."""
     few, vector = problem.stack.time.size < FEW_FRAMES, _widest_vector(problem, 8)
     if problem.stack.shifted:  # rows share the work of finding where a frame lands
         unroll, registers = (2, 80) if vector == 8 else (4, 128)
+        if problem.checked:
+            registers = {8: 64, 4: 96}.get(vector, registers)
         return TemporalTuning(vector, 4 if vector > 1 else 8, 1 if few else unroll, 2, registers)
     transposed_masks = problem.varies and direction(problem, MASK) == "rows"
-    if (
-        transposed_masks or direction(problem, OUT) == "rows"
-    ):  # both sides of the block must be long
+    if transposed_masks or direction(problem, OUT) == "rows":  # the block must be long both ways
         vector = _widest_vector(problem, 8 if few else 16)
         vectors = min(8, max(16, 32 // problem.dtype.itemsize) // vector)
         if few:
-            return TemporalTuning(vector, vectors, 1, 4)
-        return (
-            TemporalTuning(vector, vectors, 2, 8, 128)
-            if transposed_masks
-            else TemporalTuning(vector, vectors, 4, 8, 96)
-        )
+            return TemporalTuning(vector, vectors, 1, 2 if problem.checked else 4)
+        if transposed_masks:
+            return TemporalTuning(vector, vectors, 2, 8, 128)
+        return TemporalTuning(vector, vectors, 4, 8, 128 if problem.checked else 96)
     in_words = _is_read_in_words(problem, vector)
     vectors = max(2 if in_words else 1, 4 // vector)
+    if few:
+        return TemporalTuning(vector, vectors, 1, 8)
     registers = 128 if in_words else 48 + 16 * vectors
-    return (
-        TemporalTuning(vector, vectors, 1, 8)
-        if few
-        else TemporalTuning(vector, vectors, 8, 4, registers)
-    )
+    wide_registers = 96 if problem.checked and problem.dtype.itemsize >= 4 else None
+    return TemporalTuning(vector, vectors, 8, 4, registers, wide_registers=wide_registers)
 
 
 def _tune_moments(problem: TemporalProblem) -> TemporalTuning:
