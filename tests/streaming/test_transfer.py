@@ -29,13 +29,11 @@ def test_a_copy_moves_its_bytes_and_no_others(nbytes):
     np.testing.assert_array_equal(target, np.pad(source.numpy()[5 : 5 + nbytes], (3, 6)))
 
 
-def test_many_callers_share_the_threads():
+def test_many_callers_and_dropped_copies():
     def work(tag):
         target = torch.zeros(2**20 + tag, dtype=torch.uint8)
         for value in range(tag, tag + 40):
-            copy = copiers.HostCopy()
-            copy.start(target, 0, torch.full_like(target, value), 0, len(target))
-            copy.wait()
+            copiers.HostCopy().start(target, 0, torch.full_like(target, value), 0, len(target))
             if (target.numpy() != value).any():
                 return False
         return True

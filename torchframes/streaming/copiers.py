@@ -1,40 +1,30 @@
-"""Copies between host buffers, on a pool of threads that all callers share.
+"""Copies between host buffers, on threads that all callers share.
 
-Torch's own copy would start a team of threads for each calling thread, and would keep the caller
-from preparing the next copy meanwhile.
+The threads serve a queue in compiled code, and never take the GIL. A pool of Python threads
+uploads pageable frames about 30% slower. Torch's own copy is slower too, because it keeps the
+caller from preparing the next copy meanwhile.
 """
 
 import ctypes
-import queue
+import functools
+import sys
 import threading
+import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import cpu_kernels
 from .threads import reset_after_fork, start_thread
 
 PARALLEL_BYTES = 2**19  # A smaller copy takes less time than waking the threads.
-MIN_BLOCK_BYTES = 2**18
-TINY_BYTES = 2**16  # Copying this much takes less time than handing over the GIL.
+MIN_BLOCK_BYTES = 2**16  # Copying this much takes less time than handing over the GIL.
+BLOCKS_PER_THREAD = 3  # With several blocks each, a late thread delays the copy little.
 
 _memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
-
-
-class _CopyBlock:
-    """Part of a copy. The first thread to call `run` does it, and later ones wait for that."""
-
-    def __init__(self, target: int, source: int, nbytes: int, owners: object) -> None:
-        self._lock = threading.Lock()
-        self._arguments = target, source, nbytes
-        self._owners = owners  # keeps the memory alive, and is None once the block is copied
-
-    def run(self) -> None:
-        with self._lock:
-            if self._owners is not None:
-                ctypes.memmove(*self._arguments)  # releases the GIL
-                self._owners = None
 
 
 class _CopyThreads:
@@ -44,18 +34,39 @@ class _CopyThreads:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._count = 0
-        self.blocks: queue.SimpleQueue[_CopyBlock] = queue.SimpleQueue()
+        self._lacks_kernel = False
+        self.kernel: Any = None
+        self.queue = 0  # its address
 
-    def _serve(self) -> None:
-        while True:
-            self.blocks.get().run()
+    def _open_queue(self) -> None:
+        self.kernel = cpu_kernels.load("common.copy_queue")
+        record, empty_job = self.new_record(), self.new_record()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(record))  # Its threads never end.
+        queue = ctypes.addressof(record)
+        self.kernel.act(self.kernel.WAIT, queue, ctypes.addressof(empty_job))  # compiles it
+        self.queue = queue
 
     def start(self, count: int) -> bool:
         """Try to have `count` threads running, and return whether there are any."""
+        if self._count >= count:
+            return True
         with self._lock:
-            while self._count < count and start_thread(self._serve, "copier", daemon=True):
+            if not self.queue and not self._lacks_kernel:
+                try:
+                    self._open_queue()
+                except cpu_kernels.NumbaError as error:
+                    self._lacks_kernel = True
+                    warnings.warn(f"host copies will use one thread, as {error}", stacklevel=1)
+            if self._lacks_kernel:
+                return False
+            serve = functools.partial(self.kernel.act, self.kernel.SERVE, self.queue, 0)
+            while self._count < count and start_thread(serve, "copier", daemon=True):
                 self._count += 1
         return self._count > 0
+
+    def new_record(self, *words: int) -> Any:
+        """The memory of a queue or a job, as `copy_queue` lays them out."""
+        return (ctypes.c_int64 * self.kernel.WORDS)(*words)
 
 
 _threads = _CopyThreads()
@@ -65,32 +76,26 @@ reset_after_fork(_threads, _threads.reset)
 class HostCopy:
     """A copy that runs in the background. `wait` is safe at any time, also after Ctrl-C."""
 
-    def __init__(self) -> None:
-        self._blocks: list[_CopyBlock] = []
+    _running: tuple[Any, ...] | None = None
 
-    def start(
-        self, target: Tensor, to: int, source: Tensor, at: int, nbytes: int, blocks: int = 6
-    ) -> None:
-        """Copy `nbytes` from byte `at` of `source` to byte `to` of `target`.
-
-        The copy is cut into at most `blocks`. Keep them few, since each takes the GIL once.
-        """
-        to, at = target.data_ptr() + to, source.data_ptr() + at
+    def start(self, target: Tensor, to: int, source: Tensor, at: int, nbytes: int) -> None:
+        """Copy `nbytes` from byte `at` of `source` to byte `to` of `target`."""
+        span = target.data_ptr() + to, source.data_ptr() + at, nbytes
         threads = torch.get_num_threads() if nbytes >= PARALLEL_BYTES else 1
         threads -= threads // 4  # The callers need cores too.
-        if threads == 1 or not _threads.start(threads):
-            (ctypes.memmove if nbytes > TINY_BYTES else _memmove_with_gil)(to, at, nbytes)
+        if threads == 1 or sys.platform != "linux" or not _threads.start(threads):
+            (ctypes.memmove if nbytes > MIN_BLOCK_BYTES else _memmove_with_gil)(*span)
             return
-        size = -(-nbytes // (blocks * MIN_BLOCK_BYTES)) * MIN_BLOCK_BYTES
-        self._blocks = [
-            _CopyBlock(to + offset, at + offset, min(size, nbytes - offset), (target, source))
-            for offset in range(0, nbytes, size)
-        ]
-        for block in self._blocks:
-            _threads.blocks.put(block)
+        block = max(1, nbytes // (BLOCKS_PER_THREAD * threads * MIN_BLOCK_BYTES)) * MIN_BLOCK_BYTES
+        job, kernel = _threads.new_record(*span, block), _threads.kernel
+        self._running = _threads.queue, job, target, source
+        kernel.act(kernel.POST, _threads.queue, ctypes.addressof(job))
 
     def wait(self) -> None:
-        """Return when the copy is done. The caller copies any block that no thread has begun."""
-        for block in reversed(self._blocks):
-            block.run()
-        self._blocks = []
+        if self._running is not None:
+            (queue, job, *_), kernel = self._running, _threads.kernel
+            if queue == _threads.queue:  # A forked child has none of its parent's threads.
+                kernel.act(kernel.WAIT, queue, ctypes.addressof(job))
+            self._running = None
+
+    __del__ = wait  # The threads must not write to memory that has been freed.

@@ -17,9 +17,7 @@ from .memory.pinned import is_pinned
 from .memory.pool import Event, StagingBuffer, pool
 from .streams import Stream
 
-AT_ONCE = 3  # Segments of a download that are in flight.
-# An upload keeps the copy threads busy with many segments, each cut into few blocks.
-UPLOAD_SEGMENTS, UPLOAD_BLOCKS = 8, 2
+SEGMENTS_IN_FLIGHT = 3
 
 
 def memory_order(tensor: Tensor, first: int = 0) -> list[int]:
@@ -102,8 +100,7 @@ class StagedSegment:
     def start_filling(self) -> None:
         """Start to copy from the host tensor to the buffer."""
         if self._is_plain:
-            source = self._host, self._offset, self.nbytes
-            self._copy.start(self._buffer.memory, 0, *source, UPLOAD_BLOCKS)
+            self._copy.start(self._buffer.memory, 0, self._host, self._offset, self.nbytes)
         else:
             self._buffer.view_like(self._host).copy_(self._host)
 
@@ -127,7 +124,7 @@ class StagedSegment:
 def _stage(stream: Stream, target: Tensor, source: Tensor) -> None:
     filling: collections.deque[StagedSegment] = collections.deque()
     offset, end, target = 0, source.nbytes, as_bytes(target)
-    ahead = UPLOAD_SEGMENTS if is_plain(source) else 1  # Torch's strided copies are synchronous.
+    ahead = SEGMENTS_IN_FLIGHT if is_plain(source) else 1  # Strided copies are synchronous.
     try:
         while offset < end or filling:
             if offset < end and len(filling) < ahead:
@@ -199,7 +196,7 @@ class Download:
         while self._offset < self._source.nbytes or self._queued:
             if self._offset < self._source.nbytes:
                 with self._stream.entered():
-                    self.queue(AT_ONCE)
+                    self.queue(SEGMENTS_IN_FLIGHT)
             segment, arrived = self._queued[0]
             arrived.synchronize()
             segment.drain()

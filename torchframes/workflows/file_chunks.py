@@ -15,7 +15,7 @@ from ..streaming.chunks import frames_of, stream_chunks, tune_for_kernels
 from ..streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer
 from ..streaming.sizing import Sizing
 from ..streaming.sources import open_source
-from ..streaming.staging import AT_ONCE, Download
+from ..streaming.staging import SEGMENTS_IN_FLIGHT, Download
 from .collectives import WorkGroup
 from .frame_file import FrameFile
 from .progress import frame_bar
@@ -74,7 +74,7 @@ def _downloaded(results: Iterable[Tensor], transfer: DeviceTransfer) -> Iterator
         for result in results:
             copy = torch.empty(result.shape, dtype=result.dtype, device="cpu")
             waiting.append((copy, Download(transfer.current(), copy, result.contiguous())))
-            waiting[-1][1].queue(AT_ONCE)
+            waiting[-1][1].queue(SEGMENTS_IN_FLIGHT)
             if len(waiting) > 1:
                 yield oldest()
         while waiting:
