@@ -1,6 +1,10 @@
-"""CPU kernels, compiled by Numba. Private.
+"""CPU kernels, compiled by Numba, with one subpackage for each op family. Private.
 
-Import this package early: it does not import Numba. Reach its modules through `load`.
+Importing this package is cheap, because it does not import Numba. Get a subpackage with `load`.
+
+Each family exports planners. A planner looks only at the shapes, strides and dtypes of its tensors,
+with any mask expanded to the shape of the frames. It returns a function that any thread may call
+with tensors of the same layout. Neither checks its arguments.
 """
 
 import functools
@@ -60,7 +64,7 @@ def uninterrupted(work: Callable[[], Result]) -> Result:
 
 
 def using_numba(work: Callable[[], Result]) -> Result:
-    """Guards every import and compilation, which use parts that Numba does not promise to keep."""
+    """Run an import or a compilation, and explain the failure if this Numba cannot do it."""
     return uninterrupted(lambda: _with_lock(work))
 
 

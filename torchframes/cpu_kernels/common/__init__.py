@@ -1,1 +1,1 @@
-"""What all CPU kernels share: the compiler, SIMD vectors, copies and threads."""
+"""What all CPU kernels share: the compiler, SIMD vectors, copies, scratch memory and threads."""

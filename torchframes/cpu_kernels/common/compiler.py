@@ -1,4 +1,8 @@
-"""Compiles a kernel once for each variant, and caches it on disk where that is possible."""
+"""Compiles kernels with Numba, and caches them on disk where that is possible.
+
+A kernel takes a `Constants` object as its first argument. Each distinct value of that object is a
+*variant*, and is compiled separately.
+"""
 
 import contextlib
 import functools
@@ -25,14 +29,15 @@ _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 class Constants:
     """Base of frozen dataclasses whose attributes are known when a kernel is compiled.
 
-    An attribute may be a bool, an int, a Numba number type or more `Constants`. Branches on them
-    cost nothing at run time, but both sides must still have valid types.
+    An attribute may be a bool, an int, a Numba number type, more `Constants`, or a static method
+    that is `inline`. Branches on them cost nothing at run time, but both sides must still have
+    valid types.
     """
 
 
 @dataclass(frozen=True)
 class NoConstants(Constants):
-    """The one variant of a kernel that serves every dtype and op."""
+    """The one variant of a kernel that serves every dtype and reduction."""
 
 
 class _ConstantsType(types.Dummy):
@@ -83,7 +88,7 @@ Arguments = ParamSpec("Arguments")
 
 
 def inline(function: Function) -> Function:
-    """A function that only kernels call."""
+    """Decorates a function that only kernels call, and that is compiled into each of them."""
     options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
     return cast(Function, numba.njit(**options)(function))
 
@@ -100,8 +105,8 @@ def _specialised(
     function: Callable[..., None], variant: Constants, *args: object
 ) -> tuple[FunctionType, tuple[Any, ...]]:
     """A copy of a function with a name for this variant alone, and the types of its arguments."""
-    # Numba names cache files after the function. It would not notice an edit in another file,
-    # and processes that add different variants to one index can swap their code.
+    # Numba names its cache files after the function. Under the plain name it would miss edits to
+    # other files, and two processes that cache different variants could get each other's code.
     renamed = FunctionType(function.__code__, function.__globals__)
     renamed.__qualname__ += "_" + _digest(_SOURCES + repr(variant))
     return renamed, tuple(numba.typeof(argument) for argument in (variant, *args))
@@ -169,7 +174,7 @@ class Callback(Generic[Variant, Arguments]):
         self._compiled: dict[Variant, Any] = {}
 
     def address(self, variant: Variant, *examples: Arguments.args, **_: Arguments.kwargs) -> int:
-        """Where one variant is, compiled for arguments of the types of `examples`."""
+        """The address of one variant, compiled for arguments of the same types as `examples`."""
         if variant not in self._compiled:
             using_numba(lambda: _compile_once(self._compiled, self._compile, variant, examples))
         return int(self._compiled[variant].address)

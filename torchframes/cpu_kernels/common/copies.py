@@ -1,4 +1,7 @@
-"""Copies a block that fits in cache between any two layouts."""
+"""Copies a rectangle of elements, small enough to fit in cache, between any two layouts.
+
+Kernels use it to *stage* a tensor: to bring part of it into scratch memory as dense rows.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,27 +9,27 @@ from typing import NamedTuple
 from numba.core import types
 
 from ...core.layout import MAX_PIXEL_STRIDE
-from ..tiles.plan import CACHE_LINE
+from ..common.scratch import CACHE_LINE
 from .compiler import Callback, Constants, inline
 from .pointers import load, load_every, prefetch, read, store, transpose, write
 from .vectors import Number, full
 
-_SQUARE_BYTES = 16  # across; wider registers shuffle each half on its own
+_SQUARE_BYTES = 16  # in a row of a transposed square; wider registers shuffle each half alone
 _VECTOR_BYTES = 32
 _PREFETCH_BYTES = 1024
 _STREAMS = 4  # one core fetches faster from several places at once than from one
 
 
 @dataclass(frozen=True)
-class _Element(Constants):
+class _CopyConfig(Constants):
     bits: Number
     itemsize: int
     side: int  # of a square that is transposed in registers
     lanes: int
 
 
-class Block(NamedTuple):
-    """The address of a block's corner, and its strides in elements."""
+class StridedRect(NamedTuple):
+    """The address of a rectangle's corner, and its row and column strides in elements."""
 
     address: int
     rows: int
@@ -35,15 +38,15 @@ class Block(NamedTuple):
 
 @inline
 def _copy_gapped(
-    element: _Element, to: int, to_rows: int, source: Block, height: int, width: int
+    config: _CopyConfig, to: int, to_rows: int, source: StridedRect, height: int, width: int
 ) -> None:
-    """Close the gaps in rows of a vector or more. The gap after each row's end is read too."""
-    bits, lanes = element.bits, element.lanes
+    """Copy rows whose elements are 2 to 4 apart. It reads the gap after each row's end too."""
+    bits, lanes = config.bits, config.lanes
     origin, pitch, step = source
-    # Rows are read side by side. Where they are few or interleaved, so are the parts of each.
+    # Read several rows in turn. If rows are few or interleaved, read several parts of each.
     parts = 1 if height >= _STREAMS and pitch >= step else _STREAMS
     part = (width + parts * lanes - 1) // (parts * lanes) * lanes
-    lead = min(_PREFETCH_BYTES // element.itemsize, part * step)
+    lead = min(_PREFETCH_BYTES // config.itemsize, part * step)
     for top in range(0, height, _STREAMS):
         for slot in range(0, part, lanes):
             ahead = lead
@@ -66,32 +69,34 @@ def _copy_gapped(
 
 
 @Callback
-def _copy(element: _Element, target: Block, source: Block, height: int, width: int) -> None:
-    bits, side, lanes = element.bits, element.side, element.lanes
+def _copy(
+    config: _CopyConfig, target: StridedRect, source: StridedRect, height: int, width: int
+) -> None:
+    bits, side, lanes = config.bits, config.side, config.lanes
     to, to_rows, to_cols = target
     origin, pitch, step = source
-    # The inner loop follows the target, unless that would make it short.
+    # Run the inner loop along the target's closest elements, unless that would make it short.
     if height > width if min(height, width) < side else to_rows < to_cols:
         to_rows, to_cols, pitch, step, height, width = to_cols, to_rows, step, pitch, width, height
 
     if to_cols == 1 and pitch == 1 and step > 1 and min(height, width) >= side:
-        # Here and below, the last square or vector moves back so as to end with the block.
+        # Here and below, the last square or vector overlaps the one before, to end at the edge.
         for across in range(0, width, side):
             left = min(across, width - side)
             for down in range(0, height, side):
                 top = min(down, height - side)
-                ends = down > 0 and down + side >= height  # perhaps on one more cache line
-                if ends or down * element.itemsize % CACHE_LINE == 0:
+                ends = down > 0 and down + side >= height  # so it may touch one more cache line
+                if ends or down * config.itemsize % CACHE_LINE == 0:
                     for column in range(left + side, left + 2 * side):
                         prefetch(origin, column * step + top + ends * (side - 1), bits)
-                corner = to + (top * to_rows + left) * element.itemsize
+                corner = to + (top * to_rows + left) * config.itemsize
                 transpose(origin, left * step + top, step, corner, to_rows, bits, side)
         return
 
     last = width - lanes - (step > 1)  # the gap after a row's last element may not be readable
     vectors_end = last + lanes if to_cols == 1 and step <= MAX_PIXEL_STRIDE and last >= 0 else 0
     if step > 1 and vectors_end:
-        _copy_gapped(element, to, to_rows, Block(origin, pitch, step), height, vectors_end)
+        _copy_gapped(config, to, to_rows, StridedRect(origin, pitch, step), height, vectors_end)
     for row in range(height):
         for slot in range(0, vectors_end if step <= 1 else 0, lanes):
             column = min(slot, last)
@@ -108,7 +113,7 @@ def _copy(element: _Element, target: Block, source: Block, height: int, width: i
 
 
 def copier(itemsize: int) -> int:
-    """The address of a callback `(target: Block, source: Block, height, width)`."""
+    """The address of a callback `(target, source, height, width)`, for two `StridedRect`s."""
     bits = types.Integer.from_bitwidth(8 * itemsize)
-    element = _Element(bits, itemsize, _SQUARE_BYTES // itemsize, _VECTOR_BYTES // itemsize)
-    return _copy.address(element, Block(0, 0, 0), Block(0, 0, 0), 0, 0)
+    config = _CopyConfig(bits, itemsize, _SQUARE_BYTES // itemsize, _VECTOR_BYTES // itemsize)
+    return _copy.address(config, StridedRect(0, 0, 0), StridedRect(0, 0, 0), 0, 0)

@@ -1,10 +1,12 @@
 """How kernels read each torch dtype.
 
-Every pixel is loaded as an integer of its own width, since Numba has no 16-bit floats.
+Every pixel is loaded as an integer of its own width, since Numba has no 16-bit floats. `decode`
+turns those bits into a value. `rank` turns them into a *rank*: an integer that sorts as the value
+does, with NaNs beyond the infinities.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from .vectors import Emit, Emitter, Number, VectorType, primitive
 
 
 @dataclass(frozen=True)
-class Pixel(Constants):
+class PixelType(Constants):
     """A torch dtype, as a kernel sees it."""
 
     name: str
@@ -25,13 +27,22 @@ class Pixel(Constants):
     itemsize: int
     floating: bool
     exact: bool  # whether it is summed in integers
-    lowest: int  # the `rank` of the ends of its range; a float's NaNs rank beyond them
+    lowest: int  # the ranks of its lowest and highest value
     highest: int
     nan: int  # the rank of a float's usual NaN
 
 
+@dataclass(frozen=True)
+class ReadConfig(Constants):
+    """The constants of any kernel that reads pixels a vector at a time."""
+
+    pixel: PixelType
+    lanes: int  # elements in a vector
+    masked: bool = field(default=False, kw_only=True)
+
+
 @functools.cache
-def pixel_of(dtype: torch.dtype) -> Pixel:
+def pixel_of(dtype: torch.dtype) -> PixelType:
     width = 8 * dtype.itemsize
     lowest, highest = value_range(dtype)
     nan = 0
@@ -39,7 +50,7 @@ def pixel_of(dtype: torch.dtype) -> Pixel:
         fractions = round(1 / torch.finfo(dtype).eps)
         infinity = 2 ** (width - 1) - fractions
         lowest, highest, nan = ~infinity, infinity, infinity + fractions // 2
-    return Pixel(
+    return PixelType(
         name=str(dtype).removeprefix("torch."),
         bits=types.Integer.from_bitwidth(width, signed=dtype.is_signed),
         itemsize=dtype.itemsize,
@@ -52,7 +63,7 @@ def pixel_of(dtype: torch.dtype) -> Pixel:
 
 
 def _converts_float16(e: Emitter) -> bool:
-    """Whether the CPU has an instruction for it. LLVM would call a routine that Numba lacks."""
+    """Whether the CPU can convert float16. If not, LLVM would call a routine that Numba lacks."""
     triple, _, features = e.context.codegen().magic_tuple()
     return "+f16c" in features or triple.startswith(("aarch64", "arm64"))
 
@@ -77,8 +88,8 @@ def _float16_to_float32(e: Emitter, bits: Any, lanes: int) -> Any:
     return builder.bitcast(builder.or_(unsigned, builder.and_(extended, each(-(2**31)))), floats)
 
 
-def _normalised(e: Emitter, pixel: Pixel, bits: VectorType) -> Any:
-    """The second argument. True becomes 1, because Pillow's bool arrays hold 255."""
+def _normalised(e: Emitter, pixel: PixelType, bits: VectorType) -> Any:
+    """The primitive's second argument, with true as 1, because Pillow's bool arrays hold 255."""
     if pixel.name != "bool":
         return e.values[1]
     return e.arithmetic("min", bits.dtype, e.values[1], e.llvm(bits)([1] * bits.lanes))
@@ -86,7 +97,7 @@ def _normalised(e: Emitter, pixel: Pixel, bits: VectorType) -> Any:
 
 @primitive
 def decode(constants: Any, bits: VectorType, dtype: Any) -> tuple[Any, Emit]:
-    """The values of a vector of `Pixel.bits`, as `dtype`."""
+    """The values of a vector of `PixelType.bits`, as `dtype`."""
     pixel, lanes = constants.value, bits.lanes
 
     def emit(e: Emitter) -> Any:
@@ -106,7 +117,7 @@ def decode(constants: Any, bits: VectorType, dtype: Any) -> tuple[Any, Emit]:
 
 @primitive
 def encode(constants: Any, values: VectorType) -> tuple[Any, Emit]:
-    """The `Pixel.bits` of a vector of values. They are never 16-bit floats."""
+    """The inverse of `decode`. It does not support 16-bit floats."""
     pixel, lanes = constants.value, values.lanes
     result = VectorType(pixel.bits, lanes)
 
@@ -122,7 +133,7 @@ def encode(constants: Any, values: VectorType) -> tuple[Any, Emit]:
 
 @primitive
 def rank(constants: Any, bits: VectorType) -> tuple[Any, Emit]:
-    """Integers that sort as the pixels do. The rank of a rank is the pixel's bits again."""
+    """Turn bits into ranks, or ranks back into bits."""
     pixel = constants.value
 
     def emit(e: Emitter) -> Any:

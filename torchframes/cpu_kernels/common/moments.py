@@ -1,141 +1,78 @@
-"""The statistics of a set of pixels: merge them, keep them in scratch, write them out.
+"""The arithmetic of means and standard deviations, shared by tiles and by stacks.
 
-The arithmetic is that of the GPU's `moments`, so that exact results have the same bits.
+The *moments* of a set of pixels are their count, sum, sum of squares and extremes. The sums are of
+`value - pivot`. For 8- and 16-bit integers the *pivot* is 0 and the sums are exact. Other dtypes
+take a pivot from the data, so that the variance is not lost to cancellation. The GPU does the same
+arithmetic, so exact results have the same bits there.
 """
 
-import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import torch
 from numba.core import types
 
 from .compiler import inline
-from .dtypes import Pixel, decode, rank
-from .pointers import read, store, write
-from .vectors import convert, floor, full, lane_sum, maximum, square_root, where
-
-if TYPE_CHECKING:
-    from ..tiles.columns import Reduction
-
-MOMENTS_BYTES = 48
+from .dtypes import ReadConfig, pixel_of
+from .vectors import Number, convert, floor, maximum, square_root, where
 
 
-class Moments(NamedTuple):
-    """`total` and `squares` sum `value - pivot` and its square; `low` and `high` are ranks.
+@dataclass(frozen=True)
+class MomentTypes(ReadConfig):
+    """The number types in which the moments of one dtype are kept."""
 
-    For 8- and 16-bit integers the pivot is 0 and the sums are exact. Other dtypes take a pivot
-    from the data, so that the variance does not cancel.
-    """
-
-    used: int
-    pivot: float
-    total: float
-    squares: float
-    low: int
-    high: int
+    stats: bool  # whether squares and extremes are kept, or only what a mean needs
+    pivoted: bool
+    total: Number  # for the sum of up to 256 values
+    squares: Number  # for the sum of their squares
+    span_total: Number  # for the sum of a whole strip of a tile
+    wide: Number  # for any larger sum
+    mean: Number  # for the results
 
 
-class Outputs(NamedTuple):
-    """The address of each result. Without statistics only `means` is written."""
-
-    means: int
-    stds: int = 0
-    lows: int = 0
-    highs: int = 0
-    counts: int = 0
-
-
-@inline
-def value_of(pixel: Pixel, ranked: int) -> float:
-    value: float = lane_sum(decode(pixel, rank(pixel, full(ranked, pixel.bits, 1)), types.float64))
-    return value
-
-
-@inline
-def load_moments(how: "Reduction", address: int) -> Moments:
-    return Moments(
-        read(address, 0, types.int64),
-        read(address, 1, how.wide),
-        read(address, 2, how.wide),
-        read(address, 3, how.wide),
-        read(address, 4, types.int64),
-        read(address, 5, types.int64),
-    )
+@functools.cache
+def moment_types(dtype: torch.dtype, stats: bool) -> MomentTypes:
+    pixel = pixel_of(dtype)
+    wide: Number = types.int64 if pixel.exact else types.float64
+    total = squares = span_total = wide
+    lanes = 8 if stats else 16
+    if pixel.exact:
+        width = 8 * pixel.itemsize
+        total = types.Integer.from_bitwidth(2 * width, signed=dtype.is_signed)
+        squares = span_total = types.Integer.from_bitwidth(4 * width)
+        lanes = (32 if stats else 64) // pixel.itemsize
+    mean = types.float64 if dtype == torch.float64 else types.float32
+    pivoted = stats and not pixel.exact
+    return MomentTypes(pixel, lanes, stats, pivoted, total, squares, span_total, wide, mean)
 
 
-@inline
-def store_moments(how: "Reduction", address: int, moments: Moments) -> None:
-    write(address, 0, types.int64, moments.used)
-    write(address, 1, how.wide, moments.pivot)
-    write(address, 2, how.wide, moments.total)
-    write(address, 3, how.wide, moments.squares)
-    write(address, 4, types.int64, moments.low)
-    write(address, 5, types.int64, moments.high)
+class MomentArrays(NamedTuple):
+    """The addresses of arrays that hold the moments of many sets of pixels."""
 
-
-@inline
-def merge(how: "Reduction", one: Moments, other: Moments) -> Moments:
-    if other.used == 0:
-        return one
-    if one.used == 0:
-        return other
-    used = one.used + other.used
-    pivot, total, squares = one.pivot, one.total + other.total, one.squares + other.squares
-    if how.pivoted:
-        pivot = how.wide(one.pivot + (other.pivot - one.pivot) * (other.used / used))
-        for part in (one, other):
-            moved = part.pivot - pivot
-            total += part.used * moved
-            squares += moved * (2 * part.total + part.used * moved)
-    return Moments(used, pivot, total, squares, min(one.low, other.low), max(one.high, other.high))
+    counts: int
+    pivots: int
+    totals: int
+    squares: int
+    lows: int
+    highs: int
 
 
 @inline
 def mean_and_std(
-    how: "Reduction", count: Any, pivot: Any, total: Any, squares: Any, correction: float
+    config: MomentTypes, count: Any, pivot: Any, total: Any, squares: Any, correction: float
 ) -> tuple[Any, Any]:
-    """The arithmetic of `store_results`, on vectors. Exact sums take no notice of `pivot`."""
+    """The mean and standard deviation in each lane. Exact sums ignore `pivot`."""
     used, summed = convert(count, types.float64), convert(total, types.float64)
     mean = summed / used
-    if how.pixel.exact:
-        rounded = convert(convert(mean, how.mean), types.float64)
+    if config.pixel.exact:
+        rounded = convert(convert(mean, config.mean), types.float64)
         nearest = where(used > 0, floor(rounded + 0.5), 0)
-        whole = convert(convert(nearest, types.int32), how.wide)
-        squares -= whole * (convert(total, how.wide) * 2 - whole * convert(count, how.wide))
+        whole = convert(convert(nearest, types.int32), config.wide)
+        squares -= whole * (convert(total, config.wide) * 2 - whole * convert(count, config.wide))
         remainder = summed - nearest * used
         spread = convert(squares, types.float64) - remainder * (remainder / used)
     else:
         spread = convert(squares, types.float64) - summed * mean
         mean += pivot
     return mean, square_root(maximum(spread, 0) / maximum(used - correction, 0))
-
-
-@inline
-def store_results(
-    how: "Reduction", outs: Outputs, index: int, moments: Moments, correction: int
-) -> None:
-    used, pivot, total, squares, low, high = moments
-    pixel = how.pixel
-    mean = total / used
-    if how.stats:
-        if pixel.exact:
-            # Move the pivot to an integer next to the mean, exactly. That also undoes any wrap of
-            # the squares, for tiles of up to 2**34 pixels.
-            nearest = math.floor(how.mean(mean) + 0.5) if used else 0
-            remainder = total - nearest * used
-            shifted = types.uint64(int(squares - nearest * (total + remainder)))
-            spread = float(shifted) - remainder * (remainder / used)
-        else:
-            spread = squares - total * mean
-            mean += pivot
-        if pixel.floating:
-            if low < pixel.lowest or high > pixel.highest:
-                low = high = pixel.nan
-            if low == pixel.lowest or high == pixel.highest:
-                # An infinite pivot makes NaN of the sums, but the extremes still tell the mean.
-                mean = value_of(pixel, low) + value_of(pixel, high)
-        std = math.sqrt((0.0 if spread < 0 else spread) / max(used - correction, 0))
-        write(outs.stds, index, how.mean, std)
-        store(outs.lows, index, rank(pixel, full(low, pixel.bits, 1)))
-        store(outs.highs, index, rank(pixel, full(high, pixel.bits, 1)))
-        write(outs.counts, index, types.int64, used)
-    write(outs.means, index, how.mean, mean)

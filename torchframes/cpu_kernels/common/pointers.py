@@ -13,7 +13,7 @@ from .vectors import Emit, Emitter, Number, VectorType, primitive
 
 
 def _pointer(e: Emitter, dtype: Number, target: Any) -> Any:
-    """The place named by a primitive's first two arguments, an address and an index."""
+    """A pointer to the element that a primitive's first two arguments name: address and index."""
     base = e.builder.inttoptr(e.argument(0, types.intp), e.llvm(dtype).as_pointer())
     place = e.builder.gep(base, [e.argument(1, types.intp)])
     return e.builder.bitcast(place, e.llvm(target).as_pointer())
@@ -53,7 +53,7 @@ def read(address: Any, index: Any, dtype: Any) -> tuple[Any, Emit]:
 
 @primitive
 def read_int(address: Any, index: Any, dtype: Any) -> tuple[Any, Emit]:
-    """One scalar as int64. Numba would mix unsigned and signed integers into floats."""
+    """One scalar as int64, because Numba turns a mix of unsigned and signed into a float."""
     number = dtype.instance_type
 
     def emit(e: Emitter) -> Any:
@@ -118,7 +118,7 @@ def load_every(address: Any, index: Any, dtype: Any, lanes: Any, step: Any) -> t
 
 @primitive
 def take(address: Any, index: Any, dtype: Any, offsets: VectorType, apart: Any) -> tuple[Any, Emit]:
-    """The elements at `index + offsets` if `apart`, and otherwise a plain `load`."""
+    """Gather the elements at `index + offsets` if `apart`, and otherwise do a plain `load`."""
     vector = VectorType(dtype.instance_type, offsets.lanes)
 
     def emit(e: Emitter) -> Any:
@@ -192,7 +192,7 @@ def transpose(
 
 @primitive
 def prefetch(address: Any, index: Any, dtype: Any) -> tuple[Any, Emit]:
-    """Start to bring a cache line in. An address outside the tensor does no harm."""
+    """Ask the CPU to start loading a cache line. An address outside the tensor does no harm."""
 
     def emit(e: Emitter) -> None:
         place = _pointer(e, dtype.instance_type, types.uint8)
@@ -214,3 +214,21 @@ def call(address: Any, *arguments: Any) -> tuple[Any, Emit]:
         e.builder.call(e.builder.inttoptr(e.values[0], signature.as_pointer()), values)
 
     return types.none, emit
+
+
+def _bytes_at(e: Emitter, index: int) -> Any:
+    return e.builder.inttoptr(e.argument(index, types.intp), cgutils.voidptr_t)
+
+
+@primitive
+def copy_bytes(target: Any, source: Any, count: Any) -> tuple[Any, Emit]:
+    return types.none, lambda e: cgutils.raw_memcpy(
+        e.builder, _bytes_at(e, 0), _bytes_at(e, 1), e.argument(2, types.intp), 1
+    )
+
+
+@primitive
+def fill_bytes(target: Any, value: Any, count: Any) -> tuple[Any, Emit]:
+    return types.none, lambda e: cgutils.memset(
+        e.builder, _bytes_at(e, 0), e.argument(2, types.intp), e.argument(1, types.uint8)
+    )

@@ -13,7 +13,7 @@ import torch
 MIN_SHARE = 2**21  # elements; a smaller share takes less time than waking a thread
 
 
-class _Pool:
+class _HelperThreads:
     """Helper threads, as many as any call has asked for."""
 
     def __init__(self) -> None:
@@ -25,44 +25,45 @@ class _Pool:
         self._size = 0
 
     def offer(
-        self, task: Callable[[int, int], None], start: int, stop: int, size: int
+        self, work: Callable[[int, int], None], start: int, stop: int, size: int
     ) -> Future[None] | None:
-        """Queue a share of a task, unless Python is exiting and takes no more."""
+        """Queue one share of the work. Returns None if Python is exiting and accepts no more."""
         with self._lock:
             if self._executor is None or self._size < size:
                 # The threads of the executor that this replaces end when their queue is empty.
                 self._executor = ThreadPoolExecutor(size, thread_name_prefix="torchframes")
                 self._size = size
             try:
-                return self._executor.submit(task, start, stop)
+                return self._executor.submit(work, start, stop)
             except RuntimeError as error:
                 if "shutdown" not in str(error):
                     raise
                 return None
 
 
-_pool = _Pool()
+_pool = _HelperThreads()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)  # a child inherits none of the threads
 
 
-def run_shared(task: Callable[[int, int], None], units: int, elements: int) -> None:
-    """Cover `range(units)` with calls of `task(start, stop)`, on as many threads as torch uses.
+def run_shared(work: Callable[[int, int], None], count: int, elements: int) -> None:
+    """Cover `range(count)` with calls of `work(start, stop)`, on as many threads as torch uses.
 
-    `elements` is the size of the whole job. `task` must own the tensors that it touches: other
-    threads may still be running it after Ctrl-C has ended this call.
+    `elements` estimates the whole cost, as the number of elements that could be summed in that
+    time. `work` must hold the tensors that it touches: other threads may still be running it after
+    Ctrl-C has ended this call.
     """
-    threads = min(units, elements // MIN_SHARE, torch.get_num_threads())
+    threads = min(count, elements // MIN_SHARE, torch.get_num_threads())
     if threads <= 1:
-        task(0, units)
+        work(0, count)
         return
-    first, *rest = ((i * units // threads, (i + 1) * units // threads) for i in range(threads))
-    futures = [_pool.offer(task, start, stop, threads - 1) for start, stop in rest]
-    task(*first)
+    first, *rest = ((i * count // threads, (i + 1) * count // threads) for i in range(threads))
+    futures = [_pool.offer(work, start, stop, threads - 1) for start, stop in rest]
+    work(*first)
     # Take back what no helper has begun, so that callers do not queue behind each other.
     for share, future in zip(reversed(rest), reversed(futures), strict=True):
         if future is None or future.cancel():
-            task(*share)
+            work(*share)
     for future in futures:
         if future is not None and not future.cancelled():
             future.result()

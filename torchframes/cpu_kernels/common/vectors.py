@@ -1,10 +1,11 @@
-"""SIMD vectors for Numba kernels.
+"""SIMD vectors for Numba kernels. A *lane* is one element of a vector.
 
-LLVM fits a vector of any length to the CPU's registers. Its loop vectoriser would instead give a
-loop the lane count of its widest type, and cannot keep sums in registers from row to row.
+LLVM maps a vector of any length to the registers of the CPU. We do not rely on its loop vectoriser,
+which takes the lane count from the widest type in a loop and cannot keep sums in registers from row
+to row.
 
-Vectors take `+ - * / & | ^ >> == != < >`, with a like vector or a scalar on the right.
-Unlike Numba's scalars they keep their dtype, and integers wrap.
+Vectors take `+ - * / & | ^ >>` and comparisons, with a vector of the same type or a scalar on the
+right. Unlike Numba's scalars they keep their dtype, and integers wrap.
 """
 
 import operator
@@ -104,7 +105,11 @@ Emit: TypeAlias = Callable[[Emitter], Any]
 
 
 def primitive(define: Callable[..., tuple[Any, Emit]]) -> Callable[..., Any]:
-    """A function for kernels. `define` maps argument types to a result type and its code."""
+    """Make a kernel function from LLVM instructions.
+
+    `define` gets the arguments' Numba types, and returns the result's type and a function that
+    writes the instructions.
+    """
 
     def stub(*args: Any) -> Any:
         raise TypeError(f"{define.__name__} can only be called from a compiled kernel")
@@ -135,7 +140,7 @@ def _binary(name: str) -> Callable[..., Any]:
     def define(left: Any, right: Any) -> tuple[Any, Emit] | None:
         if not isinstance(left, VectorType) or (isinstance(right, VectorType) and right != left):
             return None
-        compares = name in ("==", "!=", "<", ">")
+        compares = name in ("==", "!=", "<", ">", "<=", ">=")
         result = VectorType(types.boolean, left.lanes) if compares else left
         return result, lambda e: e.arithmetic(name, left.dtype, e.values[0], e.argument(1, left))
 
@@ -155,6 +160,8 @@ for _name, *_operators in (
     ("!=", operator.ne),
     ("<", operator.lt),
     (">", operator.gt),
+    ("<=", operator.le),
+    (">=", operator.ge),
 ):
     for _operator in _operators:
         _register(_operator, _binary(_name), VectorType, types.Any)
@@ -164,7 +171,7 @@ maximum = primitive(_binary("max"))
 
 
 def _across_lanes(name: str) -> Callable[..., tuple[Any, Emit]]:
-    """Fold a vector, whose length is a power of two, by halves: the same order on every CPU."""
+    """Reduce a power of two of lanes by halves, so that every CPU rounds in the same order."""
 
     def define(vector: VectorType) -> tuple[Any, Emit]:
         def emit(e: Emitter) -> Any:
@@ -193,6 +200,17 @@ def lane_bits(flags: VectorType) -> tuple[Any, Emit]:
         return e.builder.zext(packed, e.llvm(types.int64))
 
     return types.int64, emit
+
+
+@primitive
+def bit_count(bits: Any) -> tuple[Any, Emit]:
+    return types.int64, lambda e: e.builder.ctpop(e.argument(0, types.int64))
+
+
+@primitive
+def lowest_bit(bits: Any) -> tuple[Any, Emit]:
+    """The position of the lowest bit that is set. There must be one."""
+    return types.int64, lambda e: e.builder.cttz(e.argument(0, types.int64), cgutils.true_bit)
 
 
 @primitive

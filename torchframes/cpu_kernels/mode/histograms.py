@@ -1,51 +1,66 @@
-"""The mode of large windows whose runs are short, from histograms of ranks."""
+"""The mode of large windows whose runs are short, from histograms. `plan.py` defines the terms."""
 
 from numba.core.types import int8, int32, int64, uint8, uint16
 
 from ..common.compiler import Callback, NoConstants, inline
-from ..common.pointers import load, read_int, store, write
-from ..common.vectors import convert, full, lane_max, maximum
-from .plan import ABSTAINS, BLOCK, CHUNK, LAST_RANK, MAX_CHUNKS, TILE_COLS, VOTE, Job, Scratch, Tile
-from .primitives import fill_bytes, lane_bits, lowest_bit
+from ..common.pointers import fill_bytes, load, read_int, store, write
+from ..common.vectors import convert, full, lane_bits, lane_max, lowest_bit, maximum
+from .plan import (
+    ABSTAINS,
+    BOUND_RANKS,
+    CHUNK,
+    LAST_RANK,
+    MAX_CHUNKS,
+    TILE_COLS,
+    VOTE,
+    HaloTile,
+    ModeBuffers,
+    ModeSchedule,
+)
 
 _LANES = 16
 
 
 @Callback
-def paint_ranks(how: NoConstants, at: Scratch, runs: int) -> None:
+def paint_ranks(config: NoConstants, buffers: ModeBuffers, runs: int) -> None:
     """Fill the plane of ranks."""
     for run in range(runs):
-        ranks = full(read_int(at.run_ranks, run, uint16), uint16, _LANES)
-        start, stop = read_int(at.starts, run, uint16), read_int(at.starts, run + 1, uint16)
+        ranks = full(read_int(buffers.run_ranks, run, uint16), uint16, _LANES)
+        start, stop = (
+            read_int(buffers.starts, run, uint16),
+            read_int(buffers.starts, run + 1, uint16),
+        )
         while start < stop:  # the next run overwrites the excess
-            store(at.ranks, start, ranks)
+            store(buffers.ranks, start, ranks)
             start += _LANES
 
 
 @inline
-def _count_row(job: Job, at: Scratch, row: int, change: int) -> None:
-    for x in range(job.pitch):
-        rank = read_int(at.ranks, row * job.pitch + x, uint16)
+def _count_row(plan: ModeSchedule, buffers: ModeBuffers, row: int, change: int) -> None:
+    for x in range(plan.pitch):
+        rank = read_int(buffers.ranks, row * plan.pitch + x, uint16)
         if rank != ABSTAINS:
-            index = (rank // CHUNK * job.pitch + x) * CHUNK + rank % CHUNK
-            write(at.bins, index, uint8, read_int(at.bins, index, uint8) + change)
+            index = (rank // CHUNK * plan.pitch + x) * CHUNK + rank % CHUNK
+            write(buffers.bins, index, uint8, read_int(buffers.bins, index, uint8) + change)
 
 
 @Callback
-def sum_columns(how: NoConstants, job: Job, at: Scratch, tile: Tile, count: int) -> None:
-    """Fill `scores` by adding up the histograms of columns along each row, a chunk at a time.
+def sum_columns(
+    config: NoConstants, plan: ModeSchedule, buffers: ModeBuffers, tile: HaloTile, count: int
+) -> None:
+    """Fill `scores` by sliding a sum of column histograms along each row, `CHUNK` ranks at a time.
 
-    The time follows the number of keys, and not the radius.
+    The time grows with the number of keys, and not with the radius.
     """
-    reach, chunks = 2 * job.radius, max(count - 1, 0) // CHUNK + 1
-    fill_bytes(at.bins, 0, chunks * job.pitch * CHUNK)
+    reach, chunks = 2 * plan.radius, max(count - 1, 0) // CHUNK + 1
+    fill_bytes(buffers.bins, 0, chunks * plan.pitch * CHUNK)
     for y in range(-reach, tile.height):
-        _count_row(job, at, y + reach, 1)
+        _count_row(plan, buffers, y + reach, 1)
         if y < 0:
             continue
-        fill_bytes(at.leaders, 0, 2 * CHUNK * tile.width)
+        fill_bytes(buffers.leaders, 0, 2 * CHUNK * tile.width)
         for chunk in range(chunks):
-            columns = at.bins + chunk * job.pitch * CHUNK
+            columns = buffers.bins + chunk * plan.pitch * CHUNK
             # The low bits let an earlier chunk win a tie.
             sums = full(MAX_CHUNKS - 1 - chunk, uint16, CHUNK)
             leaving = full(0, int8, CHUNK)
@@ -55,15 +70,20 @@ def sum_columns(how: NoConstants, job: Job, at: Scratch, tile: Tile, count: int)
                 entering = load(columns, (x + reach) * CHUNK, int8, CHUNK)
                 sums += convert(entering - leaving, uint16) * MAX_CHUNKS
                 leaving = load(columns, x * CHUNK, int8, CHUNK)
-                leaders = load(at.leaders, x * CHUNK, uint16, CHUNK)
-                store(at.leaders, x * CHUNK, maximum(leaders, sums))
+                leaders = load(buffers.leaders, x * CHUNK, uint16, CHUNK)
+                store(buffers.leaders, x * CHUNK, maximum(leaders, sums))
         for x in range(tile.width):
-            leaders = load(at.leaders, x * CHUNK, uint16, CHUNK)
+            leaders = load(buffers.leaders, x * CHUNK, uint16, CHUNK)
             best = int64(lane_max(leaders))
             lane = lowest_bit(lane_bits(leaders == best))
             rank = (MAX_CHUNKS - 1 - best % MAX_CHUNKS) * CHUNK + lane
-            write(at.scores, y * TILE_COLS + x, int32, best // MAX_CHUNKS * VOTE + LAST_RANK - rank)
-        _count_row(job, at, y, -1)
+            write(
+                buffers.scores,
+                y * TILE_COLS + x,
+                int32,
+                best // MAX_CHUNKS * VOTE + LAST_RANK - rank,
+            )
+        _count_row(plan, buffers, y, -1)
 
 
 @inline
@@ -75,17 +95,20 @@ def _highest(scores: int, start: int, stop: int) -> int:
 
 
 @Callback
-def slide_window(how: NoConstants, job: Job, at: Scratch, tile: Tile, count: int) -> None:
-    """Fill `scores` by snaking one window through the tile, with a score for each rank.
+def slide_window(
+    config: NoConstants, plan: ModeSchedule, buffers: ModeBuffers, tile: HaloTile, count: int
+) -> None:
+    """Fill `scores` by moving one window back and forth through the tile, with a score for each
+    rank.
 
-    Each block of ranks has an upper bound on its scores, which is tightened only when a score that
-    has fallen would win. So the time follows the radius, and not the number of keys.
+    Each block of ranks has an upper bound on its scores. It is recomputed only when the best score
+    turns out to have fallen. So the time grows with the radius, and not with the number of keys.
     """
-    side, pitch, blocks = 2 * job.radius + 1, job.pitch, (count + BLOCK - 1) // BLOCK
-    for rank in range(blocks * BLOCK):
-        write(at.bins, rank, int32, LAST_RANK - rank)
-    fill_bytes(at.bounds, 0, 4 * (blocks + _LANES))
-    write(at.bounds, 0, int32, LAST_RANK)  # wins where nothing votes
+    side, pitch, blocks = 2 * plan.radius + 1, plan.pitch, (count + BOUND_RANKS - 1) // BOUND_RANKS
+    for rank in range(blocks * BOUND_RANKS):
+        write(buffers.bins, rank, int32, LAST_RANK - rank)
+    fill_bytes(buffers.bounds, 0, 4 * (blocks + _LANES))
+    write(buffers.bounds, 0, int32, LAST_RANK)  # wins where nothing votes
     best, y, x = LAST_RANK, 0, -side  # the window starts outside the plane, empty
     for _ in range(side - 1 + tile.height * tile.width):
         if y % 2 == 0 and x < tile.width - 1:
@@ -98,20 +121,25 @@ def slide_window(how: NoConstants, job: Job, at: Scratch, tile: Tile, count: int
             leaving, entering, step = y * pitch + x, (y + side) * pitch + x, 1
             y += 1
         for i in range(side if leaving >= 0 else 0):
-            rank = read_int(at.ranks, leaving + i * step, uint16)
+            rank = read_int(buffers.ranks, leaving + i * step, uint16)
             if rank != ABSTAINS:
-                write(at.bins, rank, int32, read_int(at.bins, rank, int32) - VOTE)
+                write(buffers.bins, rank, int32, read_int(buffers.bins, rank, int32) - VOTE)
         for i in range(side):
-            rank = read_int(at.ranks, entering + i * step, uint16)
+            rank = read_int(buffers.ranks, entering + i * step, uint16)
             if rank != ABSTAINS:
-                score = read_int(at.bins, rank, int32) + VOTE
-                write(at.bins, rank, int32, score)
-                bound = read_int(at.bounds, rank // BLOCK, int32)
-                write(at.bounds, rank // BLOCK, int32, max(bound, score))
+                score = read_int(buffers.bins, rank, int32) + VOTE
+                write(buffers.bins, rank, int32, score)
+                bound = read_int(buffers.bounds, rank // BOUND_RANKS, int32)
+                write(buffers.bounds, rank // BOUND_RANKS, int32, max(bound, score))
                 best = max(best, score)
-        while read_int(at.bins, LAST_RANK - best % VOTE, int32) != best:
-            block = (LAST_RANK - best % VOTE) // BLOCK
-            write(at.bounds, block, int32, _highest(at.bins, block * BLOCK, (block + 1) * BLOCK))
-            best = _highest(at.bounds, 0, blocks)
+        while read_int(buffers.bins, LAST_RANK - best % VOTE, int32) != best:
+            block = (LAST_RANK - best % VOTE) // BOUND_RANKS
+            write(
+                buffers.bounds,
+                block,
+                int32,
+                _highest(buffers.bins, block * BOUND_RANKS, (block + 1) * BOUND_RANKS),
+            )
+            best = _highest(buffers.bounds, 0, blocks)
         if x >= 0:
-            write(at.scores, y * TILE_COLS + x, int32, best)
+            write(buffers.scores, y * TILE_COLS + x, int32, best)

@@ -1,12 +1,13 @@
-"""Cuts a mode filter into tiles, and lays out a thread's scratch.
+"""Splits a mode filter into tiles, and lays out a thread's scratch.
 
-A tile is gathered with its halo into *planes*, which hold one value for each of its pixels. A
-pixel's *key* is its value without the bits below `bitshift`. It *abstains* if it is ignored or lies
-outside the frame. A *run* is a stretch of one row with one key, and a key's *rank* is its place
-among the tile's distinct keys. A *score* is `votes * VOTE + LAST_RANK - rank`, so the highest wins.
+A tile and its *halo*, the margin that its windows reach into, are copied into *planes*: arrays with
+one value for each pixel. A pixel's *key* is its value without the bits below `bitshift`. Each pixel
+of a window votes for its key, but *abstains* if it is ignored or lies outside the frame. A *run* is
+a stretch of one row with one key. A key's *rank* here is its position among the tile's sorted
+distinct keys. A *score* is `votes * VOTE + LAST_RANK - rank`, so the highest score has the most
+votes, and the smallest key among equals.
 """
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,9 +16,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...core.layout import UNIT, Dim, TensorSpec, ceil_div, merge_dims, power_of_two
+from ...core.layout import Dim, TensorSpec, ceil_div, merge_dims, power_of_two
+from ..common.batches import batch_table
 from ..common.compiler import Constants
 from ..common.dtypes import pixel_of
+from ..common.scratch import ScratchAllocator
+from ..common.sorting import COUNTER_BYTES
 from ..common.vectors import Number
 
 TILE_COLS = 128
@@ -27,16 +31,15 @@ VOTE = 2**16
 LAST_RANK = VOTE - 1
 ABSTAINS = LAST_RANK  # in place of a rank
 CHUNK = 32  # ranks whose histogram bins are one vector
-MAX_CHUNKS = 8  # 16 bits hold the votes of the widest window and this many numbers
-BLOCK = 128  # ranks under one bound of the sliding histogram
-ALIGNMENT = 64
+MAX_CHUNKS = 8  # a chunk's number and the widest window's votes must fit in 16 bits together
+BOUND_RANKS = 128  # ranks that share one upper bound in `slide_window`
 OVERRUN = 512  # bytes past the end of a buffer that a vector, or its runs, may touch
-MIN_SWEPT_LENGTH = 5  # pixels in the mean run; histograms are faster for shorter ones
-RUN_COST = 12_000  # of sweeping one, in units of one pixel's `itemsize * side**4` for pairs
+MIN_SWEPT_LENGTH = 5  # histograms beat a sweep if the mean run has fewer pixels than this
+RUN_COST = 12_000  # the cost to sweep a run, if pairs cost `itemsize * side**4` for each pixel
 
 
 @dataclass(frozen=True)
-class Labels(Constants):
+class LabelConfig(Constants):
     """The frames' dtype."""
 
     bits: Number
@@ -46,17 +49,17 @@ class Labels(Constants):
     square: int  # the side that is transposed in registers
 
 
-class Scratch(NamedTuple):
-    """Where each buffer starts."""
+class ModeBuffers(NamedTuple):
+    """The offset of each buffer in a thread's scratch, or its address once that is allocated."""
 
-    pixels: int  # planes
+    pixels: int  # this and the next three are planes
     keys: int
     abstaining: int
     ranks: int
     window: int  # a vector for each pixel of a small window
     spill: int  # one vector
-    starts: int  # of each run, in a plane
-    run_keys: int  # later the distinct keys, in the order that they were met
+    starts: int  # where each run starts in a plane
+    run_keys: int  # each run's key; `rank_keys` replaces them with the distinct keys
     run_ranks: int
     links: int  # from each run to the next with its key
     slots: int  # of a hash table
@@ -65,15 +68,15 @@ class Scratch(NamedTuple):
     order: int  # for each rank, an index into the distinct keys
     spare: int  # one index for each key
     digits: int  # counts for a radix sort
-    ramp: int  # how much of a window lies at or after a column, by their distance
+    ramp: int  # by distance, how many columns of a window lie at or after a given column
     bins: int  # of either kind of histogram
     bounds: int
     leaders: int  # a vector for each pixel of a row
     scores: int  # of the winners, `TILE_COLS` to a row
 
 
-class Job(NamedTuple):
-    """What the kernels need to know of the shapes and arguments."""
+class ModeSchedule(NamedTuple):
+    """The sizes, strides and options that the kernels get at run time."""
 
     itemsize: int
     rows: int
@@ -85,14 +88,14 @@ class Job(NamedTuple):
     strips: int  # tiles across it
     pitch: int  # of a plane, whose last column abstains so that no run leaves its row
     radius: int
-    key_bits: int  # those of a pixel that its key keeps
+    key_bits: int  # a bit mask that turns a pixel into its key
     min_count: int
     ignoring: int
     filler: int  # the value of every pixel that abstains
-    swept_runs: int  # the most in a tile for which a sweep is fastest
+    swept_runs: int  # see `_swept_runs`
 
 
-class Tile(NamedTuple):
+class HaloTile(NamedTuple):
     out: int  # the address of its corner
     height: int
     width: int
@@ -101,21 +104,21 @@ class Tile(NamedTuple):
     rows: int  # of that part
     cols: int
     corner: int  # where that part starts in a plane
-    clipped: int  # whether there is any other part
+    clipped: int  # whether some of the halo lies outside the frame
 
 
-class Plan(NamedTuple):
-    how: Labels
-    job: Job
-    batch: NDArray[np.int64]  # one `Dim` a row, innermost first
-    units: int
-    scratch: Scratch
+class CpuModePlan(NamedTuple):
+    config: LabelConfig
+    schedule: ModeSchedule
+    batch: NDArray[np.int64]  # see `batch_table`
+    tiles: int
+    scratch: ModeBuffers
     scratch_bytes: int
 
 
-def _labels_of(dtype: torch.dtype) -> Labels:
+def _label_config(dtype: torch.dtype) -> LabelConfig:
     size = dtype.itemsize
-    return Labels(
+    return LabelConfig(
         pixel_of(dtype).bits, size, dtype == torch.bool, min(64, 128 // size), max(4, 16 // size)
     )
 
@@ -126,24 +129,25 @@ def compares_pairs(radius: int, itemsize: int) -> bool:
 
 
 def _swept_runs(plane: int, radius: int, itemsize: int) -> int:
+    """The most runs that a plane can have for a sweep to be the fastest method."""
     if not compares_pairs(radius, itemsize):
         return plane // MIN_SWEPT_LENGTH
     if radius <= (0 if itemsize == 8 else 1):
-        return 0  # even on masks, a sweep would not repay its compilation
+        return 0  # even on long runs, a sweep gains too little to be worth compiling
     return plane * itemsize * (2 * radius + 1) ** 4 // RUN_COST
 
 
-def _scratch(how: Labels, job: Job) -> tuple[Scratch, int]:
-    side = 2 * job.radius + 1
-    plane = (job.tile_rows + side - 1) * job.pitch
-    histograms = not compares_pairs(job.radius, how.itemsize)
-    runs = plane if histograms else job.swept_runs
-    sizes = Scratch(
-        pixels=plane * how.itemsize,
-        keys=plane * how.itemsize * (job.key_bits != -1),
+def _scratch(config: LabelConfig, plan: ModeSchedule) -> tuple[ModeBuffers, int]:
+    side = 2 * plan.radius + 1
+    plane = (plan.tile_rows + side - 1) * plan.pitch
+    histograms = not compares_pairs(plan.radius, config.itemsize)
+    runs = plane if histograms else plan.swept_runs
+    sizes = ModeBuffers(
+        pixels=plane * config.itemsize,
+        keys=plane * config.itemsize * (plan.key_bits != -1),
         abstaining=plane,
         ranks=2 * plane * histograms,
-        window=side**2 * how.lanes * how.itemsize * (not histograms),
+        window=side**2 * config.lanes * config.itemsize * (not histograms),
         spill=0,
         starts=2 * runs,
         run_keys=8 * runs,
@@ -154,26 +158,25 @@ def _scratch(how: Labels, job: Job) -> tuple[Scratch, int]:
         key_count=0,
         order=2 * runs,
         spare=2 * runs,
-        digits=2 * 256,
-        ramp=2 * (job.pitch + TILE_COLS),
-        bins=max(4 * plane, MAX_CHUNKS * CHUNK * job.pitch) * histograms,
-        bounds=4 * ceil_div(plane, BLOCK),
+        digits=8 * COUNTER_BYTES * (runs > 0),
+        ramp=2 * (plan.pitch + TILE_COLS),
+        bins=max(4 * plane, MAX_CHUNKS * CHUNK * plan.pitch) * histograms,
+        bounds=4 * ceil_div(plane, BOUND_RANKS),
         leaders=2 * CHUNK * TILE_COLS * histograms,
-        scores=4 * job.tile_rows * TILE_COLS,
+        scores=4 * plan.tile_rows * TILE_COLS,
     )
-    padded = (ceil_div(size + OVERRUN, ALIGNMENT) * ALIGNMENT for size in sizes)
-    # The search for runs reads one element before a plane.
-    *starts, total = itertools.accumulate(padded, initial=ALIGNMENT)
-    scratch = Scratch(*starts)
+    allocator = ScratchAllocator()
+    allocator.reserve(1)  # the search for runs reads one element before a plane
+    scratch = ModeBuffers._make(allocator.reserve(size + OVERRUN) for size in sizes)
     if not sizes.keys:
         scratch = scratch._replace(keys=scratch.pixels)
-    return scratch, total + ALIGNMENT
+    return scratch, allocator.nbytes
 
 
-def plan_tiles(
+def plan_halo_tiles(
     frames: TensorSpec, radius: int, bitshift: int, min_count: int, ignore: int | None
-) -> Plan:
-    how = _labels_of(frames.dtype)
+) -> CpuModePlan:
+    config = _label_config(frames.dtype)
     *leading, rows, cols = frames.shape
     *_, row_stride, col_stride = frames.stride()
     batch = merge_dims(
@@ -186,8 +189,8 @@ def plan_tiles(
     tile_rows = ceil_div(rows, bands)
     pitch = min(cols, TILE_COLS) + 2 * radius + 1
     plane = (tile_rows + 2 * radius) * pitch
-    job = Job(
-        itemsize=how.itemsize,
+    plan = ModeSchedule(
+        itemsize=config.itemsize,
         rows=rows,
         cols=cols,
         row_stride=row_stride,
@@ -201,7 +204,7 @@ def plan_tiles(
         min_count=min(min_count, (2 * radius + 1) ** 2 + 1),
         ignoring=int(ignore is not None),
         filler=int(ignore or 0),
-        swept_runs=_swept_runs(plane, radius, how.itemsize),
+        swept_runs=_swept_runs(plane, radius, config.itemsize),
     )
-    units = math.prod(leading) * job.bands * job.strips
-    return Plan(how, job, np.array(batch[::-1] or [UNIT], np.int64), units, *_scratch(how, job))
+    tiles = math.prod(leading) * plan.bands * plan.strips
+    return CpuModePlan(config, plan, batch_table(batch), tiles, *_scratch(config, plan))

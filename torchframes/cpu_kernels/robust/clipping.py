@@ -1,7 +1,8 @@
-"""Sigma clipping of sorted keys, a pixel to a lane.
+"""Sigma clipping of sorted keys. Each lane is one pixel, whose keys are a column in scratch.
 
-What is kept of sorted values is a range of them, so each round takes a few searches.
-A lane that has settled finds the same bounds again, and so does not depend on its neighbours.
+The values that a round keeps are a range of the sorted rows, so each round takes only a few
+searches. A lane that has converged finds the same bounds again while the others go on, so its
+result does not depend on them. MAD is the median absolute deviation from the median.
 """
 
 import math
@@ -13,8 +14,6 @@ from ...core.layout import MAD_TO_STD
 from ..common.compiler import inline
 from ..common.pointers import load
 from ..common.vectors import (
-    Emit,
-    VectorType,
     convert,
     full,
     lane_bits,
@@ -22,17 +21,16 @@ from ..common.vectors import (
     lane_min,
     maximum,
     minimum,
-    primitive,
     square_root,
     where,
 )
-from .keys import Keying, gather, midpoint, value_of
+from .keys import SortKeyConfig, gather, midpoint, value_of
 
 _MAD_OR_STEP, _MAD, _STD = range(3)
 DEVIATIONS = {None: _MAD_OR_STEP, "mad": _MAD, "std": _STD}
 
 
-class Clipping(NamedTuple):
+class ClipOptions(NamedTuple):
     sigma: float
     iterations: int
     deviation: int  # one of `DEVIATIONS`
@@ -40,25 +38,32 @@ class Clipping(NamedTuple):
     largest_step: float
 
 
-@primitive
-def _within(values: VectorType, lower: Any, upper: Any) -> tuple[Any, Emit]:
+class _KeptKeys(NamedTuple):
+    """Sorted keys, of which each lane keeps the rows from `first` up to `end`."""
+
+    address: int
+    pitch: int
+    first: Any
+    end: Any
+
+
+@inline
+def _within(values: Any, lower: Any, upper: Any) -> Any:
     """`lower <= values <= upper`, which is false if any of them is NaN."""
-    return VectorType(types.boolean, values.lanes), lambda e: e.builder.and_(
-        e.arithmetic(">=", values.dtype, e.values[0], e.argument(1, values)),
-        e.arithmetic("<=", values.dtype, e.values[0], e.argument(2, values)),
-    )
+    return (values >= lower) & (values <= upper)
 
 
 @inline
-def _at(how: Keying, keys: int, pitch: int, rows: Any) -> Any:
-    return value_of(how, gather(keys, rows, pitch, how.pixel.bits))
+def _at(config: SortKeyConfig, keys: int, pitch: int, rows: Any) -> Any:
+    return value_of(config, gather(keys, rows, pitch, config.pixel.bits))
 
 
 @inline
-def _median_and_mad(how: Keying, keys: int, pitch: int, first: Any, end: Any) -> tuple[Any, Any]:
-    """Of rows `first` to `end`. The median is NaN where there are none."""
+def _median_and_mad(config: SortKeyConfig, kept: _KeptKeys) -> tuple[Any, Any]:
+    """The median and MAD of the kept keys. The median is NaN where there are none."""
+    keys, pitch, first, end = kept
     half, reach = (end - first) >> 1, (end - first - 1) >> 1
-    low, high = _at(how, keys, pitch, first + reach), _at(how, keys, pitch, first + half)
+    low, high = _at(config, keys, pitch, first + reach), _at(config, keys, pitch, first + half)
     median = where(end > first, midpoint(low, high), math.nan)
 
     # The `reach + 1` values nearest to the median are neighbours. Search for the first of them,
@@ -70,8 +75,8 @@ def _median_and_mad(how: Keying, keys: int, pitch: int, first: Any, end: Any) ->
         step *= 2
     while step:
         probe = minimum(start + step, first + half)
-        left = median - _at(how, keys, pitch, probe - 1)
-        right = _at(how, keys, pitch, probe + reach) - median
+        left = median - _at(config, keys, pitch, probe - 1)
+        right = _at(config, keys, pitch, probe + reach) - median
         moves = left > right
         start = where(moves, probe, start)
         outer_left, inner_left = where(moves, left, outer_left), where(moves, inner_left, left)
@@ -85,75 +90,79 @@ def _median_and_mad(how: Keying, keys: int, pitch: int, first: Any, end: Any) ->
 
 
 @inline
-def _offsets(
-    how: Keying, keys: int, pitch: int, row: int, first: Any, end: Any, median: Any
-) -> Any:
+def _offsets(config: SortKeyConfig, kept: _KeptKeys, row: int, median: Any) -> Any:
     """One row's differences from the median, or 0 in lanes that do not keep that row."""
-    values = value_of(how, load(keys, row * pitch, how.pixel.bits, how.group))
+    keys, pitch, first, end = kept
+    values = value_of(config, load(keys, row * pitch, config.pixel.bits, config.group))
     return where((first < row + 1) & (end > row), values - median, 0.0)
 
 
 @inline
-def _standard_deviation(
-    how: Keying, keys: int, pitch: int, first: Any, end: Any, median: Any
-) -> Any:
-    """From sums of the differences from the median, which is too near the mean to cancel."""
-    total = squares = full(0, types.float64, how.group)
-    for row in range(lane_min(first), lane_max(end)):
-        offsets = _offsets(how, keys, pitch, row, first, end, median)
+def _standard_deviation(config: SortKeyConfig, kept: _KeptKeys, median: Any) -> Any:
+    """Computed around the median, which is near enough to the mean to avoid cancellation."""
+    total = squares = full(0, types.float64, config.group)
+    for row in range(lane_min(kept.first), lane_max(kept.end)):
+        offsets = _offsets(config, kept, row, median)
         total, squares = total + offsets, squares + offsets * offsets
-    count = convert(end - first, types.float64)
+    count = convert(kept.end - kept.first, types.float64)
     spread = squares - total * total / count
     spread = where(_within(spread, 0.0, math.inf), spread, math.inf)  # if the squares overflowed
     return square_root(spread / count)
 
 
 @inline
-def _step(
-    how: Keying, keys: int, pitch: int, first: Any, end: Any, median: Any, clipping: Clipping
+def _quantisation_step(
+    config: SortKeyConfig, kept: _KeptKeys, median: Any, clipping: ClipOptions
 ) -> Any:
-    """What stands in for a MAD of 0: the least distance above 0, if two values share that.
+    """Estimate the spacing of the data's levels, which replaces a MAD of 0.
 
-    Otherwise it is 1 for integers and 0 for floats.
+    It is the least nonzero distance from the median, if two values are at that distance. Otherwise
+    it is 1 for integers and 0 for floats.
     """
-    least = second = full(math.inf, types.float64, how.group)
-    for row in range(lane_min(first), lane_max(end)):
-        offsets = _offsets(how, keys, pitch, row, first, end, median)
+    least = second = full(math.inf, types.float64, config.group)
+    for row in range(lane_min(kept.first), lane_max(kept.end)):
+        offsets = _offsets(config, kept, row, median)
         distances = where(offsets != 0.0, maximum(offsets, offsets * -1.0), math.inf)
         least, second = minimum(least, distances), minimum(second, maximum(least, distances))
     slack = (maximum(median, median * -1.0) + least) * clipping.rounding
     is_shared = _within(second, 0.0, least + slack) & (least < math.inf)
     is_small = _within(least, 0.0, clipping.largest_step) | (median == 0.0)
-    return where(is_shared & is_small, least, 0.0 if how.pixel.floating else 1.0)
+    return where(is_shared & is_small, least, 0.0 if config.pixel.floating else 1.0)
 
 
 @inline
 def clip_bounds(
-    how: Keying, keys: int, pitch: int, counts: Any, clipping: Clipping
+    config: SortKeyConfig, keys: int, pitch: int, counts: Any, clipping: ClipOptions
 ) -> tuple[Any, Any]:
-    """The last bounds for the first `counts` keys of each column, or NaN where none is left.
+    """The final bounds for the first `counts` keys of each column, or NaN where none is left.
 
     The rows just before and after those must be readable.
     """
     sigma, iterations, deviation = clipping.sigma, clipping.iterations, clipping.deviation
     first, end = counts ^ counts, counts
     while True:
-        median, mad = _median_and_mad(how, keys, pitch, first, end)
+        kept = _KeptKeys(keys, pitch, first, end)
+        median, mad = _median_and_mad(config, kept)
         if deviation == _MAD_OR_STEP and lane_bits(mad == 0.0):
-            mad = where(mad == 0.0, _step(how, keys, pitch, first, end, median, clipping), mad)
+            mad = where(mad == 0.0, _quantisation_step(config, kept, median, clipping), mad)
         radius = mad * MAD_TO_STD * sigma
         if deviation == _STD:
-            radius = _standard_deviation(how, keys, pitch, first, end, median) * sigma
+            radius = _standard_deviation(config, kept, median) * sigma
         lower, upper = median - radius, median + radius
         iterations -= 1
 
-        # Few values go as a rule, so steps from each end double until one fails, and then halve.
+        # Usually few values are clipped, so search from each end: double the step until it
+        # overshoots, and then halve it.
         step, growing, settled = 1 if iterations else 0, True, True
         while step:
-            kept, left, right = end - first, minimum(first + step, end), maximum(end - step, first)
-            first = where(_at(how, keys, pitch, left - 1) < lower, left, first)
-            end = where(_at(how, keys, pitch, right) > upper, right, end)
-            growing = growing and lane_max(kept - (end - first)) > 0
+            before, left, right = (
+                end - first,
+                minimum(first + step, end),
+                maximum(end - step, first),
+            )
+            first = where(_at(config, keys, pitch, left - 1) < lower, left, first)
+            end = where(_at(config, keys, pitch, right) > upper, right, end)
+            growing = growing and lane_max(before - (end - first)) > 0
             settled = settled and not growing
             step = 2 * step if growing else step >> 1
         if settled:
@@ -161,7 +170,7 @@ def clip_bounds(
 
 
 @inline
-def tally(
+def add_kept(
     values: Any, used: Any, lower: Any, upper: Any, total: Any, count: Any
 ) -> tuple[Any, Any]:
     """Add the used values within the bounds to a sum and a count."""

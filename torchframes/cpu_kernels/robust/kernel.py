@@ -1,7 +1,11 @@
-"""Brings all frames of a few pixels into scratch at once, calls an op, and puts its results away.
+"""Stages whole series in scratch, calls a reducer on them, and copies its results out.
 
-Pixels are numbered in the order in which the frames hold them, and a *patch* is a range of those
-numbers. The walk knows bytes only, so it is compiled once for all ops and dtypes.
+A *series* is one pixel's values in all frames. Pixels are numbered in the order in which they lie
+in memory, and a *patch* is a range of those numbers. This kernel only moves bytes, so it is
+compiled once for all reducers and dtypes.
+
+The kernel in `temporal` does not serve here: it gives a reducer a few frames of at least a vector
+of pixels, whereas sorting needs all frames, and a very long stack has room for only one pixel.
 """
 
 import math
@@ -14,24 +18,24 @@ from torch import Tensor
 
 from ...core.layout import TensorSpec, ceil_div
 from ..common.compiler import Callback, Kernel, NoConstants
-from ..common.copies import Block, copier
-from ..common.pointers import address_of, call
+from ..common.copies import StridedRect, copier
+from ..common.pointers import call
+from ..common.scratch import ScratchAllocator, aligned_address, odd_pitch
 from ..common.threads import run_shared
-from ..tiles.plan import CACHE_LINE
-from .clipping import Clipping
-from .keys import Keying
+from .clipping import ClipOptions
+from .keys import SortKeyConfig
 
-Run = Callable[[Tensor, Tensor, Tensor | None], None]
+SeriesRun = Callable[[Tensor, Tensor, Tensor | None], None]
 
 PATCH_BYTES = 2**18  # of values, flags and results
-MIN_RUN_BYTES = 256  # read from one frame at a time, for which a patch grows beyond that
+MIN_RUN_BYTES = 256  # a patch grows past `PATCH_BYTES` to read this much of each frame at once
 MAX_PATCH_BYTES = 2**24  # unless a single pixel takes more
 
-_SIZE, _STRIDE = range(2)  # the fields of `_Place.axes`
+_SIZE, _STRIDE = range(2)  # the fields of `_TensorStaging.axes`
 
 
-class Patch(NamedTuple):
-    """What an op gets. Rows have room for whole vectors, and the op may overwrite them.
+class SeriesPatch(NamedTuple):
+    """What a reducer gets. Rows have room for whole vectors, and it may overwrite them.
 
     It may also read the element before and after each row.
     """
@@ -41,28 +45,28 @@ class Patch(NamedTuple):
     values: int  # addresses
     flags: int  # or 0
     results: int
-    scratch: int  # the op's own
-    pitch: int  # elements between rows: of a frame each, or of a pixel each if `Op.by_pixel`
+    scratch: int  # the reducer's own
+    pitch: int  # elements between rows; a row is a frame, or a series if the reducer is `by_pixel`
     flag_pitch: int
 
 
-class Settings(NamedTuple):
-    """Handed to the op as they are."""
+class SeriesOptions(NamedTuple):
+    """Run-time arguments that are passed through to the reducer."""
 
     network: NDArray[np.uint16]
-    clipping: Clipping
+    clipping: ClipOptions
 
 
-class Op(NamedTuple):
-    body: Callback[Any, [Patch, Settings]]
-    how: Keying
+class SeriesReducer(NamedTuple):
+    body: Callback[Any, [SeriesPatch, SeriesOptions]]
+    config: SortKeyConfig
     by_pixel: bool  # whether vectors run through one pixel's frames, instead of across pixels
     scratch_bytes: int
-    cost: int  # of a value, counted in elements of a plain sum
+    cost: int  # of one value, as the number of elements that could be summed in that time
 
 
-class _Place(NamedTuple):
-    """How one tensor lies, and how its part of a patch does in scratch. Strides count elements."""
+class _TensorStaging(NamedTuple):
+    """The strides of one tensor, in elements, and those of its staged copy in scratch."""
 
     axes: NDArray[np.int64]  # of the pixels, innermost first; at least two
     frames: int  # 0 for a mask that is absent
@@ -74,43 +78,45 @@ class _Place(NamedTuple):
     staged_pixel: int
 
 
-class _Walk(NamedTuple):
-    places: tuple[_Place, ...]  # frames, mask, out
-    patch: Patch  # the largest, with offsets in scratch for addresses
-    op: int
+class _SeriesSchedule(NamedTuple):
+    tensors: tuple[_TensorStaging, ...]  # frames, mask, out
+    patch: SeriesPatch  # the largest patch, with offsets in scratch in place of addresses
+    reducer: int
 
 
 @Kernel
-def _walk_patches(
+def _reduce_patches(
     _: NoConstants,
-    walk: _Walk,
-    settings: Settings,
-    tensors: tuple[int, int, int],
+    plan: _SeriesSchedule,
+    options: SeriesOptions,
+    addresses: tuple[int, int, int],
     buffer: NDArray[np.uint8],
     first_pixel: int,
     end_pixel: int,
 ) -> None:
-    scratch = (address_of(buffer) + 2 * CACHE_LINE - 1) & -CACHE_LINE  # a spare line comes first
-    most, frames, values, flags, results, own, pitch, flag_pitch = walk.patch
-    flags = scratch + flags if walk.places[1].frames else 0
+    scratch = aligned_address(buffer)
+    most, frames, values, flags, results, own, pitch, flag_pitch = plan.patch
+    flags = scratch + flags if plan.tensors[1].frames else 0
     for start in range(first_pixel, end_pixel, most):
         pixels = min(most, end_pixel - start)
+        # Copy the frames and the mask in, call the reducer, and copy the results out.
         for tensor in range(3):
-            place, outward = walk.places[tensor], tensor == 2
+            staging, outward = plan.tensors[tensor], tensor == 2
             if outward:
-                addresses = scratch + values, flags, scratch + results, scratch + own
-                call(walk.op, Patch(pixels, frames, *addresses, pitch, flag_pitch), settings)
-            axes, size, step = place.axes, place.itemsize, place.staged_pixel
+                buffers = scratch + values, flags, scratch + results, scratch + own
+                patch = SeriesPatch(pixels, frames, *buffers, pitch, flag_pitch)
+                call(plan.reducer, patch, options)
+            axes, size, step = staging.axes, staging.itemsize, staging.staged_pixel
             length, stride, row_stride = axes[0, _SIZE], axes[0, _STRIDE], axes[1, _STRIDE]
             done = 0
-            while place.frames and done < pixels:
-                home, rest = tensors[tensor], start + done
+            while staging.frames and done < pixels:
+                home, rest = addresses[tensor], start + done
                 for axis in range(len(axes)):
                     home += rest % axes[axis, _SIZE] * axes[axis, _STRIDE] * size
                     rest //= axes[axis, _SIZE]
-                staged = scratch + place.offset + done * step * size
+                staged = scratch + staging.offset + done * step * size
 
-                # Take part of a row, or as many whole ones as step evenly.
+                # Copy part of a row, or as many whole rows as are evenly spaced.
                 width, rows = min(length - (start + done) % length, pixels - done), 1
                 if width == length:
                     row = (start + done) // length % axes[1, _SIZE]
@@ -118,19 +124,19 @@ def _walk_patches(
                 done += rows * width
 
                 # A copy has two dimensions, so this loop takes the shorter of time and rows.
-                inner = place.frames, place.time, place.staged_time
+                inner = staging.frames, staging.time, staging.staged_time
                 outer = rows, row_stride, width * step
-                if rows > place.frames:
+                if rows > staging.frames:
                     inner, outer = outer, inner
                 for index in range(outer[0]):
-                    there = Block(home + index * outer[1] * size, inner[1], stride)
-                    here = Block(staged + index * outer[2] * size, inner[2], step)
+                    there = StridedRect(home + index * outer[1] * size, inner[1], stride)
+                    here = StridedRect(staged + index * outer[2] * size, inner[2], step)
                     target, source = (there, here) if outward else (here, there)
-                    call(place.copy, target, source, inner[0], width)
+                    call(staging.copy, target, source, inner[0], width)
 
 
 def _axes(sizes: Sequence[int], strides: Sequence[int], order: Sequence[int]) -> NDArray[np.int64]:
-    """Dimensions in the given order, with those that step evenly joined."""
+    """The size and stride of each dimension in `order`, joining those that can act as one."""
     merged: list[list[int]] = []
     for dim in order:
         if merged and strides[dim] == math.prod(merged[-1]):
@@ -140,52 +146,58 @@ def _axes(sizes: Sequence[int], strides: Sequence[int], order: Sequence[int]) ->
     return np.array(merged + [[1, 0]] * (2 - len(merged)), np.int64)
 
 
-def plan_patches(op: Op, settings: Settings, frames: TensorSpec, mask: TensorSpec | None) -> Run:
-    """A function of a contiguous `out`, and `frames` and `mask` that lie as these do."""
+def plan_series_reduction(
+    reducer: SeriesReducer, options: SeriesOptions, frames: TensorSpec, mask: TensorSpec | None
+) -> SeriesRun:
+    """Returns `run(out, frames, mask)`, which fills a contiguous `out`."""
     (count, *shape), (time, *strides) = frames.shape, frames.stride()
     mask_time, *mask_strides = [0] * len(frames.shape) if mask is None else mask.stride()
     out_strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     moving = (dim for dim in reversed(range(len(shape))) if shape[dim] > 1)
     order = sorted(moving, key=lambda dim: strides[dim] or math.inf)
 
-    pixels, lanes = math.prod(shape), op.how.lanes
-    itemsize, result_size = frames.itemsize, op.how.result.bitwidth // 8
-    # A mask that all frames share is one row, where rows are frames.
-    mask_frames = 0 if mask is None else count if mask_time or op.by_pixel else 1
-    pixel_bytes, unit = count * itemsize + mask_frames + result_size, 1 if op.by_pixel else lanes
+    pixels, lanes, by_pixel = math.prod(shape), reducer.config.lanes, reducer.by_pixel
+    itemsize, result_size = frames.itemsize, reducer.config.result.bitwidth // 8
+    # If rows are frames, a mask that all frames share needs only one row.
+    mask_frames = 0 if mask is None else count if mask_time or by_pixel else 1
+    pixel_bytes = count * itemsize + mask_frames + result_size
+    unit = 1 if by_pixel else lanes
     width = max(PATCH_BYTES // pixel_bytes, MIN_RUN_BYTES // itemsize)
     width = max(min(width, MAX_PATCH_BYTES // pixel_bytes) // unit, 1) * unit
     width = min(width, ceil_div(pixels, unit) * unit)
 
-    # An odd number of vectors keeps a column out of a single set of the cache.
-    pitch = (ceil_div(count if op.by_pixel else width, lanes) | 1) * lanes
-    flag_pitch = pitch if mask_frames > 1 or op.by_pixel else 0
-    rows, flag_rows = (width, width * bool(mask_frames)) if op.by_pixel else (count, mask_frames)
-    sizes = rows * pitch * itemsize, flag_rows * pitch, width * result_size, op.scratch_bytes
-    flags, results, own, scratch_bytes = np.cumsum(
-        [ceil_div(size, CACHE_LINE) * CACHE_LINE for size in sizes]
-    ).tolist()
+    pitch = odd_pitch(count if by_pixel else width, lanes)
+    flag_pitch = pitch if mask_frames > 1 or by_pixel else 0
+    rows, flag_rows = (width, width * bool(mask_frames)) if by_pixel else (count, mask_frames)
+    scratch = ScratchAllocator()
+    scratch.reserve(1)  # the element before the first row may be read
+    sizes = rows * pitch * itemsize, flag_rows * pitch, width * result_size, reducer.scratch_bytes
+    values, flags, results, own = map(scratch.reserve, sizes)
 
-    def place(strides: list[int], frames: int, time: int, size: int, offset: int) -> _Place:
-        staged = (1, pitch) if op.by_pixel else (pitch, 1)
+    def staging(
+        strides: list[int], frames: int, time: int, size: int, offset: int
+    ) -> _TensorStaging:
+        staged = (1, pitch) if by_pixel else (pitch, 1)
         copy = copier(size) if frames else 0
-        return _Place(_axes(shape, strides, order), frames, time, size, copy, offset, *staged)
+        return _TensorStaging(
+            _axes(shape, strides, order), frames, time, size, copy, offset, *staged
+        )
 
-    places = (
-        place(strides, count, time, itemsize, 0),
-        place(mask_strides, mask_frames, mask_time, 1, flags),
-        place(out_strides, 1, 0, result_size, results)._replace(staged_pixel=1),
+    tensors = (
+        staging(strides, count, time, itemsize, values),
+        staging(mask_strides, mask_frames, mask_time, 1, flags),
+        staging(out_strides, 1, 0, result_size, results)._replace(staged_pixel=1),
     )
-    patch = Patch(width, count, 0, flags, results, own, pitch, flag_pitch)
-    walk = _Walk(places, patch, op.body.address(op.how, patch, settings))
-    walk_patches = _walk_patches.bind(NoConstants())
+    patch = SeriesPatch(width, count, values, flags, results, own, pitch, flag_pitch)
+    plan = _SeriesSchedule(tensors, patch, reducer.body.address(reducer.config, patch, options))
+    reduce_patches = _reduce_patches.bind(NoConstants())
 
     def run(out: Tensor, frames: Tensor, mask: Tensor | None) -> None:
-        def walk_share(start: int, stop: int) -> None:
-            tensors = frames.data_ptr(), 0 if mask is None else mask.data_ptr(), out.data_ptr()
-            scratch = np.empty(scratch_bytes + 2 * CACHE_LINE, np.uint8)
-            walk_patches(walk, settings, tensors, scratch, start * unit, min(stop * unit, pixels))
+        def reduce_share(start: int, stop: int) -> None:
+            addresses = frames.data_ptr(), 0 if mask is None else mask.data_ptr(), out.data_ptr()
+            buffer = np.empty(scratch.nbytes, np.uint8)
+            reduce_patches(plan, options, addresses, buffer, start * unit, min(stop * unit, pixels))
 
-        run_shared(walk_share, ceil_div(pixels, unit), pixels * count * op.cost)
+        run_shared(reduce_share, ceil_div(pixels, unit), pixels * count * reducer.cost)
 
     return run

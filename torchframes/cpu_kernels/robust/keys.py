@@ -1,4 +1,7 @@
-"""Pixels as *keys*: integers of their own width that sort as they do. Unused ones sort last."""
+"""Turns pixels into *keys* for sorting: their ranks (see `common/dtypes.py`).
+
+A pixel that does not count gets the largest key, so that it sorts last.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -8,7 +11,7 @@ import torch
 from numba.core import cgutils, types
 
 from ..common.compiler import Constants, inline
-from ..common.dtypes import Pixel, decode, pixel_of, rank
+from ..common.dtypes import PixelType, decode, pixel_of, rank
 from ..common.pointers import load
 from ..common.vectors import Emit, Emitter, Number, VectorType, full, primitive, where
 
@@ -16,43 +19,47 @@ VECTOR_BYTES = 64
 
 
 @dataclass(frozen=True)
-class Keying(Constants):
-    pixel: Pixel
+class SortKeyConfig(Constants):
+    pixel: PixelType
     result: Number
     lanes: int  # of a vector of keys
     group: int  # lanes that are worked on together in float64
     first: int  # the smallest key
     last: int  # and the largest
-    clips: bool  # whether the op is the clipped mean
+    clips: bool  # whether this is for the clipped mean, which leaves out NaNs and infinities
 
 
 @functools.cache
-def keying_of(dtype: torch.dtype, clips: bool) -> Keying:
+def sort_key_config(dtype: torch.dtype, clips: bool) -> SortKeyConfig:
     pixel = pixel_of(dtype)
     result = types.float64 if dtype == torch.float64 else types.float32
     lanes = VECTOR_BYTES // pixel.itemsize
-    return Keying(pixel, result, lanes, min(lanes, 16), pixel.bits.minval, pixel.bits.maxval, clips)
+    return SortKeyConfig(
+        pixel, result, lanes, min(lanes, 16), pixel.bits.minval, pixel.bits.maxval, clips
+    )
 
 
 @inline
-def read_keys(how: Keying, values: int, flags: int, index: int, flag: int) -> tuple[Any, Any, Any]:
-    """A vector of keys, which of them count, and which are NaNs that spoil a median."""
-    pixel = how.pixel
-    keys = rank(pixel, load(values, index, pixel.bits, how.lanes))
-    used = full(1, types.uint8, how.lanes) != 0
-    spoils = used ^ used
+def read_keys(
+    config: SortKeyConfig, values: int, flags: int, index: int, flag: int
+) -> tuple[Any, Any, Any]:
+    """A vector of keys, which of them count, and which are NaNs that make the median NaN."""
+    pixel = config.pixel
+    keys = rank(pixel, load(values, index, pixel.bits, config.lanes))
+    used = full(1, types.uint8, config.lanes) != 0
+    nans = used ^ used
     if flags:
-        used = load(flags, flag, types.uint8, how.lanes) != 0
-    if pixel.floating and how.clips:
+        used = load(flags, flag, types.uint8, config.lanes) != 0
+    if pixel.floating and config.clips:
         used = used & (keys > pixel.lowest) & (keys < pixel.highest)
     elif pixel.floating:
-        spoils = used & ((keys < pixel.lowest) | (keys > pixel.highest))
-    return where(used, keys, how.last), used, spoils
+        nans = used & ((keys < pixel.lowest) | (keys > pixel.highest))
+    return where(used, keys, config.last), used, nans
 
 
 @inline
-def value_of(how: Keying, keys: Any) -> Any:
-    return decode(how.pixel, rank(how.pixel, keys), types.float64)
+def value_of(config: SortKeyConfig, keys: Any) -> Any:
+    return decode(config.pixel, rank(config.pixel, keys), types.float64)
 
 
 @inline
@@ -62,7 +69,7 @@ def midpoint(low: Any, high: Any) -> Any:
 
 @primitive
 def gather(address: Any, rows: VectorType, pitch: Any, dtype: Any) -> tuple[Any, Emit]:
-    """Stream i is the element in column i of row `rows[i]`."""
+    """Lane i of the result is the element in column i of row `rows[i]`."""
     result = VectorType(dtype.instance_type, rows.lanes)
 
     def emit(e: Emitter) -> Any:

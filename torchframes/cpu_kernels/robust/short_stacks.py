@@ -1,7 +1,7 @@
-"""Medians and clipped means of short stacks: a sorting network orders a vector of pixels at once.
+"""Medians and clipped means of short stacks: a sorting network sorts a vector of pixels at once.
 
-Scratch holds each lane's count, then a *block* of keys, a frame to a row, with a spare row on
-either side.
+Scratch holds each lane's count and then the *block*: one row of keys for each frame, with a spare
+row before and after.
 """
 
 import functools
@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from ..common.compiler import Callback, inline
 from ..common.pointers import load, store
 from ..common.vectors import convert, full, lane_min, maximum, minimum, where
-from .clipping import clip_bounds, tally
-from .kernel import Patch, Settings
-from .keys import VECTOR_BYTES, Keying, gather, midpoint, read_keys, value_of
+from .clipping import add_kept, clip_bounds
+from .kernel import SeriesOptions, SeriesPatch
+from .keys import VECTOR_BYTES, SortKeyConfig, gather, midpoint, read_keys, value_of
 
 _BLOCK = 3 * VECTOR_BYTES  # where the first key is
 
@@ -41,19 +41,21 @@ def sorting_network(frames: int) -> NDArray[np.uint16]:
 
 
 @inline
-def _sort_block(how: Keying, patch: Patch, column: int, network: NDArray[np.uint16]) -> None:
-    """Fill the block from one vector of the patch's pixels. A spoiled lane's count is 0."""
-    bits, lanes, block = how.pixel.bits, how.lanes, patch.scratch + _BLOCK
+def _sort_block(
+    config: SortKeyConfig, patch: SeriesPatch, column: int, network: NDArray[np.uint16]
+) -> None:
+    """Fill the block from one vector of pixels and sort it. A lane with a NaN gets the count 0."""
+    bits, lanes, block = config.pixel.bits, config.lanes, patch.scratch + _BLOCK
     counts = full(patch.frames, types.int16, lanes)
-    spoiled = counts < 0
+    has_nan = counts < 0
     for frame in range(patch.frames):
         at, flag = frame * patch.pitch + column, frame * patch.flag_pitch + column
-        keys, used, spoils = read_keys(how, patch.values, patch.flags, at, flag)
+        keys, used, nans = read_keys(config, patch.values, patch.flags, at, flag)
         store(block, frame * lanes, keys)
-        if how.pixel.floating or patch.flags:
+        if config.pixel.floating or patch.flags:
             counts = where(used, counts, counts - 1)
-            spoiled = spoiled | spoils
-    store(patch.scratch, 0, counts - where(spoiled, counts, 0))
+            has_nan = has_nan | nans
+    store(patch.scratch, 0, counts - where(has_nan, counts, 0))
 
     for pair in range(len(network)):
         first, second = network[pair, 0] * lanes, network[pair, 1] * lanes
@@ -65,37 +67,37 @@ def _sort_block(how: Keying, patch: Patch, column: int, network: NDArray[np.uint
 
 
 @Callback
-def find_medians(how: Keying, patch: Patch, settings: Settings) -> None:
-    bits, lanes, frames = how.pixel.bits, how.lanes, patch.frames
+def find_medians(config: SortKeyConfig, patch: SeriesPatch, options: SeriesOptions) -> None:
+    bits, lanes, frames = config.pixel.bits, config.lanes, patch.frames
     for column in range(0, patch.pixels, lanes):
-        _sort_block(how, patch, column, settings.network)
+        _sort_block(config, patch, column, options.network)
         whole = lane_min(load(patch.scratch, 0, types.int16, lanes)) == frames
-        for lane in range(0, lanes, how.group):
-            keys = patch.scratch + _BLOCK + lane * how.pixel.itemsize
-            counts = convert(load(patch.scratch, lane, types.int16, how.group), types.int32)
+        for lane in range(0, lanes, config.group):
+            keys = patch.scratch + _BLOCK + lane * config.pixel.itemsize
+            counts = convert(load(patch.scratch, lane, types.int16, config.group), types.int32)
             if whole:
-                low = load(keys, (frames - 1 >> 1) * lanes, bits, how.group)
-                high = load(keys, (frames >> 1) * lanes, bits, how.group)
+                low = load(keys, (frames - 1 >> 1) * lanes, bits, config.group)
+                high = load(keys, (frames >> 1) * lanes, bits, config.group)
             else:
                 low = gather(keys, counts - 1 >> 1, lanes, bits)
                 high = gather(keys, counts >> 1, lanes, bits)
-            median = convert(midpoint(value_of(how, low), value_of(how, high)), how.result)
+            median = convert(midpoint(value_of(config, low), value_of(config, high)), config.result)
             store(patch.results, column + lane, where(counts > 0, median, math.nan))
 
 
 @Callback
-def find_clipped_means(how: Keying, patch: Patch, settings: Settings) -> None:
-    lanes, (network, clipping) = how.lanes, settings
+def find_clipped_means(config: SortKeyConfig, patch: SeriesPatch, options: SeriesOptions) -> None:
+    lanes, (network, clipping) = config.lanes, options
     for column in range(0, patch.pixels, lanes):
-        _sort_block(how, patch, column, network)
-        for lane in range(0, min(lanes, patch.pixels - column), how.group):
-            keys = patch.scratch + _BLOCK + lane * how.pixel.itemsize
-            counts = convert(load(patch.scratch, lane, types.int16, how.group), types.int32)
-            lower, upper = clip_bounds(how, keys, lanes, counts, clipping)
-            total, count = full(0, types.float64, how.group), full(0, types.int64, how.group)
+        _sort_block(config, patch, column, network)
+        for lane in range(0, min(lanes, patch.pixels - column), config.group):
+            keys = patch.scratch + _BLOCK + lane * config.pixel.itemsize
+            counts = convert(load(patch.scratch, lane, types.int16, config.group), types.int32)
+            lower, upper = clip_bounds(config, keys, lanes, counts, clipping)
+            total, count = full(0, types.float64, config.group), full(0, types.int64, config.group)
             ends = convert(counts, types.int64)
             for row in range(patch.frames):
-                values = value_of(how, load(keys, row * lanes, how.pixel.bits, how.group))
-                total, count = tally(values, ends > row, lower, upper, total, count)
+                values = value_of(config, load(keys, row * lanes, config.pixel.bits, config.group))
+                total, count = add_kept(values, ends > row, lower, upper, total, count)
             mean = total / convert(convert(count, types.int32), types.float64)
-            store(patch.results, column + lane, convert(mean, how.result))
+            store(patch.results, column + lane, convert(mean, config.result))

@@ -1,47 +1,32 @@
-"""Cuts the pixels of a stack into patches, and decides what must pass through scratch.
+"""Splits the pixels of a stack into patches, and decides which tensors must be staged.
 
-A *patch* is a rectangle over two of the frames' dimensions, small enough that what an op keeps of
-it stays in cache while all frames go by. A tensor whose rows in a patch are not dense is *staged*:
-copied to scratch, a patch at a time. No pixel's result depends on the cut.
+A patch is a rectangle over any two of the pixels' dimensions. A tensor whose rows in a patch are
+not dense is *staged*: copied to scratch, one patch at a time. No result depends on the split.
 """
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...core.layout import TensorSpec, ceil_div
-from ..common.compiler import Callback
 from ..common.copies import copier
-from ..tiles.plan import CACHE_LINE
-from .visits import Reading, Visit
+from ..common.scratch import CACHE_LINE, ScratchAllocator, odd_pitch
+from .groups import TimeReducer
 
-GROUP_FRAMES = 8  # read side by side, between two updates of the targets
-INTERLEAVED_GROUP_FRAMES = 64  # the same where time is innermost, so as to use whole cache lines
+GROUP_FRAMES = 8  # frames that are read between two updates of the targets
+INTERLEAVED_GROUP_FRAMES = 64  # the same when time is innermost, to use whole cache lines
 PATCH_BYTES = 3 * 2**17  # of the targets and scratch of one patch
-MIN_PATCH = 1024  # pixels, so that frames still stream from memory
-MAX_OWN_BYTES = 2**21  # of an op's own scratch, for which a patch shrinks below that
+MIN_PATCH = 1024  # pixels; smaller patches are read too slowly from memory
+MAX_STATE_BYTES = 2**21  # a patch goes below `MIN_PATCH` to keep a reducer's state within this
 MIN_PATCHES = 8  # so that small frames also make work for many threads
-COVER_BYTES = 48  # of one frame's `Cover`
+COVER_BYTES = 48  # of one frame's `FrameCover`
 
 
-class Op(NamedTuple):
-    """What to do with the frames of each `Visit`."""
-
-    body: Callback[Any, [Visit, float]]
-    how: Reading
-    # A "series" has a result for each frame, so it is never staged, even if narrower than a vector.
-    targets: Literal["updated", "written", "series"]
-    own_bytes: int = 0  # of scratch, for each pixel
-    # With this, `body` adds to zeroed scratch instead of the one target. After the last frame
-    # `settle` visits the target, with that scratch as its `Visit.scratch`.
-    settle: "Op | None" = None
-
-
-class Axis(NamedTuple):
+class PixelAxis(NamedTuple):
     """One dimension of the pixels, with its stride in elements in each tensor."""
 
     size: int
@@ -52,68 +37,68 @@ class Axis(NamedTuple):
     scale: int = 0  # elements for each step of that shift; 0 if it does not move
 
 
-class Cut(NamedTuple):
-    """How patches divide an `Axis`. The last one takes all that is left."""
+class PatchSplit(NamedTuple):
+    """How patches divide one axis. The last patch takes all that is left."""
 
     step: int
     parts: int
-    period: int  # patches between two steps
+    period: int  # how many consecutive patches share a position on this axis
 
 
-_UNIT = Axis(1, 0, 0, 0)
-_FRAMES, _MASK, _TARGET = (Axis._fields.index(name) for name in ("frames", "mask", "target"))
+_UNIT = PixelAxis(1, 0, 0, 0)
+_FRAMES, _MASK, _TARGET = (PixelAxis._fields.index(name) for name in ("frames", "mask", "target"))
 
 
-class Source(NamedTuple):
-    """The frames or the mask."""
+class PatchInput(NamedTuple):
+    """How the kernel reads the frames, or the mask."""
 
     itemsize: int
     copy: int  # the address of its `copier`
-    time: int  # strides
+    time: int  # this and the next two are strides
     rows: int
     cols: int
     staged: int
     interleaved: int  # whether time is its innermost dimension
-    table: int  # where in scratch each frame's address is
-    slabs: int  # and the staged frames
+    table: int  # the offset in scratch of the table of each frame's address
+    slabs: int  # the offset of the staged frames
 
 
-class Walk(NamedTuple):
-    """What the kernel needs to know of the shapes."""
+class PatchSchedule(NamedTuple):
+    """The sizes and strides that the kernel gets at run time."""
 
-    axes: NDArray[np.int64]  # an `Axis` and its `Cut` a row: columns, rows, then the others
-    targets: NDArray[np.int64]  # of each: its itemsize or 0, its `copier`, its place in scratch
-    frames: Source
-    mask: Source
+    axes: NDArray[np.int64]  # each row is an axis and its split: columns, rows, then the others
+    targets: NDArray[np.int64]  # each row is a target's itemsize or 0, copier and scratch offset
+    frames: PatchInput
+    mask: PatchInput
     stack_frames: int
     stack_pixels: int
-    group: int
+    group_frames: int
     flat: int  # whether rows are so narrow that a patch is taken as one row
-    least_rows: int  # of a rectangle that holds a vector
+    least_rows: int  # the size of the smallest region that holds a vector
     least_cols: int
     line: int  # elements in a staged row
-    slab: int  # and in a staged patch
+    slab: int  # elements in a staged patch
     loads_targets: int
     stages_targets: int
-    covers: int  # places in scratch
-    own: int
-    own_bytes: int
+    covers: int  # this and the next are offsets in scratch
+    state: int
+    state_bytes: int
 
 
-class Plan(NamedTuple):
-    walk: Walk
+class CpuTemporalPlan(NamedTuple):
+    plan: PatchSchedule
     patches: int
     scratch_bytes: int  # for each thread
 
 
 def _merged_axes(
     shape: Sequence[int], strides: Sequence[Sequence[int]], shifted: bool
-) -> list[Axis]:
-    """At least two axes, innermost in the target first. Those that step evenly are joined."""
-    axes = [Axis(*axis) for axis in zip(shape, *strides, strict=True)]
+) -> list[PixelAxis]:
+    """At least two axes, the target's innermost first. Axes that can act as one are joined."""
+    axes = [PixelAxis(*axis) for axis in zip(shape, *strides, strict=True)]
     if shifted:
         axes[-2:] = (axis._replace(shift=i, scale=1) for i, axis in enumerate(axes[-2:]))
-    merged: list[Axis] = []
+    merged: list[PixelAxis] = []
     for axis in sorted((a for a in axes if a.size > 1 or a.scale), key=lambda a: a.target):
         inner = merged[-1] if merged else None
         if inner and not inner.scale and axis[1:4] == tuple(s * inner.size for s in inner[1:4]):
@@ -124,28 +109,33 @@ def _merged_axes(
     return merged + [_UNIT] * (2 - len(merged))
 
 
-def _is_dense(tensor: int, cols: Axis, rows: Axis, lanes: int) -> bool:
+def _is_dense(tensor: int, cols: PixelAxis, rows: PixelAxis, lanes: int) -> bool:
     """Whether vectors can read a tensor's patch where it lies."""
     if cols.size >= lanes:
         return cols[tensor] == 1
     return cols[tensor] == 1 and rows[tensor] == cols.size and cols.size * rows.size >= lanes
 
 
-def _innermost(tensor: int, axes: Sequence[Axis]) -> Axis | None:
+def _innermost(tensor: int, axes: Sequence[PixelAxis]) -> PixelAxis | None:
     moving = (axis for axis in axes if axis.size > 1 and axis[tensor])
     return min(moving, key=lambda axis: axis[tensor], default=None)
 
 
-def _patch_axes_first(axes: list[Axis], op: Op, passes: dict[int, int]) -> list[Axis]:
-    """Choose the columns and rows of a patch. `passes` counts the visits to each tensor."""
+def _patch_axes_first(
+    axes: list[PixelAxis], reducer: TimeReducer, passes: dict[int, int]
+) -> list[PixelAxis]:
+    """Move the two axes that make the cheapest patch to the front, as its columns and rows.
 
-    lanes = op.how.lanes
+    `passes` says how many times each tensor is read or written.
+    """
+
+    lanes = reducer.config.lanes
 
     def cost(pair: tuple[int, ...]) -> tuple[float, int]:
         cols, rows = (axes[index] for index in pair)
         area = min(cols.size * rows.size, MIN_PATCH)
         width = area if cols.size < lanes else min(cols.size, MIN_PATCH)
-        copies = passes[_FRAMES] * (128 / area + 16 / width)  # starting a visit, and a row
+        copies = passes[_FRAMES] * (128 / area + 16 / width)  # the cost to start a group and a row
         for tensor, count in passes.items():
             if not _is_dense(tensor, cols, rows, lanes):
                 wastes_lines = _innermost(tensor, axes) not in (cols, rows, None)
@@ -153,14 +143,14 @@ def _patch_axes_first(axes: list[Axis], op: Op, passes: dict[int, int]) -> list[
         return copies, rows.frames
 
     pairs = list(itertools.permutations(range(len(axes)), 2))
-    if op.targets == "series":
+    if reducer.targets == "series":
         pairs = [(0, rows) for rows in range(1, len(axes) if axes[0].size >= lanes else 2)]
     best = min(pairs, key=cost)
     return [axes[i] for i in best] + [axis for i, axis in enumerate(axes) if i not in best]
 
 
-def _patch_shape(cols: Axis, rows: Axis, area: int, lanes: int) -> tuple[int, int]:
-    """Rows as long as can be, unless a tensor lies across them and needs long columns too."""
+def _patch_shape(cols: PixelAxis, rows: PixelAxis, area: int, lanes: int) -> tuple[int, int]:
+    """Height and width: as wide as possible, or near square if some tensor is transposed."""
     crosswise = any(0 < rows[tensor] < cols[tensor] for tensor in (_FRAMES, _MASK, _TARGET))
     longest = max(math.isqrt(area), area // rows.size) if crosswise else area
     unit = CACHE_LINE if longest >= CACHE_LINE else lanes
@@ -171,46 +161,36 @@ def _patch_shape(cols: Axis, rows: Axis, area: int, lanes: int) -> tuple[int, in
     return min(height, rows.size), width
 
 
-def _cuts(axes: Sequence[Axis], steps: Sequence[int], least: Sequence[int]) -> list[Cut]:
-    """Patches that follow each other are neighbours in the frames, and none is below `least`."""
-    cuts, period = {}, 1
+def _splits(
+    axes: Sequence[PixelAxis], steps: Sequence[int], least: Sequence[int]
+) -> list[PatchSplit]:
+    """Number the patches in the order of the frames in memory. No patch is below `least`."""
+    splits, period = {}, 1
     for i in sorted(range(len(axes)), key=lambda i: axes[i].frames * steps[i]):
-        cuts[i] = Cut(steps[i], ceil_div(axes[i].size - least[i] + 1, steps[i]), period)
-        period *= cuts[i].parts
-    return [cuts[i] for i in range(len(axes))]
+        splits[i] = PatchSplit(steps[i], ceil_div(axes[i].size - least[i] + 1, steps[i]), period)
+        period *= splits[i].parts
+    return [splits[i] for i in range(len(axes))]
 
 
-class _Scratch:
-    """Hands out places in a thread's scratch."""
-
-    def __init__(self) -> None:
-        self.size = 0
-
-    def take(self, size: int) -> int:
-        start = self.size
-        self.size += ceil_div(size, CACHE_LINE) * CACHE_LINE
-        return start
-
-
-def plan_stack(
-    op: Op,
+def plan_patches(
+    reducer: TimeReducer,
     itemsizes: Sequence[int],
     target_strides: Sequence[int],
     frames: TensorSpec,
     mask: TensorSpec | None,
     shifted: bool,
-) -> Plan:
+) -> CpuTemporalPlan:
     """`itemsizes` has one entry for each target, which is 0 if that is not kept."""
-    (count, *shape), lanes = frames.shape, op.how.lanes
+    (count, *shape), lanes = frames.shape, reducer.config.lanes
     frames_time, *frames_strides = frames.stride()
     mask_time, *mask_strides = [0] * len(frames.shape) if mask is None else mask.stride()
     passes = {_FRAMES: count, _TARGET: 2 * int(np.count_nonzero(itemsizes))}
     if mask is not None:
         passes[_MASK] = count if mask_time or shifted else 1
     axes = _merged_axes(shape, (frames_strides, mask_strides, target_strides), shifted)
-    cols, rows, *others = axes = _patch_axes_first(axes, op, passes)
+    cols, rows, *others = axes = _patch_axes_first(axes, reducer, passes)
     staged = {tensor for tensor in passes if not _is_dense(tensor, cols, rows, lanes)}
-    if op.targets == "series":
+    if reducer.targets == "series":
         staged.discard(_TARGET)
 
     def is_interleaved(tensor: int, time: int) -> bool:
@@ -219,55 +199,56 @@ def plan_stack(
 
     interleaved = is_interleaved(_FRAMES, frames_time) or is_interleaved(_MASK, mask_time)
     group = min(count, GROUP_FRAMES)
-    if interleaved:  # even groups, since a short last one could not be transposed in registers
+    if interleaved:  # equal groups, since a short last one could not be transposed in registers
         group = ceil_div(count, ceil_div(count, INTERLEAVED_GROUP_FRAMES))
     pixels, itemsize = math.prod(shape), frames.itemsize
     slab_bytes = itemsize * (_FRAMES in staged) + (_MASK in staged)
-    area = PATCH_BYTES // (sum(itemsizes) + op.own_bytes + group * slab_bytes or 1)
+    area = PATCH_BYTES // (sum(itemsizes) + reducer.state_bytes + group * slab_bytes or 1)
     area = max(min(area, pixels // MIN_PATCHES), MIN_PATCH)
-    area = max(min(area, MAX_OWN_BYTES // max(op.own_bytes, 1)), lanes)
+    area = max(min(area, MAX_STATE_BYTES // max(reducer.state_bytes, 1)), lanes)
     height, width = _patch_shape(cols, rows, area, lanes)
 
     flat = cols.size < lanes
     least_rows, least_cols = min(rows.size, ceil_div(lanes, width)), min(cols.size, lanes)
     ones = [1] * len(others)
-    cuts = _cuts(axes, [width, height, *ones], [least_cols, least_rows, *ones])
+    splits = _splits(axes, [width, height, *ones], [least_cols, least_rows, *ones])
     widest, tallest = (
-        max(cut.step, axis.size - cut.step * (cut.parts - 1))
-        for axis, cut in zip(axes[:2], cuts[:2], strict=True)
+        max(split.step, axis.size - split.step * (split.parts - 1))
+        for axis, split in zip(axes[:2], splits[:2], strict=True)
     )
-    # An odd number of vectors keeps a staged column out of a single set of the cache.
-    line = widest if flat else (ceil_div(widest, lanes) | 1) * lanes
-    slab = (ceil_div(tallest * line, lanes) | 1) * lanes
-    scratch = _Scratch()
+    line = widest if flat else odd_pitch(widest, lanes)
+    slab = odd_pitch(tallest * line, lanes)
+    scratch = ScratchAllocator()
 
-    def source(tensor: int, size: int, time: int) -> Source:
-        table = scratch.take(8 * group)
-        slabs = scratch.take(group * slab * size if shifted or tensor in staged else 0)
+    def source(tensor: int, size: int, time: int) -> PatchInput:
+        table = scratch.reserve(8 * group)
+        slabs = scratch.reserve(group * slab * size if shifted or tensor in staged else 0)
         flags = int(tensor in staged), int(is_interleaved(tensor, time) and not shifted)
-        return Source(size, copier(size), time, rows[tensor], cols[tensor], *flags, table, slabs)
+        return PatchInput(
+            size, copier(size), time, rows[tensor], cols[tensor], *flags, table, slabs
+        )
 
     targets = [
-        (size, size and copier(size), scratch.take(slab * size * (_TARGET in staged)))
+        (size, size and copier(size), scratch.reserve(slab * size * (_TARGET in staged)))
         for size in itemsizes
     ]
-    walk = Walk(
-        axes=np.array([axis + cut for axis, cut in zip(axes, cuts, strict=True)], np.int64),
+    plan = PatchSchedule(
+        axes=np.array([axis + split for axis, split in zip(axes, splits, strict=True)], np.int64),
         targets=np.array(targets, np.int64),
         frames=source(_FRAMES, itemsize, frames_time),
         mask=source(_MASK, 1, mask_time),
         stack_frames=count,
         stack_pixels=pixels,
-        group=group,
+        group_frames=group,
         flat=int(flat),
         least_rows=least_rows,
         least_cols=least_cols,
         line=line,
         slab=slab,
-        loads_targets=int(_TARGET in staged and op.targets == "updated"),
+        loads_targets=int(_TARGET in staged and reducer.targets == "updated"),
         stages_targets=int(_TARGET in staged),
-        covers=scratch.take(COVER_BYTES * group),
-        own=scratch.take(slab * op.own_bytes),
-        own_bytes=op.own_bytes,
+        covers=scratch.reserve(COVER_BYTES * group),
+        state=scratch.reserve(slab * reducer.state_bytes),
+        state_bytes=reducer.state_bytes,
     )
-    return Plan(walk, math.prod(cut.parts for cut in cuts), scratch.size + CACHE_LINE)
+    return CpuTemporalPlan(plan, math.prod(split.parts for split in splits), scratch.nbytes)

@@ -1,8 +1,6 @@
-"""Sums, moments, statistics and window means over time, in one read of the frames.
+"""The planners of sums, moments, statistics and window means over `(T, ..., H, W)` frames.
 
-Each planner looks only at the shapes, strides and dtypes of its tensors. The function that it
-returns takes any tensors that lie the same way, from any thread, and uses only their addresses.
-Frames are `(T, ..., H, W)`, and a planned mask is expanded to their shape. Nothing is checked here.
+Each chooses a reducer, which gets every frame in one read. `groups.py` defines the terms.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,14 +11,15 @@ from numba.core import types
 from torch import Tensor
 
 from ...core.layout import LONGEST_NARROW_SUM, TensorSpec, sums_exactly
-from .kernel import Targets, plan_walk
-from .patches import GROUP_FRAMES, Op
-from .pixel_moments import SUMS_BYTES, add_to_moments, reduce_to_stats, tracking_of
-from .short_windows import average_stack, is_short, short_window_of
-from .totals import add_to_total, addition_of, settle_sums
-from .windows import average_windows, scratch_bytes, window_of
+from .groups import TimeReducer
+from .kernel import Targets, plan_time_reduction
+from .patches import GROUP_FRAMES
+from .pixel_moments import SUMS_BYTES, add_to_moments, pixel_moments_config, reduce_to_stats
+from .short_windows import average_stack, is_short, short_mean_config
+from .totals import add_config, add_to_total, settle_sums
+from .windows import average_windows, scratch_bytes, sliding_mean_config
 
-_SETTLE_LANES = 16  # no more than any `Addition.lanes`
+_SETTLE_LANES = 16  # no more than any `AddConfig.lanes`
 
 
 def _sums_dtype(frames: TensorSpec) -> torch.dtype:
@@ -41,17 +40,20 @@ def plan_add(
 
     If `checked`, it returns whether an integer total wrapped around on the way.
     """
-    op = Op(add_to_total, addition_of(frames.dtype, total.dtype, blend, checked), "updated")
+    config = add_config(frames.dtype, total.dtype, blend, checked)
+    reducer = TimeReducer(add_to_total, config, "updated")
     sums, is_one_group = _sums_dtype(frames), frames.shape[0] <= GROUP_FRAMES
     if total.dtype.is_floating_point and sums != total.dtype and not (is_one_group or blend):
-        # The stack is summed apart from the total, which is then rounded only once.
-        settling = replace(addition_of(sums, total.dtype), lanes=_SETTLE_LANES)
-        how = addition_of(frames.dtype, sums)
-        if frames.dtype in (torch.float16, torch.bfloat16):  # slow to widen, and 13 bits to spare
-            how = replace(how, working=types.float32)
-        op = Op(add_to_total, how, "updated", sums.itemsize, Op(settle_sums, settling, "updated"))
-    walk = plan_walk(op, [total], frames, mask, shifted)
-    return lambda total, frames, mask, shifts, alpha: walk((total,), frames, mask, shifts, alpha)
+        # Sum the stack separately, so that the total is rounded only once.
+        settling = replace(add_config(sums, total.dtype), lanes=_SETTLE_LANES)
+        config = add_config(frames.dtype, sums)
+        if frames.dtype in (torch.float16, torch.bfloat16):
+            # Converting these to float64 is slow, and float32 has 13 bits to spare for a group.
+            config = replace(config, working=types.float32)
+        settle = TimeReducer(settle_sums, settling, "updated")
+        reducer = TimeReducer(add_to_total, config, "updated", sums.itemsize, settle)
+    run = plan_time_reduction(reducer, [total], frames, mask, shifted)
+    return lambda total, frames, mask, shifts, alpha: run((total,), frames, mask, shifts, alpha)
 
 
 def plan_moments(
@@ -65,19 +67,21 @@ def plan_moments(
         return lambda *_: None
     _, _, total, squares, low, high = state
     sums = None if total is None else total.dtype
-    how = tracking_of(frames.dtype, sums, squares is not None, low is not None or high is not None)
-    walk = plan_walk(Op(add_to_moments, how, "updated"), state, frames, mask, shifted)
-    return lambda state, frames, mask, shifts: walk(state, frames, mask, shifts, 0)
+    extremes = low is not None or high is not None
+    config = pixel_moments_config(frames.dtype, sums, squares is not None, extremes)
+    reducer = TimeReducer(add_to_moments, config, "updated")
+    run = plan_time_reduction(reducer, state, frames, mask, shifted)
+    return lambda state, frames, mask, shifts: run(state, frames, mask, shifts, 0)
 
 
 def plan_stats(
     outs: Sequence[TensorSpec], frames: TensorSpec, mask: TensorSpec | None, correction: int
 ) -> Callable[[Sequence[Tensor], Tensor, Tensor | None], object]:
     """`run(outs, frames, mask)` fills `(mean, std, min, max, count)`."""
-    how = tracking_of(frames.dtype, torch.int64, True, True)
-    op = Op(reduce_to_stats, how, "written", SUMS_BYTES + 2 * frames.itemsize)
-    walk = plan_walk(op, outs, frames, mask)
-    return lambda outs, frames, mask: walk(outs, frames, mask, None, correction)
+    config = pixel_moments_config(frames.dtype, torch.int64, True, True)
+    reducer = TimeReducer(reduce_to_stats, config, "written", SUMS_BYTES + 2 * frames.itemsize)
+    run = plan_time_reduction(reducer, outs, frames, mask)
+    return lambda outs, frames, mask: run(outs, frames, mask, None, correction)
 
 
 def plan_window_mean(
@@ -85,14 +89,16 @@ def plan_window_mean(
 ) -> Callable[[Tensor, Tensor], object]:
     """`run(out, frames)` fills a contiguous `out` with the mean of every `size` frames."""
     if is_short(frames, size):
-        op = Op(average_stack, short_window_of(frames.dtype), "written")
+        reducer = TimeReducer(average_stack, short_mean_config(frames.dtype), "written")
         # Frame t of this stack holds the t-th frame of every window.
         windows = replace(
             frames, shape=(size, *out.shape), strides=(frames.strides[0], *frames.strides)
         )
-        walk = plan_walk(op, [out], windows, None)
+        run = plan_time_reduction(reducer, [out], windows, None)
     else:
-        how = window_of(frames.dtype)
-        op = Op(average_windows, how, "series", scratch_bytes(how, frames.shape[0], size))
-        walk = plan_walk(op, [out.new_empty(out.shape[1:], out.dtype)], frames, None)
-    return lambda out, frames: walk((out,), frames, None, None, size)
+        config = sliding_mean_config(frames.dtype)
+        reducer = TimeReducer(
+            average_windows, config, "series", scratch_bytes(config, frames.shape[0], size)
+        )
+        run = plan_time_reduction(reducer, [out.new_empty(out.shape[1:], out.dtype)], frames, None)
+    return lambda out, frames: run((out,), frames, None, None, size)

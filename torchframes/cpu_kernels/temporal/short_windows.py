@@ -1,8 +1,8 @@
-"""The means of short windows, each summed afresh so that the result is written in order.
+"""The reducer for the means of short windows, which sums each window from scratch.
 
-The system clears a new result's pages as they are first touched, which leaves them in the cache.
-A walk through time would come back to them much later. Here each window is a stack of its own,
-and the windows are one more dimension of the pixels.
+Each window is treated as a stack of its own, so the result is written in memory order. That is
+faster because the operating system clears each new page when it is first touched, which leaves it
+in cache. `windows.py` would come back to that page much later.
 """
 
 import functools
@@ -13,29 +13,29 @@ from numba.core import types
 
 from ...core.layout import TensorSpec
 from ..common.compiler import Callback
-from ..common.dtypes import decode, pixel_of
+from ..common.dtypes import ReadConfig, decode, pixel_of
 from ..common.pointers import store
 from ..common.vectors import Number, convert, full
-from .visits import Reading, Visit, fetch, place
+from .groups import FrameGroup, fetch, locate
 
 LANES = 32
-LONGEST = 4  # frames; past it, reading each again costs more than it saves. One visit holds them
-CACHED_BYTES = 2**20  # of a window of wider pixels than bytes, which must be read again from cache
+LONGEST = 4  # frames in a window; at most `GROUP_FRAMES`, since one group must hold them all
+CACHED_BYTES = 2**20  # pixels wider than a byte gain only if a window fits in this much cache
 
 
 @dataclass(frozen=True)
-class ShortWindow(Reading):
+class ShortMeanConfig(ReadConfig):
     total: Number
 
 
 @functools.cache
-def short_window_of(frames: torch.dtype) -> ShortWindow:
+def short_mean_config(frames: torch.dtype) -> ShortMeanConfig:
     pixel = pixel_of(frames)
-    return ShortWindow(pixel, LANES, types.int32 if pixel.exact else types.float64)
+    return ShortMeanConfig(pixel, LANES, types.int32 if pixel.exact else types.float64)
 
 
 def is_short(frames: TensorSpec, size: int) -> bool:
-    """Only for contiguous frames, since each window would stage them, or start each row, anew."""
+    """Whether this reducer is the faster one. Frames with gaps would be staged for each window."""
     is_cheap = (
         frames.itemsize == 1
         or size * frames.narrow(0, 0, 1).numel() * frames.itemsize <= CACHED_BYTES
@@ -44,14 +44,14 @@ def is_short(frames: TensorSpec, size: int) -> bool:
 
 
 @Callback
-def average_stack(how: ShortWindow, visit: Visit, _: float) -> None:
-    means, weight = visit.targets[0], 1 / visit.frames
-    for row in range(visit.height):
-        for slot in range(0, visit.width, how.lanes):
-            column, ahead = place(how, visit, row, slot)
-            total = full(0, how.total, how.lanes)
-            for frame in range(visit.frames):
-                bits = fetch(how, visit, frame, row, column, ahead)[0]
-                total += decode(how.pixel, bits, how.total)
+def average_stack(config: ShortMeanConfig, group: FrameGroup, _: float) -> None:
+    means, weight = group.targets[0], 1 / group.frames
+    for row in range(group.height):
+        for slot in range(0, group.width, config.lanes):
+            column, ahead = locate(config, group, row, slot)
+            total = full(0, config.total, config.lanes)
+            for frame in range(group.frames):
+                bits = fetch(config, group, frame, row, column, ahead)[0]
+                total += decode(config.pixel, bits, config.total)
             mean = convert(convert(total, types.float64) * weight, types.float32)
-            store(means, row * visit.target_pitch + column, mean)
+            store(means, row * group.target_pitch + column, mean)

@@ -1,9 +1,10 @@
-"""The mean of every window of consecutive frames, at a cost that does not depend on its size.
+"""The reducer for the mean of every window of frames, at a cost independent of its size.
 
-Frames are taken in blocks of one window's size, and a ring in scratch has a place for each frame
-of a block. For 8- and 16-bit integers it holds the pixels, which leave an exact running sum again.
-For other dtypes it holds the sums from each frame to the end of the last whole block. A window is
-one of those plus the sum of this block so far (van Herk), so nothing is ever subtracted.
+Time is divided into *blocks* as long as a window, and a ring buffer in scratch has one place for
+each frame of a block. For 8- and 16-bit integers the ring holds the pixels, so that each can be
+subtracted from an exact running sum when it leaves the window. Subtraction would lose precision for
+other dtypes, so they use van Herk's method: the ring holds the sum from each frame to the end of
+the previous block, and a window is one of those plus the sum of the current block so far.
 """
 
 import functools
@@ -13,36 +14,36 @@ import torch
 from numba.core import types
 
 from ..common.compiler import Callback, inline
-from ..common.dtypes import decode, pixel_of
+from ..common.dtypes import ReadConfig, decode, pixel_of
 from ..common.pointers import load, prefetch, read, store, write
 from ..common.vectors import Number, convert, full
-from .visits import Reading, Visit, fetch, place, target_ahead
+from .groups import FrameGroup, fetch, locate, target_ahead
 
 LANES = 16
 _PREFETCH_MEANS = 128  # how far ahead each result's memory is fetched
-# In a shorter window no mean of 16-bit integers lies halfway between two float32 values, or near
-# enough for the error of a reciprocal to change how it rounds.
+# Windows shorter than this multiply by a reciprocal and do not divide. No mean of so few 16-bit
+# integers is near enough to halfway between two float32 values for that to change its rounding.
 _FIRST_TIE = 512
 
 
 @dataclass(frozen=True)
-class Window(Reading):
+class SlidingMeanConfig(ReadConfig):
     mean: Number
     wide: bool  # whether the means are float64
     ring_bytes: int  # for each pixel and place
 
 
 @functools.cache
-def window_of(frames: torch.dtype) -> Window:
+def sliding_mean_config(frames: torch.dtype) -> SlidingMeanConfig:
     pixel = pixel_of(frames)
     wide = frames == torch.float64
     mean = types.float64 if wide else types.float32
-    return Window(pixel, LANES, mean, wide, pixel.itemsize if pixel.exact else 8)
+    return SlidingMeanConfig(pixel, LANES, mean, wide, pixel.itemsize if pixel.exact else 8)
 
 
-def scratch_bytes(how: Window, frames: int, size: int) -> int:
+def scratch_bytes(config: SlidingMeanConfig, frames: int, size: int) -> int:
     """For each pixel: a running sum, and a place for each frame of a block that starts a window."""
-    return 8 + how.ring_bytes * min(size, frames - size + 1)
+    return 8 + config.ring_bytes * min(size, frames - size + 1)
 
 
 @inline
@@ -54,22 +55,22 @@ def _sum_to_block_end(ring: int, places: int) -> None:
 
 
 @Callback
-def average_windows(how: Window, visit: Visit, window_size: float) -> None:
-    pixel, size = how.pixel, int(window_size)
-    places = min(size, visit.stack_frames - size + 1)
-    means, first_phase = visit.targets[0], visit.start % size
-    running = visit.scratch
-    divides, weight = how.wide or size >= _FIRST_TIE, 1 / window_size
+def average_windows(config: SlidingMeanConfig, group: FrameGroup, window_size: float) -> None:
+    pixel, size = config.pixel, int(window_size)
+    places = min(size, group.stack_frames - size + 1)
+    means, first_phase = group.targets[0], group.start % size
+    running = group.scratch
+    divides, weight = config.wide or size >= _FIRST_TIE, 1 / window_size
     zeros = full(0, types.float64, LANES)
-    for row in range(visit.height):
-        for slot in range(0, visit.width, LANES):
-            column, ahead = place(how, visit, row, slot)
-            coming = target_ahead(visit, row, slot, _PREFETCH_MEANS)
+    for row in range(group.height):
+        for slot in range(0, group.width, LANES):
+            column, ahead = locate(config, group, row, slot)
+            coming = target_ahead(group, row, slot, _PREFETCH_MEANS)
             ring, phase = running + 8 * LANES, first_phase
-            total = load(running, 0, types.float64, LANES) if visit.start else zeros
-            for frame in range(visit.frames):
-                bits = fetch(how, visit, frame, row, column, ahead)[0]
-                result = visit.start + frame - size + 1
+            total = load(running, 0, types.float64, LANES) if group.start else zeros
+            for frame in range(group.frames):
+                bits = fetch(config, group, frame, row, column, ahead)[0]
+                result = group.start + frame - size + 1
                 following = phase + 1 if phase + 1 < size else 0
                 if pixel.exact:
                     change = decode(pixel, bits, types.int32)
@@ -84,7 +85,7 @@ def average_windows(how: Window, visit: Visit, window_size: float) -> None:
                     window = total = total + value
                     if following and result > 0:
                         window += load(ring, following * LANES, types.float64, LANES)
-                    if phase >= places:  # no window starts here, so it joins the last that does
+                    if phase >= places:  # no window starts here, so add it to the last that does
                         value += load(ring, (places - 1) * LANES, types.float64, LANES)
                     store(ring, min(phase, places - 1) * LANES, value)
                     if following == 0:
@@ -93,14 +94,14 @@ def average_windows(how: Window, visit: Visit, window_size: float) -> None:
                 phase = following
                 if result < 0:
                     continue
-                at = result * visit.stack_pixels + row * visit.target_pitch + column
-                prefetch(means, at + coming, how.mean)
-                mean = convert(window / window_size if divides else window * weight, how.mean)
-                if visit.width >= LANES:
+                at = result * group.stack_pixels + row * group.target_pitch + column
+                prefetch(means, at + coming, config.mean)
+                mean = convert(window / window_size if divides else window * weight, config.mean)
+                if group.width >= LANES:
                     store(means, at, mean)
                 else:
                     store(running, 0, mean)
-                    for lane in range(visit.width):
-                        write(means, at + lane, how.mean, read(running, lane, how.mean))
+                    for lane in range(group.width):
+                        write(means, at + lane, config.mean, read(running, lane, config.mean))
             store(running, 0, total)
-            running = ring + places * LANES * how.ring_bytes
+            running = ring + places * LANES * config.ring_bytes

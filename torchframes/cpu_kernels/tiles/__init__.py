@@ -1,5 +1,5 @@
-"""The CPU kernels of tile statistics."""
+"""The CPU kernels that reduce each tile of a frame. Start reading at `reduction.py`."""
 
-from .kernel import plan_tile_stats
+from .moments import plan_tile_stats
 
 __all__ = ["plan_tile_stats"]

@@ -1,40 +1,34 @@
-"""Tile means and statistics in one read.
+"""Reads each tile's pixels once and hands them to a `TileReduction`.
 
-Each unit of work is walked in strips. A strip's rows are added into sums for each column, and the
-columns are then cut into pieces. Pieces of a large tile are merged at the end, in a fixed order.
+`reduction.py` defines subtiles, strips and partials, and `plan.py` tasks and bands. The subtiles of
+a large tile are merged at the end in a fixed order, so results do not depend on the threads.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-import torch
 from numba.core import types
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ...core.layout import TensorSpec, Tiling
+from ..common.batches import frame_offsets
 from ..common.compiler import Kernel, inline
-from ..common.moments import (
-    MOMENTS_BYTES,
-    Outputs,
-    load_moments,
-    merge,
-    store_moments,
-    store_results,
-)
 from ..common.pointers import address_of, read, write
+from ..common.scratch import aligned_address
 from ..common.threads import run_shared
-from .columns import FOLD_LANES, MAX_ROWS, Columns, Reduction
-from .folds import finish_side_by_side, fold
-from .plan import CACHE_LINE, Axis, Walk, plan_tiles
-from .strips import stride_of, sum_strip
+from .plan import StripSchedule, SubtileSplit, plan_strips
+from .reduction import FOLD_LANES, MAX_ROWS, NarrowTiles, StripColumns, TileReduction
+from .strips import StripSource, read_strip, stride_of
 
 _NO_BYTES = np.empty(0, np.uint8)
 
 
 @inline
-def _edge(axis: Axis, piece: int) -> int:
-    """Where a piece starts, along one axis."""
-    tile, part = divmod(piece, axis.parts) if axis.parts > 1 else (piece, 0)
+def _edge(axis: SubtileSplit, subtile: int) -> int:
+    """The pixel at which a subtile starts along one axis."""
+    tile, part = divmod(subtile, axis.parts) if axis.parts > 1 else (subtile, 0)
     start = tile * axis.whole + (tile * axis.rest // axis.tiles if axis.rest else 0)
     if part:
         stop = min(axis.size, (tile + 1) * axis.whole + (tile + 1) * axis.rest // axis.tiles)
@@ -43,171 +37,141 @@ def _edge(axis: Axis, piece: int) -> int:
 
 
 @inline
-def _frame_offsets(batch: NDArray[np.int64], frame: int) -> tuple[int, int, int]:
-    """Where a frame starts in the frames, the mask and the outputs."""
-    frames = mask = out = 0
-    for dim in range(len(batch)):
-        frame, index = divmod(frame, batch[dim, 0])
-        frames += index * batch[dim, 1]
-        mask += index * batch[dim, 2]
-        out += index * batch[dim, 3]
-    return frames, mask, out
-
-
-@inline
-def _merge_pieces(
-    how: Reduction,
-    walk: Walk,
-    outs: Outputs,
-    correction: int,
-    partials: NDArray[np.uint8],
-) -> None:
-    """`partials` holds moments as `(frame, row, row part, column, column part, channel)`."""
-    rows, cols, channels = walk.rows, walk.cols, walk.channels
-    piece_bytes = channels.size * MOMENTS_BYTES
-    band_bytes = cols.tiles * cols.parts * piece_bytes
-    for tile in range(walk.frame_count * rows.tiles * cols.tiles * channels.size):
+def _merge_subtiles(config: TileReduction, plan: StripSchedule, args: Any, partials: int) -> None:
+    """Finish all tiles from partials that lie as `(frame, band, subtile in the band, channel)`."""
+    rows, cols, channels = plan.rows, plan.cols, plan.channels
+    subtile_bytes = channels.size * config.partial_bytes
+    band_bytes = cols.tiles * cols.parts * subtile_bytes
+    for tile in range(plan.frame_count * rows.tiles * cols.tiles * channels.size):
         outer, channel = divmod(tile, channels.size)
         outer, col = divmod(outer, cols.tiles)
         frame, row = divmod(outer, rows.tiles)
-        first = address_of(partials) + outer * rows.parts * band_bytes
-        first += col * cols.parts * piece_bytes + channel * MOMENTS_BYTES
-        # Start from the last piece: the others are left as zeros if a partial tile ends too soon.
-        last = first + (rows.parts - 1) * band_bytes + (cols.parts - 1) * piece_bytes
-        moments = load_moments(how, last)
+        first = partials + outer * rows.parts * band_bytes
+        first += col * cols.parts * subtile_bytes + channel * config.partial_bytes
+        # Merge into the last subtile, which is the only one that is never empty.
+        last = first + (rows.parts - 1) * band_bytes + (cols.parts - 1) * subtile_bytes
         for part in range(rows.parts * cols.parts - 1):
-            place = first + part // cols.parts * band_bytes + part % cols.parts * piece_bytes
-            moments = merge(how, moments, load_moments(how, place))
-        index = _frame_offsets(walk.batch, frame)[2] + channel * channels.out
-        store_results(how, outs, index + row * rows.out + col * cols.out, moments, correction)
+            other = first + part // cols.parts * band_bytes + part % cols.parts * subtile_bytes
+            config.merge(config, last, other)
+        index = frame_offsets(plan.batch, frame)[2] + channel * channels.out
+        config.finish(config, args, index + row * rows.out + col * cols.out, last)
 
 
 @Kernel
-def _reduce_units(
-    how: Reduction,
-    walk: Walk,
-    frames: int,
-    mask: int,
-    outs: Outputs,
-    correction: int,
+def _reduce_tasks(
+    config: TileReduction,
+    plan: StripSchedule,
+    args: Any,
+    inputs: tuple[int, int],
     partials: NDArray[np.uint8],
     buffer: NDArray[np.uint8],
     start: int,
     stop: int,
 ) -> None:
-    """Write the results of some units, or their moments to `partials` if there are any.
+    """Write the results of some tasks, or fill in their `partials` if tiles are split.
 
-    Given no units, merge `partials`. It is one kernel so that no size causes another compile.
+    Given no tasks, it merges `partials`. Both are one kernel so that a new size never compiles.
     """
     if start == stop:
-        _merge_pieces(how, walk, outs, correction, partials)
+        _merge_subtiles(config, plan, args, address_of(partials))
         return
-    rows, cols, channels, stride = walk.rows, walk.cols, walk.channels, stride_of(how, walk)
-    scratch = (address_of(buffer) + CACHE_LINE - 1) & -CACHE_LINE
-    counts, pivots, totals, squares, lows, highs = walk.columns
-    columns = Columns(
-        scratch + counts,
-        scratch + pivots,
-        scratch + totals,
-        scratch + squares,
-        scratch + lows,
-        scratch + highs,
-    )
-    edges = scratch + walk.scratch.edges
-    bands, band_pieces = rows.tiles * rows.parts, cols.tiles * cols.parts
-    runs = (band_pieces + walk.run - 1) // walk.run
+    rows, cols, channels, stride = plan.rows, plan.cols, plan.channels, stride_of(config, plan)
+    frames, mask = inputs
+    scratch = aligned_address(buffer)
+    edges, fresh = scratch + plan.buffers.edges, scratch + plan.buffers.fresh
+    bands, band_subtiles = rows.tiles * rows.parts, cols.tiles * cols.parts
+    band_tasks = (band_subtiles + plan.task_subtiles - 1) // plan.task_subtiles
     split = len(partials) > 0
-    frame, band = divmod(start // runs, bands)
-    first_piece = start % runs * walk.run
-    frame_start, mask_start, out_start = _frame_offsets(walk.batch, frame)
-    unit_left = unit_right = 0
+    frame, band = divmod(start // band_tasks, bands)
+    first_subtile = start % band_tasks * plan.task_subtiles
+    frame_start, mask_start, out_start = frame_offsets(plan.batch, frame)
+    task_left = task_right = 0
 
-    for unit in range(start, stop):
-        pieces = min(walk.run, band_pieces - first_piece)
-        if unit == start or runs > 1:
-            unit_left, unit_right = _edge(cols, first_piece), _edge(cols, first_piece + pieces)
-            for piece in range(pieces + 1):
-                write(edges, piece, types.int32, _edge(cols, first_piece + piece) - unit_left)
-        unit_top, unit_bottom = _edge(rows, band), _edge(rows, band + 1)
-        running = scratch + walk.scratch.running
+    for task in range(start, stop):
+        subtiles = min(plan.task_subtiles, band_subtiles - first_subtile)
+        if task == start or band_tasks > 1:
+            task_left = _edge(cols, first_subtile)
+            task_right = _edge(cols, first_subtile + subtiles)
+            for subtile in range(subtiles + 1):
+                write(edges, subtile, types.int32, _edge(cols, first_subtile + subtile) - task_left)
+        task_top, task_bottom = _edge(rows, band), _edge(rows, band + 1)
+        running = scratch + plan.buffers.running
         if split:
-            earlier = (frame * bands + band) * band_pieces + first_piece
-            running = address_of(partials) + earlier * channels.size * MOMENTS_BYTES
-        out = out_start + band * rows.out + first_piece * cols.out
+            earlier = (frame * bands + band) * band_subtiles + first_subtile
+            running = address_of(partials) + earlier * channels.size * config.partial_bytes
+        out = out_start + band * rows.out + first_subtile * cols.out
 
-        top, left = unit_top, unit_left
-        while top < unit_bottom and left < unit_right:
-            # Only a unit of one piece can be wider than a strip.
-            height, right = min(MAX_ROWS, unit_bottom - top), min(left + walk.strip, unit_right)
+        top, left = task_top, task_left
+        while top < task_bottom and left < task_right:
+            # Only a task of one subtile can be wider than a strip.
+            height = min(MAX_ROWS, task_bottom - top)
+            right = min(left + plan.strip_width, task_right)
             corner = frame_start + top * rows.frames + left * cols.frames
             mask_corner = mask_start + top * rows.mask + left * cols.mask
-            width = right - left
-            sum_strip(how, walk, scratch, columns, frames, corner, mask, mask_corner, height, width)
+            source = StripSource(frames, corner, mask, mask_corner, right - left)
+            columns = StripColumns(scratch + plan.buffers.columns, plan.line, stride, height)
+            read_strip(config, plan, args, scratch, source, columns)
 
-            begun = top > unit_top or left > unit_left
-            finished = top + height == unit_bottom and right == unit_right and not split
+            begun = top > task_top or left > task_left
+            finished = top + height == task_bottom and right == task_right and not split
             for channel in range(channels.size if stride > 1 else 1):
                 index = out + channel * channels.out
-                if walk.narrow and finished and not begun and pieces >= FOLD_LANES:
-                    for slot in range(0, pieces, FOLD_LANES):
-                        piece = min(slot, pieces - FOLD_LANES)
-                        tiles = edges + 4 * piece, walk.narrow, channel, stride, height
-                        results = outs, index + piece * cols.out, cols.out, correction
-                        finish_side_by_side(how, columns, tiles, results)
+                if plan.narrow and finished and not begun and subtiles >= FOLD_LANES:
+                    for slot in range(0, subtiles, FOLD_LANES):
+                        tile = min(slot, subtiles - FOLD_LANES)
+                        at = index + tile * cols.out
+                        tiles = NarrowTiles(edges + 4 * tile, plan.narrow, channel, at, cols.out)
+                        config.finish_narrow(config, args, columns, tiles)
                     continue
-                piece_left = 0
-                for piece in range(pieces):
-                    piece_right = min(width, read(edges, piece + 1, types.int32))
-                    column = piece_left * stride + channel
-                    moments = fold(how, columns, column, piece_right - piece_left, stride, height)
-                    place = running + (piece * channels.size + channel) * MOMENTS_BYTES
+                edge = 0
+                for subtile in range(subtiles):
+                    end = min(source.width, read(edges, subtile + 1, types.int32))
+                    kept = running + (subtile * channels.size + channel) * config.partial_bytes
+                    partial = fresh if begun or finished else kept
+                    config.fold(config, columns, edge * stride + channel, end - edge, partial)
                     if begun:
-                        moments = merge(how, load_moments(how, place), moments)
+                        config.merge(config, kept, fresh)
+                        partial = kept
                     if finished:
-                        store_results(how, outs, index + piece * cols.out, moments, correction)
-                    else:
-                        store_moments(how, place, moments)
-                    piece_left = piece_right
-            top, left = (top, right) if right < unit_right else (top + height, unit_left)
+                        config.finish(config, args, index + subtile * cols.out, partial)
+                    edge = end
+            top, left = (top, right) if right < task_right else (top + height, task_left)
 
-        first_piece += pieces
-        if first_piece == band_pieces:
-            first_piece, band = 0, band + 1
+        first_subtile += subtiles
+        if first_subtile == band_subtiles:
+            first_subtile, band = 0, band + 1
         if band == bands:
             band, frame = 0, frame + 1
-            frame_start, mask_start, out_start = _frame_offsets(walk.batch, frame)
+            frame_start, mask_start, out_start = frame_offsets(plan.batch, frame)
 
 
-def plan_tile_stats(
+def plan_tile_reduction(
+    reduction: TileReduction,
     frames: TensorSpec,
     mask: TensorSpec | None,
     tilings: tuple[Tiling, Tiling],
-    outs: Sequence[TensorSpec],
-    correction: int,
-) -> Callable[[torch.Tensor, torch.Tensor | None, Sequence[torch.Tensor]], None]:
-    """`run(frames, mask, outs)` fills `(mean,)` or `(mean, std, min, max, count)`."""
-    how, walk, units, scratch_bytes, partial_bytes = plan_tiles(
-        frames.dtype,
-        frames.shape,
-        frames.stride(),
-        None if mask is None else mask.stride(),
-        outs[0].stride(),
-        tilings,
-        len(outs) > 1,
-    )
-    reduce_units, elements = _reduce_units.bind(how), frames.numel()
+    out_strides: tuple[int, ...],
+) -> Callable[[Tensor, Tensor | None, Callable[[], Any]], None]:
+    """Returns `run(frames, mask, make_args)`. `out_strides` has one entry for each frame dimension.
 
-    def run(frames: torch.Tensor, mask: torch.Tensor | None, outs: Sequence[torch.Tensor]) -> None:
+    `make_args()` gives the reduction's `args`. It must hold the tensors whose addresses it gives,
+    because threads may go on writing to them after Ctrl-C.
+    """
+    config, schedule, tasks, scratch_bytes, partial_bytes = plan_strips(
+        reduction, frames, mask, tilings, out_strides
+    )
+    reduce_tasks, elements = _reduce_tasks.bind(config), frames.numel()
+
+    def run(frames: Tensor, mask: Tensor | None, make_args: Callable[[], Any]) -> None:
         partials = np.zeros(partial_bytes, np.uint8) if partial_bytes else _NO_BYTES
 
         def reduce_share(start: int, stop: int) -> None:
             inputs = frames.data_ptr(), 0 if mask is None else mask.data_ptr()
-            outputs = Outputs(*[out.data_ptr() for out in outs])
             scratch = np.empty(scratch_bytes, np.uint8)
-            reduce_units(walk, *inputs, outputs, correction, partials, scratch, start, stop)
+            reduce_tasks(schedule, make_args(), inputs, partials, scratch, start, stop)
 
-        run_shared(reduce_share, units, elements)
+        run_shared(reduce_share, tasks, elements)
         if partial_bytes:
-            reduce_share(units, units)
+            reduce_share(tasks, tasks)
 
     return run

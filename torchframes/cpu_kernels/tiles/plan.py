@@ -1,14 +1,14 @@
-"""Cuts a tile reduction into units of work. The cut depends on shapes alone, never on threads.
+"""Splits a tile reduction into tasks. The split depends on shapes alone, never on threads.
 
-A *piece* is a tile, or part of a large one. A *unit* is a run of pieces side by side in one frame.
+A *band* is one row of subtiles in one frame. A *task* is some neighbouring subtiles of a band, and
+is the least work that a thread takes. `reduction.py` defines the other terms.
 """
 
-import itertools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ...core.layout import (
@@ -16,86 +16,79 @@ from ...core.layout import (
     UNIT,
     Dim,
     Layout,
+    TensorSpec,
     Tiling,
     ceil_div,
     describe,
     merge_dims,
 )
-from ..common.moments import MOMENTS_BYTES
-from .columns import (
-    FOLD_LANES,
-    GROUP_ROWS,
-    MAX_BYTES,
-    MAX_ROWS,
-    Columns,
-    Reduction,
-    column_bytes,
-    reduction_of,
-)
+from ..common.batches import batch_table
+from ..common.scratch import CACHE_LINE, ScratchAllocator
+from .reduction import FOLD_LANES, GROUP_ROWS, MAX_ROW_BYTES, MAX_ROWS, TileReduction
 
-CACHE_LINE = 64
-MIN_PIECE = 2**15  # pixels that earn a piece the scratch for its own moments
-MAX_UNIT = 2**20  # pixels, so that tall thin tiles also make work for many threads
-MIN_UNIT_WIDTH = 512  # pixels, so that rows still stream from memory
-MAX_RUN = 512  # pieces in a unit
-MAX_CHANNELS = 2048  # that are read together, and moments that a unit holds
-NARROW_TILE = 6  # pixels across, up to which tiles are finished side by side
-NARROW_SPACED_TILE = 16  # the same if pixels have channels or gaps, which slow a plain fold
-MIN_WRAPPED = 512  # pixels in a tile of one row, from which wrapping it repays a unit of its own
-CROSSWISE_STRIP = 128  # pixels across a strip, if each has its mask on a cache line of its own
+SUBTILE_PIXELS = 2**15  # smaller tiles are not split, since each subtile needs a partial
+MAX_TASK_PIXELS = 2**20  # so that tall thin tiles also make work for many threads
+MIN_TASK_WIDTH = 512  # pixels; shorter rows are read too slowly from memory
+MAX_TASK_SUBTILES = 512
+MAX_CHANNELS = 2048  # the most that are read together, and the most partials in a task
+NARROW_TILE = 6  # tiles up to this many pixels wide go to `finish_narrow`
+NARROW_SPACED_TILE = 16  # the same limit for pixels with channels or gaps, where `fold` is slower
+MIN_WRAPPED = 512  # a tile of one row with this many pixels is read as several shorter rows
+CROSSWISE_STRIP = 128  # the width of a strip when each pixel's mask is on another cache line
 
 
-class Axis(NamedTuple):
-    """The rows or the columns: a `Dim`, its `Tiling`, and the pieces that each tile is cut into."""
+class SubtileSplit(NamedTuple):
+    """How the rows or the columns divide into subtiles. It starts with the fields of a `Dim`."""
 
     size: int
     frames: int
     mask: int
     out: int
     tiles: int
-    whole: int  # the quotient and remainder of the extent by the tiles
+    whole: int  # `divmod(Tiling.extent, tiles)`
     rest: int
-    parts: int
+    parts: int  # subtiles for each tile
 
 
-class Scratch(NamedTuple):
-    """Where each buffer starts in a thread's scratch, after the `Columns`."""
+class StripBuffers(NamedTuple):
+    """The offset of each buffer in a thread's scratch."""
 
-    pixels: int  # a group of rows that had to be gathered
-    flags: int  # and their mask
-    edges: int  # of the pieces in a unit, from its left
-    running: int  # moments of the pieces that take more than one strip
+    columns: int
+    pixels: int  # a copy of a group of rows that vectors cannot read in place
+    flags: int  # the same for their mask
+    edges: int  # where each subtile starts, in pixels from the left of its task
+    fresh: int  # the partial that was folded last
+    running: int  # the partials of subtiles that take more than one strip
 
 
-class Walk(NamedTuple):
-    """What the kernel needs to know of the shapes."""
+class StripSchedule(NamedTuple):
+    """The sizes and strides that the kernel gets at run time."""
 
-    batch: NDArray[np.int64]  # one `Dim` a row, innermost first
+    batch: NDArray[np.int64]  # see `batch_table`
     frame_count: int
     channels: Dim
-    rows: Axis
-    cols: Axis
+    rows: SubtileSplit
+    cols: SubtileSplit
     element_stride: int
-    vectors_end: int  # elements that vectors may read in place: all up to the last, or none
+    vectors_end: int  # vectors may read the frames in place up to this element; 0 if not dense
     flags_end: int  # the same for the mask
-    narrow: int  # the width of the widest tile if they are finished side by side, or else 0
-    run: int  # pieces in a unit
-    strip: int  # pixels across a strip, at most
+    narrow: int  # the width of the widest tile if `finish_narrow` is used, or else 0
+    task_subtiles: int
+    strip_width: int  # in pixels, at most
     line: int  # elements in a row of scratch
-    columns: Columns
-    scratch: Scratch
+    buffers: StripBuffers
 
 
-class Plan(NamedTuple):
-    how: Reduction
-    walk: Walk
-    units: int
+class CpuTilePlan(NamedTuple):
+    config: TileReduction
+    schedule: StripSchedule
+    tasks: int
     scratch_bytes: int  # for each thread
-    partial_bytes: int  # for the moments of all pieces; 0 if they are whole tiles
+    partial_bytes: int  # for all subtiles; 0 if tiles are not split
 
 
 def _interleaved(layout: Layout) -> Layout:
-    """Read channels together, unlike the GPU, even if they are masked or there are many."""
+    """Read interleaved channels together even if they are masked or many, unlike the GPU."""
     stride = layout.cols.frames
     if layout.dense or not 1 < stride <= MAX_CHANNELS:
         return layout
@@ -109,7 +102,7 @@ def _interleaved(layout: Layout) -> Layout:
 def _wrapped(
     layout: Layout, down: Tiling, across: Tiling, lanes: int
 ) -> tuple[Layout, Tiling, Tiling]:
-    """Take a long tile of one row as several short rows, since a fold costs more than a row."""
+    """Read a long tile of one row as several short rows, since folding costs more than adding."""
     cols, length = layout.cols, across.largest
     if down.largest > 1 or length < MIN_WRAPPED or length * across.tiles != cols.size:
         return layout, down, across
@@ -121,75 +114,78 @@ def _wrapped(
     return layout, Tiling(across.tiles, rows.size), Tiling(1, width)
 
 
-def _end(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+def _end(tensor: TensorSpec) -> int:
+    """The offset just past the tensor's last element."""
+    return 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True))
 
 
-def _axis(dim: Dim, tiling: Tiling, longest_piece: int) -> Axis:
+def _split(dim: Dim, tiling: Tiling, longest_subtile: int) -> SubtileSplit:
     whole, rest = divmod(tiling.extent, tiling.tiles)
-    return Axis(*dim, tiling.tiles, whole, rest, ceil_div(tiling.largest, longest_piece))
+    return SubtileSplit(*dim, tiling.tiles, whole, rest, ceil_div(tiling.largest, longest_subtile))
 
 
-def plan_tiles(
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    mask_strides: tuple[int, ...] | None,
-    out_strides: tuple[int, ...],
+def plan_strips(
+    config: TileReduction,
+    frames: TensorSpec,
+    mask: TensorSpec | None,
     tilings: tuple[Tiling, Tiling],
-    stats: bool,
-) -> Plan:
-    layout = _interleaved(describe(shape, strides, mask_strides, out_strides))
-    how = reduction_of(dtype, stats, mask_strides is not None, layout.pixel_stride)
+    out_strides: tuple[int, ...],
+) -> CpuTilePlan:
+    mask_strides = None if mask is None else mask.strides
+    layout = _interleaved(describe(frames.shape, frames.strides, mask_strides, out_strides))
+    stride, channels = layout.pixel_stride, layout.channels
+    many = stride > MAX_PIXEL_STRIDE
+    config = replace(
+        config, masked=mask is not None, pixel_stride=1 if many else stride, many_channels=many
+    )
     down, across = reversed(tilings) if layout.transposed else tilings
-    layout, down, across = _wrapped(layout, down, across, how.lanes)
-    rows = _axis(layout.rows, down, max(MAX_ROWS, MIN_PIECE // across.largest))
-    cols = _axis(layout.cols, across, MIN_PIECE)
+    layout, down, across = _wrapped(layout, down, across, config.lanes)
+    rows = _split(layout.rows, down, max(MAX_ROWS, SUBTILE_PIXELS // across.largest))
+    cols = _split(layout.cols, across, SUBTILE_PIXELS)
 
-    strip = min(cols.size, max(1, MAX_BYTES // (dtype.itemsize * layout.pixel_stride)))
-    channels = layout.channels
-    mask_alike = cols.mask == layout.pixel_stride and channels.mask == channels.frames
+    strip = min(cols.size, max(1, MAX_ROW_BYTES // (frames.itemsize * stride)))
+    mask_alike = cols.mask == stride and channels.mask == channels.frames
     if cols.mask >= CACHE_LINE and not mask_alike:
         strip = min(strip, CROSSWISE_STRIP)
-    unit_width = min(strip, max(MAX_UNIT // ceil_div(down.largest, rows.parts), MIN_UNIT_WIDTH))
-    # Several pieces share a unit only if they share a strip.
-    fitting = cols.tiles if unit_width == cols.size else unit_width // across.largest
-    fitting = min(fitting, MAX_RUN, MAX_CHANNELS // channels.size)
-    longest_run = 1 if cols.parts > 1 else max(1, fitting)
-    runs = ceil_div(cols.tiles * cols.parts, longest_run)
-    run = ceil_div(cols.tiles * cols.parts, runs)
+    width = min(strip, max(MAX_TASK_PIXELS // ceil_div(down.largest, rows.parts), MIN_TASK_WIDTH))
+    # Several subtiles share a task only if they fit in one strip.
+    fitting = cols.tiles if width == cols.size else width // across.largest
+    fitting = min(fitting, MAX_TASK_SUBTILES, MAX_CHANNELS // channels.size)
+    band_subtiles = cols.tiles * cols.parts
+    band_tasks = ceil_div(band_subtiles, 1 if cols.parts > 1 else max(1, fitting))
+    task_subtiles = ceil_div(band_subtiles, band_tasks)
 
-    # A row of scratch has room for one whole vector, and for `fold` to read past its end.
-    # Lanes that are taken apart stray by up to a row more, which `Scratch.pixels` covers.
-    line = ceil_div(strip * layout.pixel_stride + 2 * FOLD_LANES, CACHE_LINE) * CACHE_LINE
-    sizes = [
-        *(line * size for size in column_bytes(how)),
-        *Scratch(
-            pixels=GROUP_ROWS * line * dtype.itemsize,
-            flags=GROUP_ROWS * line * how.masked,
-            edges=4 * (run + 1),
-            running=MOMENTS_BYTES * run * channels.size,
-        ),
-    ]
-    *starts, scratch_bytes = itertools.accumulate(sizes, initial=0)
-    narrow = NARROW_TILE if layout.pixel_stride == 1 else NARROW_SPACED_TILE
-    walk = Walk(
-        batch=np.array(layout.batch[::-1] or [UNIT], np.int64),
+    # A row of scratch has room for one whole vector, and for `fold` to read past its end. With many
+    # channels it may read up to a row further, which is safe because `pixels` follows `columns`.
+    line = ceil_div(strip * stride + 2 * FOLD_LANES, CACHE_LINE) * CACHE_LINE
+    scratch = ScratchAllocator()
+    buffers = StripBuffers(
+        columns=scratch.reserve(line * config.column_bytes),
+        pixels=scratch.reserve(GROUP_ROWS * line * frames.itemsize),
+        flags=scratch.reserve(GROUP_ROWS * line * config.masked),
+        edges=scratch.reserve(4 * (task_subtiles + 1)),
+        fresh=scratch.reserve(config.partial_bytes),
+        running=scratch.reserve(config.partial_bytes * task_subtiles * channels.size),
+    )
+    has_shortcut = config.finish_narrow is not TileReduction.finish_narrow
+    is_narrow = across.largest <= (NARROW_TILE if stride == 1 else NARROW_SPACED_TILE)
+    schedule = StripSchedule(
+        batch=batch_table(layout.batch),
         frame_count=math.prod(dim.size for dim in layout.batch),
         channels=channels,
         rows=rows,
         cols=cols,
         element_stride=1 if layout.dense else cols.frames,
-        vectors_end=_end(shape, strides) if layout.dense else 0,
-        flags_end=_end(shape, mask_strides) if mask_strides and mask_alike else 0,
-        narrow=across.largest * (across.largest <= narrow),
-        run=run,
-        strip=strip,
+        vectors_end=_end(frames) if layout.dense else 0,
+        flags_end=_end(mask) if mask is not None and mask_alike else 0,
+        narrow=across.largest if has_shortcut and is_narrow else 0,
+        task_subtiles=task_subtiles,
+        strip_width=strip,
         line=line,
-        columns=Columns(*starts[: len(Columns._fields)]),
-        scratch=Scratch(*starts[len(Columns._fields) :]),
+        buffers=buffers,
     )
-    bands = walk.frame_count * rows.tiles * rows.parts
-    pieces = bands * cols.tiles * cols.parts * channels.size
-    partial_bytes = MOMENTS_BYTES * pieces if rows.parts * cols.parts > 1 else 0
-    return Plan(how, walk, bands * runs, scratch_bytes + CACHE_LINE, partial_bytes)
+    bands = schedule.frame_count * rows.tiles * rows.parts
+    partials = bands * band_subtiles * channels.size if rows.parts * cols.parts > 1 else 0
+    return CpuTilePlan(
+        config, schedule, bands * band_tasks, scratch.nbytes, partials * config.partial_bytes
+    )

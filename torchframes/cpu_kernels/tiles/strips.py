@@ -1,37 +1,51 @@
-"""Reads a strip of a frame into its columns: in place if vectors can, or else through scratch."""
+"""Reads the rows of a strip for a reduction: in place if vectors can, or else through a copy."""
+
+from typing import Any, NamedTuple
 
 from numba.core import types
 
 from ..common.compiler import inline
 from ..common.pointers import load, read, store, write
 from ..common.vectors import full, repeat
-from .columns import GROUP_ROWS, PREFETCH_BYTES, Columns, Reduction, add_rows
-from .plan import Walk
+from .plan import StripSchedule
+from .reduction import GROUP_ROWS, PREFETCH_BYTES, RowGroup, StripColumns, TileReduction
 
 _SMALL_STRIP_BYTES = 2**16
 _FLAG_LANES = 16  # no more than the room at the end of a row of scratch
 
 
-@inline
-def stride_of(how: Reduction, walk: Walk) -> int:
-    """Columns for each pixel: a constant, unless there are many."""
-    return walk.cols.frames if how.banded else how.pixel_stride
+class StripSource(NamedTuple):
+    """Where a strip lies."""
+
+    frames: int  # an address
+    corner: int  # the strip's first element, counted from there
+    mask: int
+    mask_corner: int
+    width: int  # in pixels
 
 
 @inline
-def _spread_flags(how: Reduction, walk: Walk, line: int, flags: int, pixels: int) -> None:
+def stride_of(config: TileReduction, plan: StripSchedule) -> int:
+    """Columns from one pixel to the next. It is a constant unless there are many channels."""
+    return plan.cols.frames if config.many_channels else config.pixel_stride
+
+
+@inline
+def _spread_flags(
+    config: TileReduction, plan: StripSchedule, line: int, flags: int, pixels: int
+) -> None:
     """Copy one row of the mask so that each element of the frames has a flag of its own."""
-    stride, step, channels = stride_of(how, walk), walk.cols.mask, walk.channels
+    stride, step, channels = stride_of(config, plan), plan.cols.mask, plan.channels
     if channels.mask:
         for channel in range(channels.size):
             for x in range(pixels):
                 flag = read(flags, x * step + channel * channels.mask, types.uint8)
                 write(line, x * stride + channel, types.uint8, flag)
-    elif step == 1 and pixels >= _FLAG_LANES and not how.banded:
+    elif step == 1 and pixels >= _FLAG_LANES and not config.many_channels:
         for slot in range(0, pixels, _FLAG_LANES):
             x = min(slot, pixels - _FLAG_LANES)
             some = load(flags, x, types.uint8, _FLAG_LANES)
-            store(line, x * stride, repeat(some, how.pixel_stride))
+            store(line, x * stride, repeat(some, config.pixel_stride))
     else:
         for x in range(pixels):
             same = full(read(flags, x * step, types.uint8), types.uint8, _FLAG_LANES)
@@ -41,54 +55,54 @@ def _spread_flags(how: Reduction, walk: Walk, line: int, flags: int, pixels: int
 
 
 @inline
-def sum_strip(
-    how: Reduction,
-    walk: Walk,
+def read_strip(
+    config: TileReduction,
+    plan: StripSchedule,
+    args: Any,
     scratch: int,
-    columns: Columns,
-    frames: int,
-    corner: int,
-    mask: int,
-    mask_corner: int,
-    height: int,
-    pixels: int,
+    strip: StripSource,
+    columns: StripColumns,
 ) -> None:
-    """Fill `columns` from the strip that starts at element `corner` of the frames."""
-    rows, bits = walk.rows, how.pixel.bits
-    width = (pixels - 1) * stride_of(how, walk) + walk.channels.size
+    """Give all rows of a strip to the reduction's `add_rows`, a group at a time."""
+    frames, corner, mask, mask_corner, pixels = strip
+    rows, bits, height = plan.rows, config.pixel.bits, columns.height
+    width = (pixels - 1) * stride_of(config, plan) + plan.channels.size
     # A vector may run past the end of a narrow row, but not past that of the tensor.
-    span = max(width, how.lanes)
-    gather_pixels = corner + (height - 1) * rows.frames + span > walk.vectors_end
-    gather_flags = how.masked and mask_corner + (height - 1) * rows.mask + span > walk.flags_end
-    # A small strip ends before a stream would get going, so fetch the one below it instead.
+    span = max(width, config.lanes)
+    gather_pixels = corner + (height - 1) * rows.frames + span > plan.vectors_end
+    gather_flags = config.masked and mask_corner + (height - 1) * rows.mask + span > plan.flags_end
+    # A small strip ends before prefetching along its rows would help, so prefetch the next strip.
     ahead = height * rows.frames
-    row_span = min(rows.frames, walk.cols.size * walk.cols.frames)  # without a crop's gap
-    if height * row_span * how.pixel.itemsize > _SMALL_STRIP_BYTES:
-        ahead = PREFETCH_BYTES // how.pixel.itemsize
+    row_span = min(rows.frames, plan.cols.size * plan.cols.frames)  # without a crop's gap
+    if height * row_span * config.pixel.itemsize > _SMALL_STRIP_BYTES:
+        ahead = PREFETCH_BYTES // config.pixel.itemsize
     # A group's rows lie far apart, so that memory is read as several long streams.
     steps = (height + GROUP_ROWS - 1) // GROUP_ROWS
-    # The sums of a single vector can stay in registers. Narrower floats keep the order that they
-    # have when gathered, so that the last frame of a batch rounds as the others do.
-    single = width <= how.lanes if how.pixel.exact else width == how.lanes
+    # A strip of one vector is a single group, whose sums stay in registers. Floats narrower than a
+    # vector are left out, so that they round alike whether or not they had to be copied.
+    single = width <= config.lanes if config.pixel.exact else width == config.lanes
     if single and not gather_pixels and not gather_flags:
         steps = 1
     shortest, longer = divmod(height, steps) if steps > 1 else (height, 0)
     for top in range(steps):
         group = shortest + (top < longer)
-        source = frames + (corner + top * rows.frames) * how.pixel.itemsize
+        source = frames + (corner + top * rows.frames) * config.pixel.itemsize
         flags = mask + mask_corner + top * rows.mask
         pitch, flag_pitch = steps * rows.frames, steps * rows.mask
         if gather_pixels:
-            lines = scratch + walk.scratch.pixels
+            lines = scratch + plan.buffers.pixels
             for row in range(group):
                 for column in range(width):
-                    value = read(source, row * pitch + column * walk.element_stride, bits)
-                    write(lines, row * walk.line + column, bits, value)
-            source, pitch = lines, walk.line
+                    value = read(source, row * pitch + column * plan.element_stride, bits)
+                    write(lines, row * plan.line + column, bits, value)
+            source, pitch = lines, plan.line
         if gather_flags:
-            lines = scratch + walk.scratch.flags
+            lines = scratch + plan.buffers.flags
             for row in range(group):
-                _spread_flags(how, walk, lines + row * walk.line, flags + row * flag_pitch, pixels)
-            flags, flag_pitch = lines, walk.line
+                _spread_flags(
+                    config, plan, lines + row * plan.line, flags + row * flag_pitch, pixels
+                )
+            flags, flag_pitch = lines, plan.line
         first, last = top == 0, top == steps - 1
-        add_rows(how, columns, source, pitch, flags, flag_pitch, group, span, ahead, first, last)
+        dense = RowGroup(source, pitch, flags, flag_pitch, group, span, ahead, first, last)
+        config.add_rows(config, args, columns, dense)
