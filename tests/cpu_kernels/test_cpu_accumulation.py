@@ -1,10 +1,10 @@
-"""The CPU walk through stacks, with patches so small that little frames cross all their edges."""
+"""The CPU kernel for stacks, with patches so small that little frames cross all their edges."""
 
 import numpy as np
 import pytest
 import torch
 from backends import from_tensors
-from test_cpu_threads import run_python
+from test_cpu_threads import run_python, slow
 
 import torchframes
 from torchframes import cpu_kernels
@@ -13,7 +13,7 @@ from torchframes.core.layout import value_range
 SHAPES = [(1, 1), (3, 3), (70, 1), (1, 150), (37, 5), (45, 131), (3, 21, 67), (2, 3, 9, 40)]
 
 
-@pytest.fixture(params=[64, 700], ids="patches of {}".format)
+@pytest.fixture(params=[64, slow(700)], ids="patches of {}".format)
 def kernels(request, monkeypatch):
     plan = cpu_kernels.load("temporal.patches")
     monkeypatch.setattr(plan, "PATCH_BYTES", 0)
@@ -56,7 +56,7 @@ def cases(dtype, shifts=True, masks=True):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "total_dtype"), [("u1", "i4"), ("i2", "f4"), ("f4", "f4"), ("f8", "f8")]
+    ("dtype", "total_dtype"), [("u1", "i4"), ("i2", "f4"), ("f4", "f4"), slow("f8", "f8")]
 )
 def test_totals(kernels, dtype, total_dtype):
     for random, frames, mask, shifts, landed in cases(dtype):
@@ -118,7 +118,7 @@ def test_window_means(kernels, dtype):
         np.testing.assert_array_equal(out, windows.mean(-1).astype(np.float32))
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.uint8, slow(torch.int16), torch.float32], ids=str)
 @pytest.mark.parametrize("shape", [(4, 1, 1), (5, 3, 5), (9, 2, 7, 33), (40, 37, 70)], ids=str)
 def test_short_windows_do_not_depend_on_the_layout(shape, dtype):
     """Contiguous frames have a kernel of their own."""
@@ -158,6 +158,7 @@ def test_a_window_mean_halfway_between_two_floats_rounds_to_even(kernels):
     np.testing.assert_array_equal(out[0], frames.numpy().mean(0).astype(np.float32))
 
 
+@pytest.mark.slow
 def test_a_cpu_without_float16_instructions_reads_every_value():
     code = """
         import torchframes

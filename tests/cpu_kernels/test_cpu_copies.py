@@ -10,7 +10,7 @@ from test_cpu_threads import run_python
 def test_a_copy_touches_its_block_and_no_more():
     code = """
         import itertools
-        from torchframes.cpu_kernels.common.copies import Block, copier
+        from torchframes.cpu_kernels.common.copies import StridedRect, copier
         from torchframes.cpu_kernels.common.pointers import call
 
         import numba
@@ -33,8 +33,9 @@ def test_a_copy_touches_its_block_and_no_more():
                 block = numpy.lib.stride_tricks.as_strided(values[-span:], (height, width), strides)
                 expected = numpy.pad(block, 2).copy()
                 out = numpy.zeros_like(expected)
-                target = Block(out[2:, 2:].ctypes.data, width + 4, 1)
-                copy(copier(itemsize), target, Block(block.ctypes.data, pitch, step), height, width)
+                target = StridedRect(out[2:, 2:].ctypes.data, width + 4, 1)
+                source = StridedRect(block.ctypes.data, pitch, step)
+                copy(copier(itemsize), target, source, height, width)
                 assert (out == expected).all(), (itemsize, step, height, width, pitch)
     """
     run_python(code)

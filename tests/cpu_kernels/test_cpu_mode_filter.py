@@ -11,10 +11,18 @@ from backends import from_tensors
 from PIL import Image, ImageFilter
 from skimage.filters import rank
 from test_cpu_accumulation import scattered
+from test_cpu_threads import slow
 
 from torchframes import cpu_kernels
 
 DTYPES = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64"]
+QUICK_DTYPES = "bool", "uint8", "int16", "int64"
+
+
+def in_each_dtype(method, *arguments):
+    for dtype in DTYPES:
+        param = pytest.param if dtype in QUICK_DTYPES else slow
+        yield param(dtype, *arguments, id=f"{method} {dtype}")
 
 
 def filtered(frames, radius, bitshift=0, min_count=1, ignore=None):
@@ -50,11 +58,11 @@ def low_tiles(monkeypatch):
 @pytest.mark.parametrize(
     ("dtype", "radius", "count", "patch"),
     [
-        *(pytest.param(dtype, 1, 4, 1, id=f"pairs {dtype}") for dtype in DTYPES),
-        *(pytest.param(dtype, 5, 4, 9, id=f"sweep {dtype}") for dtype in DTYPES),
-        *(pytest.param(dtype, 4, 20, 1, id=f"columns {dtype}") for dtype in DTYPES),
+        *in_each_dtype("pairs", 1, 4, 1),
+        *in_each_dtype("sweep", 5, 4, 9),
+        *in_each_dtype("columns", 4, 20, 1),
         pytest.param("uint8", 0, 4, 1, id="one pixel"),
-        pytest.param("int8", 3, 30, 1, id="most pairs"),
+        slow("int8", 3, 30, 1, id="most pairs"),
         pytest.param("int64", 2, 9, 1, id="most wide pairs"),
         pytest.param("int32", 1, 3, 40, id="uniform vectors"),
         pytest.param("int64", 1, 4, 70, id="sweep of the smallest window"),
@@ -136,7 +144,7 @@ def test_small_frames(shape):
             check(labelled(shape, dtype, 4), radius)
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "int64"])
+@pytest.mark.parametrize("dtype", ["uint8", "int16", slow("int32"), "int64"])
 def test_layouts(dtype):
     random = np.random.default_rng(0)
     array = labelled((2, 3, 37, 150), dtype, 4)
@@ -148,7 +156,7 @@ def test_layouts(dtype):
         np.testing.assert_array_equal(filtered(frames, 1), filtered(frames.contiguous(), 1))
 
 
-@pytest.mark.parametrize("radius", [1, 2, 3, 7, 15, 32])
+@pytest.mark.parametrize("radius", [1, slow(2), 3, slow(7), slow(15), 32])
 @pytest.mark.parametrize("content", ["noise", "mask"])
 def test_equals_scikit_image_and_pillow(radius, content, shared_data):
     array = np.random.default_rng(0).integers(0, 256, (200, 300), np.uint8)

@@ -1,4 +1,4 @@
-"""Each CPU algorithm for medians and clipped means, and the walk that feeds them."""
+"""Each CPU algorithm for medians and clipped means, and the kernel that feeds them."""
 
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +10,11 @@ import torch
 from backends import from_tensors
 from robust_oracle import check_clipped_mean, check_median, noisy_frames
 from test_cpu_accumulation import SHAPES, scattered
+from test_cpu_threads import slow
 
 from torchframes import cpu_kernels
 
-DTYPES = [torch.uint16, torch.int8, torch.float32, torch.float64]  # one of each width
+DTYPES = [torch.uint16, slow(torch.int8), torch.float32, slow(torch.float64)]  # one of each width
 
 
 class Planners:
@@ -42,7 +43,8 @@ class Planners:
 def kernels(request, monkeypatch):
     """One family of algorithms for stacks of every length."""
     for name in ("SHORT_MEDIAN", "SHORT_CLIPPED_MEAN"):
-        monkeypatch.setattr(cpu_kernels.load("robust"), name, 4096 * (request.param == "short"))
+        limit = 4096 if request.param == "short" else 0
+        monkeypatch.setattr(cpu_kernels.load("robust.plan"), name, limit)
     return Planners()
 
 
@@ -122,8 +124,9 @@ def test_layouts(kernels, patch_bytes, monkeypatch):
         np.testing.assert_array_equal(kernels.frame_median(frames, mask), expected.filled(np.nan))
 
 
-def test_same_bits_in_strips_and_on_threads(kernels, monkeypatch):
-    frames = noisy_frames((30, 9, 37), torch.float64)
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.float64)], ids=str)
+def test_same_bits_in_strips_and_on_threads(kernels, dtype, monkeypatch):
+    frames = noisy_frames((30, 9, 37), dtype)
     whole = kernels.clipped_mean(frames)
     strips = [kernels.clipped_mean(strip) for strip in frames.split(5, 2)]
     assert torch.equal(torch.cat(strips, 1), whole)

@@ -18,6 +18,12 @@ from torchframes.cpu_kernels.common.threads import MIN_SHARE, run_shared
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
+
+def slow(*values, **options):
+    """A parameter that runs only with `--all`."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 PRELUDE = """
 import ctypes, mmap, os, signal, sys, threading, traceback
 import numpy, torch
@@ -151,6 +157,7 @@ def test_a_forked_child_gets_a_pool_of_its_own():
 
 
 @needs_fork
+@pytest.mark.slow
 def test_a_fork_during_the_first_import_or_compile_does_not_hang(tmp_path):
     code = """
         importing, compiling, forked = threading.Event(), threading.Event(), threading.Event()
@@ -180,6 +187,7 @@ def test_a_fork_during_the_first_import_or_compile_does_not_hang(tmp_path):
     run_python(code, NUMBA_CACHE_DIR=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_call_works_while_python_exits():
     code = """
         import atexit
@@ -196,9 +204,10 @@ def package_copy(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_threads_start_cold_where_no_cache_can_be_written(package_copy):
     # A file in a folder's place stops even root from writing there.
-    blocked = package_copy / "torchframes" / "cpu_kernels" / "__pycache__"
+    blocked = package_copy / "torchframes" / "cpu_kernels" / "tiles" / "__pycache__"
     blocked.touch()
     code = """
         from concurrent.futures import ThreadPoolExecutor
@@ -210,6 +219,7 @@ def test_threads_start_cold_where_no_cache_can_be_written(package_copy):
     assert not list(package_copy.rglob("*.nbi"))
 
 
+@pytest.mark.slow
 def test_the_disk_cache_is_used_until_any_source_changes(package_copy):
     def run():
         cache = package_copy / "cache"
@@ -218,6 +228,6 @@ def test_the_disk_cache_is_used_until_any_source_changes(package_copy):
 
     assert "data saved" in run()
     assert "data loaded" in run()
-    helper = package_copy / "torchframes" / "cpu_kernels" / "common" / "moments.py"
+    helper = package_copy / "torchframes" / "cpu_kernels" / "tiles" / "moments.py"
     helper.write_text(helper.read_text().replace("mean = total / used", "mean = -total / used"))
     assert run().split()[-1] == "-5.0"

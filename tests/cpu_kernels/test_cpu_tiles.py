@@ -4,13 +4,16 @@ import oracle
 import pytest
 import torch
 from oracle import random_frames
-from test_cpu_threads import run_python
+from test_cpu_threads import run_python, slow
 
 from torchframes import cpu_kernels
-from torchframes.core.layout import Tiling
+from torchframes.core.layout import TensorSpec, Tiling
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 dtypes = pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
+# Each dtype, pixel stride and use of a mask compiles separately. The quick run reads every layout
+# as uint8, and as float32 only those without channels.
+layout_dtypes = pytest.mark.parametrize("dtype", [torch.uint8, slow(torch.float32)], ids=str)
 
 
 def interleaved(shape, dtype, kept=None, seed=0):
@@ -32,6 +35,11 @@ def test_narrow_tiles(backend, dtype, cut):
     frames = random_frames((2, 5, 83), dtype)
     oracle.check(backend, frames, correction=1, **cut)
     oracle.check(backend, frames, mask=random_frames(frames.shape, torch.bool, seed=1), **cut)
+
+
+@layout_dtypes
+@pytest.mark.parametrize("cut", [{"tile": 1}, {"tile": (2, 6)}, {"grid": (2, 19)}], ids=str)
+def test_narrow_tiles_of_interleaved_channels(backend, dtype, cut):
     oracle.check(backend, interleaved((5, 83, 3), dtype), **cut)
 
 
@@ -43,6 +51,7 @@ def test_narrow_tiles_that_are_transposed_tall_or_in_several_units(backend, dtyp
 
 
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
+@pytest.mark.slow
 def test_narrow_tiles_in_every_dtype(backend, dtype):
     oracle.check(backend, random_frames((7, 41), dtype), tile=(4, 3))
 
@@ -60,7 +69,7 @@ def test_a_special_value_stays_in_its_narrow_tile(backend):
     oracle.check(backend, frames, tile=(2, 4))
 
 
-@dtypes
+@layout_dtypes
 @pytest.mark.parametrize(("channels", "kept", "width"), [(3, 3, 53), (3, 2, 9), (19, 17, 53)])
 def test_masks_of_interleaved_channels(backend, dtype, channels, kept, width):
     frames = interleaved((14, width, channels), dtype, kept)
@@ -68,17 +77,17 @@ def test_masks_of_interleaved_channels(backend, dtype, channels, kept, width):
         oracle.check(backend, frames, grid=2, mask=mask)
 
 
-@dtypes
+@layout_dtypes
 @pytest.mark.parametrize(
     ("shape", "grid"),
     [((2, 9, 40, 5), (2, 9)), ((3, 150, 70), (1, 1)), ((270, 250, 6), 1), ((2, 3, 2048), 1)],
-    ids=["narrow tiles", "several strips", "several pieces", "the most channels"],
+    ids=["narrow tiles", "several strips", "several subtiles", "the most channels"],
 )
 def test_many_bands(backend, dtype, shape, grid):
     oracle.check(backend, interleaved(shape, dtype), grid=grid)
 
 
-@dtypes
+@layout_dtypes
 @pytest.mark.parametrize("width", [1280, 1042, 1031, 2**17])
 def test_long_tiles_of_one_row(backend, dtype, width):
     for frames in random_frames((2, 3, width), dtype), interleaved((3, width, 3), dtype):
@@ -100,6 +109,7 @@ def test_equal_narrow_frames_round_alike_anywhere_in_a_batch(backend):
     assert torch.equal(means[0], means[-1])
 
 
+@pytest.mark.slow
 def test_no_vector_reads_past_the_frames_or_the_mask(backend):
     run_python("""
         import torchframes
@@ -117,6 +127,8 @@ def test_no_vector_reads_past_the_frames_or_the_mask(backend):
 def test_scratch_does_not_grow_with_the_bands(backend, channels):
     shape, strides = (channels, 4, 4096), (1, 4096 * channels, channels)
     tilings = Tiling(4, 4), Tiling(4096, 4096)
-    plan_tiles = cpu_kernels.load("tiles.plan").plan_tiles
-    plan = plan_tiles(torch.uint8, shape, strides, strides, (4 * 4096, 4096, 1), tilings, True)
+    frames = TensorSpec(shape, strides, torch.uint8, torch.device("cpu"))
+    reduction = cpu_kernels.load("tiles.moments").tile_moments(frames, masked=True, stats=True)
+    plan_strips = cpu_kernels.load("tiles.plan").plan_strips
+    plan = plan_strips(reduction, frames, frames, tilings, (4 * 4096, 4096, 1))
     assert plan.scratch_bytes < 300_000

@@ -48,6 +48,7 @@ extending.overload_method = overload_method
 
 
 @pytest.mark.parametrize("arrange", [IN_THE_IMPORT, IN_A_COMPILATION], ids=["import", "compile"])
+@pytest.mark.slow
 def test_a_call_works_after_ctrl_c_in_the_first(arrange):
     assert run_python(INTERRUPTED.format(arrange=arrange)) == "7.0\n"
 
