@@ -21,7 +21,6 @@ from ..common.batches import batch_table
 from ..common.compiler import Constants
 from ..common.dtypes import pixel_of
 from ..common.scratch import ScratchAllocator
-from ..common.sorting import COUNTER_BYTES
 from ..common.vectors import Number
 
 TILE_COLS = 128
@@ -158,7 +157,7 @@ def _scratch(config: LabelConfig, plan: ModeSchedule) -> tuple[ModeBuffers, int]
         key_count=0,
         order=2 * runs,
         spare=2 * runs,
-        digits=8 * COUNTER_BYTES * (runs > 0),
+        digits=2 * 256,
         ramp=2 * (plan.pitch + TILE_COLS),
         bins=max(4 * plane, MAX_CHUNKS * CHUNK * plan.pitch) * histograms,
         bounds=4 * ceil_div(plane, BOUND_RANKS),

@@ -9,13 +9,45 @@ from numba.core.types import int32, int64, uint16
 
 from ..common.compiler import Callback, NoConstants, inline
 from ..common.pointers import copy_bytes, fill_bytes, load, read_int, store, write
-from ..common.sorting import SortOrder, radix_sort
 from ..common.vectors import convert, full, maximum
 from .plan import ABSTAINS, LAST_RANK, TILE_COLS, VOTE, HaloTile, ModeBuffers, ModeSchedule
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # Fibonacci hashing
 _EMPTY = 2**16 - 1
 MAX_COMPARED_KEYS = 48  # more keys than this go through a radix sort
+
+
+@inline
+def _sort_by_bytes(buffers: ModeBuffers, count: int) -> None:
+    """Radix sort the indices of the distinct keys into `order`.
+
+    The sort in `robust/long_stacks.py` moves the keys themselves, and is slower if it also has to
+    serve here.
+    """
+    varying = 0
+    for number in range(count):
+        varying |= read_int(buffers.run_keys, number, int64) ^ read_int(buffers.run_keys, 0, int64)
+        write(buffers.order, number, uint16, number)
+    for shift in range(0, 64, 8):
+        if not (varying >> shift) & 255:
+            continue
+        sign = 128 * (shift == 56)
+        fill_bytes(buffers.digits, 0, 2 * 256)
+        copy_bytes(buffers.spare, buffers.order, 2 * count)
+        for number in range(count):
+            digit = (read_int(buffers.run_keys, number, int64) >> shift & 255) ^ sign
+            write(buffers.digits, digit, uint16, read_int(buffers.digits, digit, uint16) + 1)
+        below = 0
+        for digit in range(256):
+            size = read_int(buffers.digits, digit, uint16)
+            write(buffers.digits, digit, uint16, below)
+            below += size
+        for place in range(count):
+            number = read_int(buffers.spare, place, uint16)
+            digit = (read_int(buffers.run_keys, number, int64) >> shift & 255) ^ sign
+            target = read_int(buffers.digits, digit, uint16)
+            write(buffers.digits, digit, uint16, target + 1)
+            write(buffers.order, target, uint16, number)
 
 
 @Callback
@@ -47,12 +79,7 @@ def rank_keys(config: NoConstants, buffers: ModeBuffers, runs: int) -> None:
 
     write(buffers.order, 0, uint16, 0)  # rank 0 wins even where nothing votes
     if count > MAX_COMPARED_KEYS:
-        for number in range(count):
-            write(buffers.order, number, uint16, number)
-        by_key = SortOrder(buffers.run_keys, 8, True)
-        result = radix_sort(uint16, buffers.order, count, by_key, buffers.spare, buffers.digits)
-        if result != buffers.order:
-            copy_bytes(buffers.order, result, 2 * count)
+        _sort_by_bytes(buffers, count)
     else:
         for number in range(count):
             key, rank = read_int(buffers.run_keys, number, int64), 0

@@ -8,8 +8,7 @@ import math
 from numba.core import types
 
 from ..common.compiler import Callback, inline
-from ..common.pointers import load, store, write
-from ..common.sorting import COUNTER_BYTES, SortOrder, radix_sort
+from ..common.pointers import load, read, store, write
 from ..common.vectors import (
     bit_count,
     convert,
@@ -29,11 +28,12 @@ from .keys import VECTOR_BYTES, SortKeyConfig, midpoint, read_keys, value_of
 
 _SUM_LANES = 8  # no more than the lanes of the widest keys
 _RUN = 255  # vectors that can be counted in 8-bit lanes
+_DIGITS = 256
+_SPARE = 8 * _DIGITS + VECTOR_BYTES  # where in scratch the sort's second row is, after its counters
 
 
 def sorting_bytes(frames: int, itemsize: int) -> int:
-    """Scratch for the sort's counters, and for a second row with a spare vector at each end."""
-    return (COUNTER_BYTES + frames) * itemsize + 2 * VECTOR_BYTES
+    return _SPARE + frames * itemsize + VECTOR_BYTES
 
 
 @inline
@@ -91,14 +91,40 @@ def find_medians(config: SortKeyConfig, patch: SeriesPatch, options: SeriesOptio
         write(patch.results, pixel, config.result, median if count else math.nan)
 
 
+@inline
+def _sort(config: SortKeyConfig, row: int, frames: int, scratch: int) -> int:
+    """Radix sort a row of keys, lowest byte first. Returns the address at which they end up."""
+    bits, size, spare = config.pixel.bits, config.pixel.itemsize, scratch + _SPARE
+    for byte in range(size):
+        shift = 8 * byte
+        for digit in range(_DIGITS):
+            write(scratch, digit, types.int64, 0)
+        for at in range(frames):
+            digit = (types.int64(read(row, at, bits)) >> shift) & 255
+            write(scratch, digit, types.int64, read(scratch, digit, types.int64) + 1)
+        start, most, sign = 0, 0, 128 if config.first and byte == size - 1 else 0
+        for digit in range(_DIGITS):
+            count = read(scratch, digit ^ sign, types.int64)
+            write(scratch, digit ^ sign, types.int64, start)
+            start, most = start + count, max(most, count)
+        if most == frames:
+            continue
+        for at in range(frames):
+            key = read(row, at, bits)
+            digit = (types.int64(key) >> shift) & 255
+            staging = read(scratch, digit, types.int64)
+            write(scratch, digit, types.int64, staging + 1)
+            write(spare, staging, bits, key)
+        row, spare = spare, row
+    return row
+
+
 @Callback
 def find_clipped_means(config: SortKeyConfig, patch: SeriesPatch, options: SeriesOptions) -> None:
     numbers = convert(lane_numbers(_SUM_LANES, 1), types.int64)
     for pixel in range(patch.pixels):
         row, used = _make_keys(config, patch, pixel)
-        order = SortOrder(0, config.pixel.itemsize, config.first < 0)
-        spare = patch.scratch + COUNTER_BYTES * order.key_bytes + VECTOR_BYTES
-        row = radix_sort(config.pixel.bits, row, patch.frames, order, spare, patch.scratch)
+        row = _sort(config, row, patch.frames, patch.scratch)
         bounds = clip_bounds(config, row, 1, full(used, types.int64, 1), options.clipping)
         lower, upper = lane_sum(bounds[0]), lane_sum(bounds[1])
         total, count = full(0, types.float64, _SUM_LANES), full(0, types.int64, _SUM_LANES)
