@@ -56,7 +56,7 @@ def cases(dtype, shifts=True, masks=True):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "total_dtype"), [("u1", "i4"), ("i2", "f4"), ("f4", "f4"), slow("f8", "f8")]
+    ("dtype", "total_dtype"), [("u1", "i4"), ("i2", "f4"), slow("f4", "f4"), slow("f8", "f8")]
 )
 def test_totals(kernels, dtype, total_dtype):
     for random, frames, mask, shifts, landed in cases(dtype):

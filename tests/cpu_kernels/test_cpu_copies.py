@@ -7,6 +7,7 @@ from test_cpu_threads import run_python
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
+@pytest.mark.slow
 def test_a_copy_touches_its_block_and_no_more():
     code = """
         import itertools

@@ -64,10 +64,12 @@ def low_tiles(monkeypatch):
         pytest.param("uint8", 0, 4, 1, id="one pixel"),
         slow("int8", 3, 30, 1, id="most pairs"),
         pytest.param("int64", 2, 9, 1, id="most wide pairs"),
-        pytest.param("int32", 1, 3, 40, id="uniform vectors"),
+        pytest.param("int16", 1, 3, 40, id="uniform vectors"),
         pytest.param("int64", 1, 4, 70, id="sweep of the smallest window"),
         pytest.param("int64", 32, 5000, 3, id="sweep of sorted bytes"),
-        pytest.param("int8", 6, 5000, 1, id="every chunk"),
+        pytest.param("uint8", 6, 5000, 1, id="every chunk"),
+        slow("int8", 6, 5000, 1, id="every chunk of signed keys"),
+        slow("int32", 1, 3, 40, id="uniform wide vectors"),
         pytest.param("int16", 4, 400, 1, id="slide"),
         pytest.param("int64", 32, 10**5, 1, id="slide over distinct keys"),
     ],
@@ -156,7 +158,7 @@ def test_layouts(dtype):
         np.testing.assert_array_equal(filtered(frames, 1), filtered(frames.contiguous(), 1))
 
 
-@pytest.mark.parametrize("radius", [1, slow(2), 3, slow(7), slow(15), 32])
+@pytest.mark.parametrize("radius", [1, slow(2), slow(3), 7, slow(15), slow(32)])
 @pytest.mark.parametrize("content", ["noise", "mask"])
 def test_equals_scikit_image_and_pillow(radius, content, shared_data):
     array = np.random.default_rng(0).integers(0, 256, (200, 300), np.uint8)
@@ -172,7 +174,7 @@ def test_equals_scikit_image_and_pillow(radius, content, shared_data):
 
 @pytest.mark.parametrize("radius", [1, 5])
 def test_one_plan_serves_many_threads(radius, monkeypatch):
-    stack = torch.from_numpy(labelled((8, 150, 400), "int32", 300, 2))
+    stack = torch.from_numpy(labelled((8, 150, 400), "int16", 300, 2))
     expected = filtered(stack, radius)
     monkeypatch.setattr(cpu_kernels.load("common.threads"), "MIN_SHARE", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

@@ -99,6 +99,7 @@ def test_rounds_of_clipping(kernels, sigma, iterations):
     check_clipped_mean(kernels, frames, sigma, iterations, thinning_mask(frames.shape))
 
 
+@pytest.mark.slow
 def test_counts_that_would_overflow_a_lane():
     frames = torch.full((40_000, 1, 3), -100, dtype=torch.int8)
     frames[:, 0, 1] = torch.arange(40_000) // 400

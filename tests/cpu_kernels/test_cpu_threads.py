@@ -90,11 +90,12 @@ def set_threads():
     [((2100, 2100), (1, 1)), ((5, 900, 1000), (7, 9)), ((1, 4_400_000), (1, 2))],
     ids=["one tile", "batch", "one row"],
 )
-def test_every_thread_count_gives_the_same_bits(shape, grid, set_threads, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.float64)], ids=str)
+def test_every_thread_count_gives_the_same_bits(shape, grid, dtype, set_threads, monkeypatch):
     monkeypatch.setattr("torchframes.cpu_kernels.common.threads.MIN_SHARE", 2**18)
-    frames = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    frames = torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
     tilings = Tiling(grid[0], shape[-2]), Tiling(grid[1], shape[-1])
-    dtypes = [torch.float64] * 4 + [torch.int64]
+    dtypes = [dtype] * 4 + [torch.int64]
     results = []
     for threads in (1, 2, 3, 7):
         set_threads(threads)
@@ -142,6 +143,7 @@ def test_an_error_in_a_helper_reaches_the_caller(set_threads):
 
 
 @needs_fork
+@pytest.mark.slow
 def test_a_forked_child_gets_a_pool_of_its_own():
     run_python("""
         threads = cpu_kernels.load("common.threads")

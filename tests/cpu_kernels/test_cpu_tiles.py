@@ -56,6 +56,7 @@ def test_narrow_tiles_in_every_dtype(backend, dtype):
     oracle.check(backend, random_frames((7, 41), dtype), tile=(4, 3))
 
 
+@pytest.mark.slow
 def test_narrow_tiles_of_16_bit_extremes(backend):
     frames = random_frames((256, 72), torch.uint16)
     frames[:, :16] = 65535
@@ -104,6 +105,7 @@ def test_rows_narrower_than_a_vector(backend, dtype):
         oracle.check(backend, frames, grid=(1, 2), mask=mask)
 
 
+@pytest.mark.slow
 def test_equal_narrow_frames_round_alike_anywhere_in_a_batch(backend):
     means = backend.means(random_frames((200, 5), torch.float64).repeat(3, 1, 1), grid=(1, 5))
     assert torch.equal(means[0], means[-1])
