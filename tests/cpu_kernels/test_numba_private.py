@@ -1,6 +1,7 @@
 """When the installed Numba cannot build the kernels, the error says what to do."""
 
 import re
+import sys
 
 import pytest
 from processes import run_python
@@ -39,3 +40,23 @@ main(["tiles", path, "--grid", "2x2", "--device", "cpu"])
 """
     expected = "torchframes: the CPU kernels need Numba's compiler; unset NUMBA_DISABLE_JIT\n"
     assert run_python(PRELUDE + code) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has copier threads")
+@pytest.mark.parametrize("damage", [name if name == "no import" else slow(name) for name in BREAKS])
+def test_host_copies_go_on_with_one_warning(damage):
+    code = f"""
+{BREAKS[damage]}
+from torchframes.streaming.copiers import HostCopy
+torch.get_num_threads = lambda: 4
+source = torch.arange(2**18)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for _ in range(2):
+        target, copy = torch.zeros_like(source), HostCopy()
+        copy.start(target, 0, source, 0, source.nbytes)
+        copy.wait()
+        assert torch.equal(target, source)
+print(sum("one thread" in str(warning.message) for warning in caught))
+"""
+    assert run_python(PRELUDE + code) == "1\n"

@@ -97,7 +97,7 @@ def test_short_sources(late, kind, count, lengths):
 
 def test_our_own_consumers_slice_data_on_the_device(device):
     frames, target = FRAMES.to(device), device_transfer.open_transfer(device)
-    found = stream_chunks(sources.open_source(frames), target, sizing.Sizing(9, 0, None))
+    found = stream_chunks(sources.open_source(frames), target, sizing.ChunkSizing(9, 0, None))
     assert [chunk.data_ptr() for _, chunk in found] == [frames[i].data_ptr() for i in (0, 9, 18)]
 
 

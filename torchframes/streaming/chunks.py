@@ -11,13 +11,13 @@ from torch import Tensor
 from .ahead import run_ahead
 from .device_transfer import DeviceLike, DeviceTransfer, open_transfer, refuse_capture
 from .memory.pool import Event
-from .sizing import CACHED_CHUNK_BYTES, LARGE_CHUNK_BYTES, Sizing
+from .sizing import CACHED_CHUNK_BYTES, LARGE_CHUNK_BYTES, ChunkSizing
 from .sources import (
     SMALL_FRAME,
     ArraySource,
+    FrameSource,
     FrameSpec,
     IterableSource,
-    Source,
     open_source,
     to_frame,
 )
@@ -38,7 +38,7 @@ def note(error: BaseException, text: str) -> None:
         error.__notes__ = [*getattr(error, "__notes__", []), f"torchframes: {text}"]
 
 
-def _slices(source: Source, sizing: Sizing) -> Generator[Chunk, None, None]:
+def _slices(source: FrameSource, sizing: ChunkSizing) -> Generator[Chunk, None, None]:
     """Views of a source that is already on the device."""
     start, stop, length = 0, 0, source.length or 0
     while stop < length:
@@ -49,7 +49,7 @@ def _slices(source: Source, sizing: Sizing) -> Generator[Chunk, None, None]:
 
 
 @contextlib.contextmanager
-def _noting_position(source: Source) -> Iterator[None]:
+def _noting_position(source: FrameSource) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
@@ -58,7 +58,7 @@ def _noting_position(source: Source) -> Iterator[None]:
 
 
 def _borrowed(
-    source: IterableSource, spec: FrameSpec, transfer: DeviceTransfer, sizing: Sizing
+    source: IterableSource, spec: FrameSpec, transfer: DeviceTransfer, sizing: ChunkSizing
 ) -> Generator[Chunk, None, None]:
     """CPU chunks that the next may overwrite: the source's own frames, or one recycled tensor."""
     stop = threading.Event()
@@ -75,7 +75,11 @@ def _borrowed(
 
 
 def _allocate(
-    source: Source, spec: FrameSpec, transfer: DeviceTransfer, sizing: Sizing, tail: list[Tensor]
+    source: FrameSource,
+    spec: FrameSpec,
+    transfer: DeviceTransfer,
+    sizing: ChunkSizing,
+    tail: list[Tensor],
 ) -> Tensor:
     """Allocate a chunk. The first call also allocates `tail`, which carries the overlap."""
     while True:
@@ -92,7 +96,7 @@ def _allocate(
 
 
 def _fill(
-    source: Source,
+    source: FrameSource,
     transfer: DeviceTransfer,
     stream: Stream,
     frames: Tensor,
@@ -115,11 +119,11 @@ def _fill(
 
 
 def _uploads(
-    source: Source,
+    source: FrameSource,
     spec: FrameSpec,
     transfer: DeviceTransfer,
     stream: Stream,
-    sizing: Sizing,
+    sizing: ChunkSizing,
     stop: threading.Event,
 ) -> Generator[tuple[Chunk, Event], None, None]:
     """Upload chunks on `stream`, and yield each with the event of its arrival."""
@@ -145,7 +149,7 @@ def _uploads(
 
 
 def _arrivals(
-    source: Source, spec: FrameSpec, transfer: DeviceTransfer, sizing: Sizing
+    source: FrameSource, spec: FrameSpec, transfer: DeviceTransfer, sizing: ChunkSizing
 ) -> Generator[Chunk, None, None]:
     """Uploaded chunks, each made ready for the consumer's current stream."""
     stop = threading.Event()
@@ -167,7 +171,7 @@ def _arrivals(
 
 
 def stream_chunks(
-    source: Source, transfer: DeviceTransfer, sizing: Sizing, copies: int = 1
+    source: FrameSource, transfer: DeviceTransfer, sizing: ChunkSizing, copies: int = 1
 ) -> Generator[Chunk, None, None]:
     """Chunks ready for the current stream. Close it to end the thread that reads ahead."""
     if source.spec is None:
@@ -183,7 +187,7 @@ def stream_chunks(
 
 
 def tune_for_kernels(
-    sizing: Sizing, source: Source, transfer: DeviceTransfer, by_frame: bool = False
+    sizing: ChunkSizing, source: FrameSource, transfer: DeviceTransfer, by_frame: bool = False
 ) -> None:
     """Adjust `sizing` for our own ops, which are quick, never block and only read their chunks.
 
@@ -243,5 +247,5 @@ def chunks(
         >>> [len(chunk) for chunk in torchframes.chunks(frames, chunk_frames=4)]
         [4, 4, 2]
     """
-    sizing, transfer = Sizing(chunk_frames, overlap, memory_limit), open_transfer(device)
+    sizing, transfer = ChunkSizing(chunk_frames, overlap, memory_limit), open_transfer(device)
     return frames_of(stream_chunks(open_source(source, copied=True), transfer, sizing))

@@ -133,7 +133,7 @@ def refuse_capture(transfer: DeviceTransfer, name: str) -> None:
         )
 
 
-class Turns:
+class StreamOrderedLock:
     """A lock for tensors that threads share, which also orders their streams on the device."""
 
     def __init__(self, transfer: DeviceTransfer, name: str) -> None:

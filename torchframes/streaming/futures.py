@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .device_transfer import DeviceTransfer
 from .memory.pool import Event
-from .staging import Download, is_plain, snapshot
+from .staging import StagedDownload, is_plain, snapshot
 from .streams import Stream
 from .threads import start_thread
 
@@ -30,7 +30,7 @@ class FrameFuture(concurrent.futures.Future[Any]):
         super().__init__()
         self.set_running_or_notify_cancel()
         self._fetching = threading.Lock()
-        self._downloads: list[Download] = []
+        self._downloads: list[StagedDownload] = []
         self._computed: Event | None = None
         self._wakes_worker: Event | None = None
         self._worker_starts = time.monotonic() + HEAD_START_SECONDS
@@ -45,13 +45,15 @@ class FrameFuture(concurrent.futures.Future[Any]):
         if not transfer.must_download(result):
             return target.copy_(result)
         if result.nbytes > SMALL_RESULT:
-            self._downloads.append(Download(transfer.download, target, snapshot(transfer, result)))
+            self._downloads.append(
+                StagedDownload(transfer.download, target, snapshot(transfer, result))
+            )
         else:
             # Memory that torch did not allocate may be a `device_view` of the host's. Copying
             # straight from that would make this thread wait for the stream.
             is_own = is_plain(result) and result.untyped_storage().resizable()
             plain = result if is_own else snapshot(transfer, result)
-            self._downloads.append(Download(stream, target, plain))
+            self._downloads.append(StagedDownload(stream, target, plain))
             self._downloads[-1].queue()
         return target
 

@@ -15,9 +15,9 @@ from .chunks import Chunk, note, stream_chunks
 from .device_transfer import DeviceLike, DeviceTransfer, open_transfer
 from .memory.pool import Event
 from .results import JoinedResults
-from .sizing import Sizing
-from .sources import Source, open_source
-from .staging import Download, copy_now, is_direct, snapshot
+from .sizing import ChunkSizing
+from .sources import FrameSource, open_source
+from .staging import StagedDownload, copy_now, is_direct, snapshot
 from .threads import in_callers_mode
 
 COPIES = 2  # Each chunk needs memory for itself and for a result of the same size.
@@ -52,7 +52,7 @@ class _ResultWriter:
             stream.hold(result)
             self._last_direct = stream.record_event()
             return self._last_direct
-        download = Download(stream, target, result)
+        download = StagedDownload(stream, target, result)
         try:
             with self._mode():
                 download.finish()
@@ -84,7 +84,7 @@ class _ResultWriter:
 
 
 def _applied(
-    fn: Callable[[Tensor], Any], chunk: Chunk, sizing: Sizing, retry: bool
+    fn: Callable[[Tensor], Any], chunk: Chunk, sizing: ChunkSizing, retry: bool
 ) -> Iterator[tuple[range, Any]]:
     """Yield frame numbers and `fn`'s result: for the chunk, or its parts if chunks have shrunk."""
     at, count = 0, chunk.frames.shape[0]
@@ -120,9 +120,9 @@ def _rows_to_come(rows: int, numbers: range, length: int | None, overlap: int) -
 @torch.no_grad()
 def map_source(
     fn: Callable[[Tensor], Any],
-    source: Source,
+    source: FrameSource,
     transfer: DeviceTransfer,
-    sizing: Sizing,
+    sizing: ChunkSizing,
     out: Any = None,
     progress: bool = False,
     retry: bool = False,
@@ -208,5 +208,5 @@ def map_chunks(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}; the source comes second")
-    sizing, transfer = Sizing(chunk_frames, overlap, memory_limit), open_transfer(device)
+    sizing, transfer = ChunkSizing(chunk_frames, overlap, memory_limit), open_transfer(device)
     return map_source(fn, open_source(source, copied=True), transfer, sizing, out, progress, retry)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core.arguments import at_least
 from ..core.eager import never_compiled
 from ..core.host_memory import check_fits, prefer_huge_pages
-from .device_transfer import DeviceLike, Turns, open_transfer
+from .device_transfer import DeviceLike, StreamOrderedLock, open_transfer
 from .sources import FrameSpec, to_frame
 from .staging import memory_order, upload
 from .streams import Stream
@@ -36,7 +36,7 @@ class FrameRing:
     def __init__(self, size: int, *, device: DeviceLike = None) -> None:
         self._size = at_least(1, "size", size)
         self._transfer = open_transfer(device)
-        self._turns = Turns(self._transfer, "a FrameRing")
+        self._turns = StreamOrderedLock(self._transfer, "a FrameRing")
         self._spec: FrameSpec | None = None
         # One tensor, after the first push. Each frame is written twice in it, `size` apart.
         self._slots: list[Tensor] = []

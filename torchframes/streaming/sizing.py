@@ -12,7 +12,7 @@ FREE_SHARE = 16  # An automatic chunk is at most the free memory divided by this
 DEPTH = 2  # Chunks that are read ahead.
 
 
-class Sizing:
+class ChunkSizing:
     """The chunk size of one run. `frames` includes the overlap, and may shrink during the run."""
 
     def __init__(self, chunk_frames: int | None, overlap: int, memory_limit: int | None) -> None:

@@ -73,7 +73,7 @@ def to_mask(mask: Any) -> Tensor | None:
     return None if mask is None else to_tensor(mask)
 
 
-class Source:
+class FrameSource:
     """Frames that are read in order, a chunk at a time."""
 
     spec: FrameSpec | None  # None if there are no frames
@@ -109,7 +109,7 @@ class Source:
         raise NotImplementedError
 
 
-class ArraySource(Source):
+class ArraySource(FrameSource):
     def __init__(self, data: Any, copied: bool) -> None:
         self.in_memory, self._pager = not isinstance(data, np.memmap), PageReleaser()
         read_in_huge_pages(data)
@@ -153,7 +153,7 @@ class ArraySource(Source):
         self.position = end
 
 
-class IterableSource(Source):
+class IterableSource(FrameSource):
     """Each frame is copied before the next is asked for, so an iterable may reuse its buffer."""
 
     def __init__(self, frames: Iterable[Any]) -> None:
@@ -236,7 +236,7 @@ def refuse_image(source: object) -> None:
         raise TypeError("source is one image, not a stack of frames; pass a list of images")
 
 
-def open_source(source: Any, copied: bool = False) -> Source:
+def open_source(source: Any, copied: bool = False) -> FrameSource:
     """With `copied`, no chunk is a view of the source. Use it for code that may write to them."""
     refuse_image(source)
     if hasattr(source, "_lend"):  # an opened file

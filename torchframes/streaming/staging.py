@@ -158,7 +158,7 @@ def upload(transfer: DeviceTransfer, stream: Stream, target: Tensor, source: Ten
     return False
 
 
-def bring(transfer: DeviceTransfer, tensor: Tensor) -> Tensor:
+def to_device(transfer: DeviceTransfer, tensor: Tensor) -> Tensor:
     """The tensor on the device, ready for the current stream. The original may change at once."""
     if transfer.has(tensor):
         return tensor
@@ -168,7 +168,7 @@ def bring(transfer: DeviceTransfer, tensor: Tensor) -> Tensor:
     return moved
 
 
-class Download:
+class StagedDownload:
     """A staged copy from a contiguous device tensor to a host tensor."""
 
     def __init__(self, stream: Stream, target: Tensor, source: Tensor) -> None:

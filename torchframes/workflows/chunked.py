@@ -24,7 +24,7 @@ from ..streaming import sources
 from ..streaming.chunks import stream_chunks, tune_for_kernels
 from ..streaming.device_transfer import open_transfer
 from ..streaming.mapping import map_source
-from ..streaming.sizing import Sizing
+from ..streaming.sizing import ChunkSizing
 from ..streaming.sources import is_array
 from .frame_file import FrameFile
 
@@ -52,7 +52,7 @@ def _is_stack(frames: object) -> bool:
     return is_array(frames) and is_viewable(frames) and not isinstance(frames, np.memmap)
 
 
-def _open(source: Any) -> sources.Source:
+def _open(source: Any) -> sources.FrameSource:
     opened = sources.open_source(source)
     checks.refuse_gradient(opened.requires_grad, "an iterable has", ", or stack them")
     return opened
@@ -86,7 +86,7 @@ def _source_means(
     out: Any = None,
 ) -> Tensor:
     transfer, opened = open_transfer(device), _open(source)
-    sizing = Sizing(chunk_frames, 0, None)
+    sizing = ChunkSizing(chunk_frames, 0, None)
     if opened.spec is None and isinstance(source, FrameFile):
         nothing = torch.empty(0, *source.shape, dtype=source.dtype, device="cpu")
         return tiles.fake_means(nothing, grid, tile, narrow=True)
@@ -179,7 +179,7 @@ def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None, overflow: 
     """
     sums = total.to(torch.float64 if total.dtype is torch.float32 else total.dtype, copy=True)
     transfer, opened = open_transfer(total.device), _open(source)
-    sizing = Sizing(chunk_frames, 0, None)
+    sizing = ChunkSizing(chunk_frames, 0, None)
     tune_for_kernels(sizing, opened, transfer)
     with contextlib.closing(stream_chunks(opened, transfer, sizing)) as arrivals:
         for _, chunk in arrivals:

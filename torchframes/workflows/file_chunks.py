@@ -13,9 +13,9 @@ from torch import Tensor
 from ..core.arguments import at_least
 from ..streaming.chunks import frames_of, stream_chunks, tune_for_kernels
 from ..streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer
-from ..streaming.sizing import Sizing
+from ..streaming.sizing import ChunkSizing
 from ..streaming.sources import open_source
-from ..streaming.staging import SEGMENTS_IN_FLIGHT, Download
+from ..streaming.staging import SEGMENTS_IN_FLIGHT, StagedDownload
 from .collectives import WorkGroup
 from .frame_file import FrameFile
 from .progress import frame_bar
@@ -51,7 +51,10 @@ def read_chunks(
     if file.is_pipe:
         room = min(PIPE_CHUNK_BYTES, (memory_limit or sys.maxsize) // 2)
         chunk_frames = max(1, min(PIPE_CHUNK_FRAMES, room // file._frame_bytes))
-    sizing, source = Sizing(chunk_frames, 0, memory_limit), open_source(file._lend(on_time), copy)
+    sizing, source = (
+        ChunkSizing(chunk_frames, 0, memory_limit),
+        open_source(file._lend(on_time), copy),
+    )
     if file.is_pipe:
         sizing.ahead = False  # read in this thread, where a signal can end the read
     elif not copy:
@@ -64,7 +67,7 @@ def _downloaded(results: Iterable[Tensor], transfer: DeviceTransfer) -> Iterator
     if not transfer.stages:
         yield from results
         return
-    waiting: collections.deque[tuple[Tensor, Download]] = collections.deque()
+    waiting: collections.deque[tuple[Tensor, StagedDownload]] = collections.deque()
 
     def oldest() -> Tensor:
         waiting[0][1].finish()
@@ -73,7 +76,7 @@ def _downloaded(results: Iterable[Tensor], transfer: DeviceTransfer) -> Iterator
     try:
         for result in results:
             copy = torch.empty(result.shape, dtype=result.dtype, device="cpu")
-            waiting.append((copy, Download(transfer.current(), copy, result.contiguous())))
+            waiting.append((copy, StagedDownload(transfer.current(), copy, result.contiguous())))
             waiting[-1][1].queue(SEGMENTS_IN_FLIGHT)
             if len(waiting) > 1:
                 yield oldest()

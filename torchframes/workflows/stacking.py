@@ -21,7 +21,7 @@ from ..ops.alignment.shifts import Reference
 from ..ops.common import checks
 from ..ops.robust import averages
 from ..streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer
-from ..streaming.staging import bring
+from ..streaming.staging import to_device
 from . import fill_values
 from .accumulator.frame_accumulator import FrameAccumulator
 from .accumulator.saved import STATISTICS
@@ -105,7 +105,7 @@ class _Stacker:
         if self.ranks.size > 1:  # every rank must align to the first frame of all, not its own
             first = next((frame for file in self.files for frame in file[:1]), None)
             if first is not None:
-                aligner.set_reference(bring(self.transfer, first))
+                aligner.set_reference(to_device(self.transfer, first))
         return aligner
 
     def _own_shares(self) -> list[Sequence[FrameFile]]:
@@ -161,7 +161,7 @@ class _Stacker:
     def _align_kept(self, frames: JoinedSources) -> Tensor:
         aligner = self._aligner()
         for block in frames.sources:
-            chunk = bring(self.transfer, block)
+            chunk = to_device(self.transfer, block)
             aligner.estimate(chunk, self._mask(chunk))
         return aligner.take_recorded()
 

@@ -11,9 +11,9 @@ from ...core.frames import as_frames
 from ...ops.common import checks, stacks
 from ...streaming.chunks import stream_chunks, tune_for_kernels
 from ...streaming.device_transfer import DeviceTransfer
-from ...streaming.sizing import Sizing
-from ...streaming.sources import ArraySource, Source, to_mask
-from ...streaming.staging import bring
+from ...streaming.sizing import ChunkSizing
+from ...streaming.sources import ArraySource, FrameSource, to_mask
+from ...streaming.staging import to_device
 from .running_sums import CARRY_FRAMES
 
 # Frames that need no copy are still added this many bytes at a time, so that Ctrl-C acts soon.
@@ -48,7 +48,7 @@ def _batch(
     transfer: DeviceTransfer, frames: Tensor, mask: Any, shifts: Any, origin: torch.device
 ) -> FrameBatch:
     return FrameBatch(
-        frames.resolve_neg(), None if mask is None else bring(transfer, mask), shifts, origin
+        frames.resolve_neg(), None if mask is None else to_device(transfer, mask), shifts, origin
     )
 
 
@@ -58,7 +58,7 @@ def one_frame(
     frames, mask, shifts = as_frames(frame)[None], to_mask(mask), stacks.as_shifts(shifts)
     checks.refuse_gradient(frames.requires_grad, "an accumulator has")
     _check(frames, mask, shifts, single=True, narrow=narrow)
-    return _batch(transfer, bring(transfer, frames), mask, shifts, frames.device)
+    return _batch(transfer, to_device(transfer, frames), mask, shifts, frames.device)
 
 
 def _check_lengths(per_frame: dict[str, Tensor], count: int, at_end: bool) -> None:
@@ -71,7 +71,7 @@ def _check_lengths(per_frame: dict[str, Tensor], count: int, at_end: bool) -> No
 
 
 def batches(
-    source: Source, mask: Any, shifts: Any, narrow: bool, transfer: DeviceTransfer
+    source: FrameSource, mask: Any, shifts: Any, narrow: bool, transfer: DeviceTransfer
 ) -> Generator[FrameBatch, None, None]:
     """Yield the source in batches. An array is checked first, and an iterable as it is read."""
     spec, mask, shifts = source.spec, to_mask(mask), stacks.as_shifts(shifts)
@@ -86,10 +86,10 @@ def batches(
     if mask is not None and mask.dim() > len(spec.shape) and len(mask) != 1:
         per_frame["mask"] = mask
     elif mask is not None:
-        mask = bring(transfer, mask)
+        mask = to_device(transfer, mask)
 
     viewed = min(CARRY_FRAMES, max(1, VIEWED_BYTES // max(1, spec.nbytes)))
-    sizing = Sizing(viewed if source.in_memory and source.is_on(transfer) else None, 0, None)
+    sizing = ChunkSizing(viewed if source.in_memory and source.is_on(transfer) else None, 0, None)
     tune_for_kernels(sizing, source, transfer)
     # An iterable is read in this thread, where Ctrl-C ends it with no frame lost.
     sizing.ahead &= is_whole

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...core.eager import never_compiled
 from ...ops.common import checks, stacks
-from ...streaming.device_transfer import DeviceLike, Turns, open_transfer
+from ...streaming.device_transfer import DeviceLike, StreamOrderedLock, open_transfer
 from ...streaming.mapping import progress_bar
 from ...streaming.sources import ArraySource, FrameSpec, open_source
 from . import batches, saved
@@ -67,7 +67,7 @@ class FrameAccumulator:
         self._device = self._transfer.device
         self._sums: RunningSums | None = None
         self._frames_device: torch.device | None = None
-        self._turns = Turns(self._transfer, "a FrameAccumulator")
+        self._turns = StreamOrderedLock(self._transfer, "a FrameAccumulator")
 
     @property
     def device(self) -> torch.device:

@@ -10,7 +10,7 @@ from ...core.interop import to_tensor
 from ...ops.common import checks, stacks
 from ...streaming.device_transfer import DeviceTransfer
 from ...streaming.sources import FrameSpec, to_mask
-from ...streaming.staging import bring, upload
+from ...streaming.staging import to_device, upload
 from .. import fill_values
 from .sources import FrameBlock
 
@@ -89,7 +89,7 @@ class StripBuffer:
         if placement.needs_full_mask:
             self.mask = transfer.empty(shape, torch.bool, order).fill_(placement.shifts is None)
         elif placement.mask is not None:
-            self.mask = bring(transfer, placement.mask[0][box])
+            self.mask = to_device(transfer, placement.mask[0][box])
 
     def _put(self, target: Tensor, part: Tensor) -> None:
         stream = self._transfer.current()
@@ -104,12 +104,12 @@ class StripBuffer:
             return
         target: Any = number, ..., *to
         origin = *channels, *of
-        self.values[target].copy_(bring(transfer, to_tensor(frame[origin])))
+        self.values[target].copy_(to_device(transfer, to_tensor(frame[origin])))
         if placement.mask is None:
             use[target].fill_(True)
         else:
             use[target].copy_(
-                bring(transfer, placement.mask[number * placement.has_mask_per_frame][origin])
+                to_device(transfer, placement.mask[number * placement.has_mask_per_frame][origin])
             )
 
     def add(self, block: FrameBlock) -> None:

@@ -20,7 +20,7 @@ from ...ops.robust import averages
 from ...streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer, refuse_capture
 from ...streaming.sizing import LARGE_CHUNK_BYTES
 from ...streaming.sources import FrameSpec
-from ...streaming.staging import bring
+from ...streaming.staging import to_device
 from .buffer import FramePlacement, StripBuffer, StripSlices
 from .sources import FrameBlock, JoinedSources, keep
 
@@ -121,7 +121,11 @@ class StripReducer:
         """Read a strip's values and mask, valid only if the count that comes back is `count`."""
         frames = None if placement.needs_full_mask else self.frames.in_place()
         if frames is not None and self._transfer.has(frames):
-            mask = None if placement.mask is None else bring(self._transfer, placement.mask[0][box])
+            mask = (
+                None
+                if placement.mask is None
+                else to_device(self._transfer, placement.mask[0][box])
+            )
             return (frames[(slice(None), *box)], mask), count
         strip = StripBuffer(placement, box, count, self.frames.order, self._transfer)
         found, step = 0, math.ceil(count / BLOCK_SHARE)
