@@ -25,8 +25,10 @@ TOTAL_DTYPES = (
 
 def _holds(total: torch.dtype, frames: torch.dtype) -> bool:
     """Whether `total` is an allowed dtype that can hold every value of the dtype `frames`."""
+    if total not in TOTAL_DTYPES:
+        return False
     (lowest, highest), (least, most) = value_range(total), value_range(frames)
-    return total in TOTAL_DTYPES and lowest <= least and most <= highest
+    return lowest <= least and most <= highest
 
 
 def _check_dtypes(total: torch.dtype, frames: torch.dtype, blend: bool) -> None:
