@@ -74,7 +74,8 @@ def _flatten(arguments: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
         if hasattr(value, "_fields"):
             yield from _flatten(value._asdict(), f"{prefix}{name}_")
         elif dataclasses.is_dataclass(value):  # Triton passes a field on only if it is a constexpr
-            yield name, type(value)(*map(tl.constexpr, dataclasses.astuple(value)))  # type: ignore[misc, arg-type]
+            fields = map(tl.constexpr, dataclasses.astuple(value))  # type: ignore[arg-type]
+            yield prefix + name, type(value)(*fields)  # type: ignore[misc]
         else:
             yield prefix + name, value
 

@@ -23,7 +23,13 @@ from ..common.launch import Launch, describe_device, float_bits
 from .config import Alignment, TemporalProblem, TemporalTuning, choose_config, count_blocks
 from .dims import FRAMES, MASK, OUT, UNSHIFTED, describe_stack
 from .kernel import Offsets, StackSizes, StackStrides, TaskSettings, reduce_over_time
-from .tuning import MERGE_TUNING, choose_part_length, choose_tuning, with_groups_as_rows
+from .tuning import (
+    MERGE_TUNING,
+    SUM_MERGE_TUNING,
+    choose_part_length,
+    choose_tuning,
+    with_groups_as_rows,
+)
 
 Tensors = Sequence[Tensor | None]
 
@@ -157,7 +163,8 @@ def plan_add(
     # Scratch holds the sum of any part, unless the frames are int64 themselves.
     writing = writing._replace(wide=wide, checked=checked and frames.dtype is torch.int64)
     first = TemporalLaunch(writing, tuning, part_length)
-    second = TemporalLaunch(reading, MERGE_TUNING, parts, fits_float32=fits)
+    merging = SUM_MERGE_TUNING if problem.task == "sum" else MERGE_TUNING
+    second = TemporalLaunch(reading, merging, parts, fits_float32=fits)
 
     def run_in_parts(
         total: Tensor, frames: Tensor, mask: Tensor | None, shifts: Tensor | None, alpha: float

@@ -15,6 +15,7 @@ MOST_GROUP_ROWS = 16
 FEW_FRAMES = 4  # the loop over fewer frames is not unrolled
 
 MERGE_TUNING = TemporalTuning(vector=1, vectors=1, unroll=8, warps=2)
+SUM_MERGE_TUNING = MERGE_TUNING._replace(unroll=32, registers=64, wide_registers=64)
 
 
 def _widest_vector(problem: TemporalProblem, wanted: int) -> int:
@@ -61,7 +62,8 @@ def _tune_sums(problem: TemporalProblem) -> TemporalTuning:
         return TemporalTuning(vector, vectors, 1, 8)
     registers = 128 if in_words else 48 + 16 * vectors
     wide_registers = 96 if problem.checked and problem.dtype.itemsize >= 4 else None
-    return TemporalTuning(vector, vectors, 8, 4, registers, wide_registers=wide_registers)
+    unroll = 4 if problem.task == "add" and vector == 4 and problem.dtype.itemsize == 4 else 8
+    return TemporalTuning(vector, vectors, unroll, 4, registers, wide_registers=wide_registers)
 
 
 def _tune_moments(problem: TemporalProblem) -> TemporalTuning:
@@ -122,7 +124,8 @@ def choose_tuning(problem: TemporalProblem) -> TemporalTuning:
     if problem.task == "spans":
         return _tune_spans(problem)
     if any(direction(problem, tensor) == "time" for tensor in problem.alignments):
-        return TemporalTuning(1, 1, 16 if problem.dtype.itemsize <= 2 else 8, 4)
+        registers = 64 if problem.task == "add" else None
+        return TemporalTuning(1, 1, 16 if problem.dtype.itemsize <= 2 else 8, 4, registers)
     if problem.task == "slide":
         return _tune_slide(problem)
     return _tune_moments(problem) if problem.task in ("moments", "stats") else _tune_sums(problem)
