@@ -24,6 +24,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torchframes import Pipeline
 from torchframes.streaming import copiers, staging
 from torchframes.streaming import futures as results
+from torchframes.streaming.device_transfer import open_transfer
+from torchframes.streaming.memory.driver import CudaEvent
 
 
 def send_tagged(pipe, thread, count, own_stream):
@@ -111,6 +113,50 @@ def test_fn_sees_its_callers_modes_and_reports_to_it(late):
     assert outcome(3) == (False, False, False)
     pipe.close()
     assert late_devices.our_threads() == []
+
+
+def in_the_worker(pipe, callback):
+    """Submit frames until the worker, and not this thread, has begun `callback` for one."""
+    caller, begun = threading.current_thread(), threading.Event()
+
+    def call(_):
+        if threading.current_thread() is not caller:
+            begun.set()
+            callback()
+
+    for _ in range(50):
+        pipe.submit(torch.ones(1)).add_done_callback(call)
+        if begun.wait(0.2):
+            return
+    raise AssertionError("the worker ran no callback")
+
+
+def test_a_timeout_does_not_wait_for_the_callback_of_another_frame(late):
+    if not open_transfer(late).stages:
+        pytest.skip("the CPU has no worker")
+    leave, left = threading.Event(), threading.Event()
+    with Pipeline(lambda x: linger(x, 0.03), device=late) as pipe:
+        in_the_worker(pipe, lambda: (leave.wait(9), left.set()))
+        assert pipe.submit(torch.ones(1)).result(timeout=60) == 1
+        assert not left.is_set()
+        leave.set()
+
+
+def test_the_worker_outlives_a_callback_that_exits(late, caplog):
+    if not open_transfer(late).stages:
+        pytest.skip("the CPU has no worker")
+    with Pipeline(linger, device=late) as pipe:
+        in_the_worker(pipe, sys.exit)
+        assert concurrent.futures.wait([pipe.submit(torch.ones(1))], 9).done
+    assert "SystemExit" in caplog.text
+
+
+@pytest.mark.cuda
+def test_kept_futures_hold_no_events():
+    with Pipeline(torch.neg, device="cuda") as pipe:
+        kept = [pipe.submit(torch.ones(1)) for _ in range(1000)]
+    assert [future.result().item() for future in kept] == [-1] * 1000
+    assert sum(type(thing) is CudaEvent for thing in gc.get_objects()) < 1000
 
 
 def test_fn_sees_context_variables(late):

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import logging
 import threading
 import time
 from typing import Any
@@ -20,6 +21,7 @@ SMALL_RESULT = 2**20  # Results of up to this many bytes are downloaded on the c
 # The worker leaves a new future alone for this long. Competing for the GIL with a caller that is
 # about to ask for the result would delay that caller.
 HEAD_START_SECONDS = 1e-3
+RECHECK_SECONDS = 0.01  # how often a wait with a timeout asks the device, if the worker is busy
 IDLE_SECONDS = 0.1  # The worker ends after this long without a frame, and the next restarts it.
 
 
@@ -34,7 +36,6 @@ class FrameFuture(concurrent.futures.Future[Any]):
         self._computed: Event | None = None
         self._wakes_worker: Event | None = None
         self._worker_starts = time.monotonic() + HEAD_START_SECONDS
-        self.worker: threading.Thread | None = None
         self.fetched = False
         self.value: Any = None
         self.error: BaseException | None = None
@@ -66,14 +67,14 @@ class FrameFuture(concurrent.futures.Future[Any]):
         if (seconds := self._worker_starts - time.monotonic()) > 0:
             time.sleep(seconds)
         with contextlib.suppress(RuntimeError):  # The device has failed, which `fetch` reports.
-            if self._wakes_worker is not None and not self.fetched:
-                self._wakes_worker.synchronize()
+            if (event := self._wakes_worker) is not None:
+                event.synchronize()
 
     def fetch(self) -> None:
         """Bring the value to the host. This can be called again after Ctrl-C."""
         with self._fetching:
             try:
-                if self._computed is not None and not self.fetched:
+                if self._computed is not None:
                     self._computed.synchronize()
                 for download in self._downloads:
                     download.finish()
@@ -81,6 +82,7 @@ class FrameFuture(concurrent.futures.Future[Any]):
                 self.error = self.error or error
             while self._downloads:
                 self._downloads.pop().abandon()
+            self._computed = self._wakes_worker = None  # A kept future holds no CUDA event.
             self.fetched = True
 
     def finish(self) -> None:
@@ -96,17 +98,18 @@ class FrameFuture(concurrent.futures.Future[Any]):
 
     def _is_computed(self) -> bool:
         try:
-            return self.fetched or self._computed is None or self._computed.query()
+            return (event := self._computed) is None or event.query()
         except RuntimeError:  # The device has failed, which `fetch` reports.
             return True
 
     def _finish_within(self, timeout: float | None) -> None:
-        """CUDA cannot wait with a timeout, so we wait for the worker, unless this thread is it."""
-        if timeout is not None and threading.current_thread() is not self.worker:
-            if not self._is_computed():
-                concurrent.futures.wait([self], timeout)
-            if not self._is_computed():
-                return
+        """CUDA cannot wait with a timeout, so we wait for the worker, which may be busy."""
+        if timeout is not None:
+            deadline = time.monotonic() + timeout
+            while not self._is_computed():
+                if (left := deadline - time.monotonic()) <= 0:
+                    return
+                concurrent.futures.wait([self], min(left, RECHECK_SECONDS))
         self.finish()
 
     def result(self, timeout: float | None = None) -> Any:
@@ -132,7 +135,7 @@ class PendingFutures:
 
     def add(self, future: FrameFuture) -> None:
         with self._changed:
-            future.worker = self._worker = self._worker or start_thread(self._work, "pipeline")
+            self._worker = self._worker or start_thread(self._work, "pipeline")
             if self._worker is not None:
                 self._futures.append(future)
                 self._changed.notify()
@@ -160,7 +163,10 @@ class PendingFutures:
         while True:
             while (future := self._oldest()) is not None:
                 future.sleep_until_computed()
-                future.finish()
+                try:
+                    future.finish()
+                except BaseException:  # such as a callback's SystemExit. Later futures need us.
+                    logging.getLogger(__name__).exception("a Pipeline's callback failed")
             with self._changed:
                 self._changed.wait_for(lambda: self._futures or self.closed, IDLE_SECONDS)
                 if not self._futures:

@@ -36,7 +36,7 @@ class FrameRing:
     def __init__(self, size: int, *, device: DeviceLike = None) -> None:
         self._size = at_least(1, "size", size)
         self._transfer = open_transfer(device)
-        self._turns = StreamOrderedLock(self._transfer, "a FrameRing")
+        self._lock = StreamOrderedLock(self._transfer, "a FrameRing")
         self._spec: FrameSpec | None = None
         # One tensor, after the first push. Each frame is written twice in it, `size` apart.
         self._slots: list[Tensor] = []
@@ -67,7 +67,7 @@ class FrameRing:
             MemoryError: The first frame shows that the ring is larger than the device's memory.
         """
         tensor = to_frame(frame).detach()
-        with self._turns.take(self._slots.copy) as stream:
+        with self._lock.take(self._slots.copy) as stream:
             if self._spec is None:
                 self._slots[:] = [self._allocate(tensor)]
                 self._spec = FrameSpec.of(tensor)
@@ -94,7 +94,7 @@ class FrameRing:
         Raises:
             ValueError: No frame has been pushed yet.
         """
-        with self._turns.take(self._slots.copy) as stream:
+        with self._lock.take(self._slots.copy) as stream:
             if not self._pushed:
                 raise ValueError("the ring has no frames yet; call push(frame) first")
             stop = (self._pushed - 1) % self._size + self._size + 1

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..core.torch_private import current_device
 from .memory import driver
 from .memory.pool import Event
+from .threads import reset_after_fork
 
 
 class _CompletedEvent:
@@ -69,13 +70,15 @@ class _CudaStreamContext:
 class _RecycledEvent:
     """Borrows a CUDA event until it is dropped, since creating and destroying one is slow."""
 
+    MOST_SPARES = 256
     _is_complete = False  # remembered, to save calls to the driver
 
     def __init__(self, event: driver.CudaEvent, spares: list[driver.CudaEvent]) -> None:
         self.event, self._spares = event, spares
 
     def __del__(self) -> None:
-        self._spares.append(self.event)
+        if len(self._spares) < self.MOST_SPARES:
+            self._spares.append(self.event)
 
     def query(self) -> bool:
         if not self._is_complete and self.event.query():
@@ -90,6 +93,7 @@ class _RecycledEvent:
 
 # Keyed by the GPU's index and by whether a waiting thread spins.
 _spare_events: dict[tuple[int, bool], list[driver.CudaEvent]] = {}
+reset_after_fork(_spare_events, _spare_events.clear)
 
 
 @dataclass

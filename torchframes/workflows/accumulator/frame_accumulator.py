@@ -67,7 +67,7 @@ class FrameAccumulator:
         self._device = self._transfer.device
         self._sums: RunningSums | None = None
         self._frames_device: torch.device | None = None
-        self._turns = StreamOrderedLock(self._transfer, "a FrameAccumulator")
+        self._lock = StreamOrderedLock(self._transfer, "a FrameAccumulator")
 
     @property
     def device(self) -> torch.device:
@@ -82,7 +82,7 @@ class FrameAccumulator:
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         """Exclusive use of the sums, ordered after the last user's stream."""
-        with self._turns.take(lambda: self._sums or ()), _deferring_interrupts():
+        with self._lock.take(lambda: self._sums or ()), _deferring_interrupts():
             yield
 
     def _check_alike(

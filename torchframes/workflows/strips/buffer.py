@@ -82,7 +82,7 @@ class StripBuffer:
         order: list[int],
         transfer: DeviceTransfer,
     ) -> None:
-        self._landing, self._box, self._transfer, self._filled = placement, box, transfer, 0
+        self._placement, self._box, self._transfer, self._filled = placement, box, transfer, 0
         shape = count, *(span.stop - span.start for span in box)
         self.values = transfer.empty(shape, placement.spec.dtype, order)
         self.mask = None
@@ -97,7 +97,7 @@ class StripBuffer:
             stream.record_event().synchronize()  # the source may reuse its memory
 
     def _add_moved(self, frame: FrameBlock, number: int, use: Tensor) -> None:
-        placement, transfer, (*channels, rows, cols) = self._landing, self._transfer, self._box
+        placement, transfer, (*channels, rows, cols) = self._placement, self._transfer, self._box
         moves = placement.shifts[number].tolist()  # type: ignore[index]
         to, of = zip(*map(_overlap, (rows, cols), frame.shape[-2:], moves), strict=True)
         if any(span.start == span.stop for span in to):
@@ -114,7 +114,7 @@ class StripBuffer:
 
     def add(self, block: FrameBlock) -> None:
         """Copy in the next frames, reading only the pixels that fall in the strip."""
-        placement, box = self._landing, (slice(None), *self._box)
+        placement, box = self._placement, (slice(None), *self._box)
         times = slice(self._filled, self._filled + len(block))
         self._filled = times.stop
         if self.mask is not None and placement.shifts is not None:
@@ -128,6 +128,6 @@ class StripBuffer:
 
     def leave_out_fill(self, step: int) -> None:
         """Mask the ignored value, `step` frames at a time. Call it after the last `add`."""
-        if self.mask is not None and self._landing.fill is not None:
+        if self.mask is not None and self._placement.fill is not None:
             for values, use in zip(self.values.split(step), self.mask.split(step), strict=True):
-                use.logical_and_(fill_values.differs(values, self._landing.fill))
+                use.logical_and_(fill_values.differs(values, self._placement.fill))
