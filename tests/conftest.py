@@ -19,6 +19,9 @@ if not torch.cuda.is_available():
 
 # A shell's background job ignores Ctrl-C, which some tests send themselves.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Likewise nohup ignores SIGHUP. Under a handler that does nothing, the tests can still catch it.
+if os.name == "posix" and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
