@@ -51,8 +51,8 @@ def _tune_sums(problem: TemporalProblem) -> TemporalTuning:
     if transposed_masks or direction(problem, OUT) == "rows":  # the block must be long both ways
         vector = _widest_vector(problem, 8 if few else 16)
         vectors = min(8, max(16, 32 // problem.dtype.itemsize) // vector)
-        if few:
-            return TemporalTuning(vector, vectors, 1, 2 if problem.checked else 4)
+        if few:  # without vectors, a block of two warps would be narrower than a warp
+            return TemporalTuning(vector, vectors, 1, 2 if problem.checked and vector > 1 else 4)
         if transposed_masks:
             return TemporalTuning(vector, vectors, 2, 8, 128)
         return TemporalTuning(vector, vectors, 4, 8, 128 if problem.checked else 96)
