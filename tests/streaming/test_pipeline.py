@@ -116,19 +116,13 @@ def test_fn_sees_its_callers_modes_and_reports_to_it(late):
 
 
 def in_the_worker(pipe, callback):
-    """Submit frames until the worker, and not this thread, has begun `callback` for one."""
-    caller, begun = threading.current_thread(), threading.Event()
-
-    def call(_):
-        if threading.current_thread() is not caller:
-            begun.set()
-            callback()
-
-    for _ in range(50):
-        pipe.submit(torch.ones(1)).add_done_callback(call)
-        if begun.wait(0.2):
-            return
-    raise AssertionError("the worker ran no callback")
+    """Submit a frame, and return when the worker has begun to run `callback` for it."""
+    added, begun = threading.Event(), threading.Event()
+    with pytest.MonkeyPatch.context() as patch:  # or the worker could finish the future too soon
+        patch.setattr(results.FrameFuture, "sleep_until_computed", lambda _: added.wait(9))
+        pipe.submit(torch.ones(1)).add_done_callback(lambda _: (begun.set(), callback()))
+        added.set()
+        assert begun.wait(9)
 
 
 def test_a_timeout_does_not_wait_for_the_callback_of_another_frame(late):
