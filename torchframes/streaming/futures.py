@@ -165,7 +165,7 @@ class PendingFutures:
                 future.sleep_until_computed()
                 try:
                     future.finish()
-                except BaseException:  # such as a callback's SystemExit. Later futures need us.
+                except BaseException:  # The worker must survive a callback's SystemExit too.
                     logging.getLogger(__name__).exception("a Pipeline's callback failed")
             with self._changed:
                 self._changed.wait_for(lambda: self._futures or self.closed, IDLE_SECONDS)
