@@ -55,7 +55,11 @@ def uninterrupted(work: Callable[[], Result]) -> Result:
         return work()
     executor = ThreadPoolExecutor(1, "torchframes-compiler")
     try:
-        result = executor.submit(work).result()
+        future = executor.submit(work)
+    except RuntimeError:  # No thread can start.
+        return work()
+    try:
+        result = future.result()
     except BaseException:
         executor.shutdown(wait=False)
         raise
