@@ -161,9 +161,9 @@ def test_a_tile_summary_stays_small_and_keeps_a_flash():
         part = levels[start : start + 999]
         numbers = range(start, start + len(part))
         kept.add(numbers, np.array(numbers) / 10, part.reshape(-1, 1, 1))
-    curve = kept.curve("")
-    assert len(curve.x) <= tile_summary.MAX_POINTS
-    assert curve.x[curve.high.argmax()] == pytest.approx(777.7, abs=0.4)
+    _, times, _, _, high = kept.curve()
+    assert len(times) <= tile_summary.MAX_POINTS
+    assert times[high.argmax()] == pytest.approx(777.7, abs=0.4)
     assert (kept.highest, kept.average().item()) == ((100, 7777), 0.01)
 
 

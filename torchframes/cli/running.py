@@ -4,7 +4,7 @@ import contextlib
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import FrameFile
 from ..io import FileError, OutputFile
@@ -39,15 +39,14 @@ def output_extension(name: str | None, known: Collection[str]) -> str | None:
     return extension
 
 
-class CommandRun(NamedTuple):
-    rank: int
-    output: OutputFile | None  # None without -o, and on every rank but the first
-    options: dict[str, Any]  # The keywords that both `stack` and `imap_chunks` take
-
-
 @contextlib.contextmanager
-def running(flags: Namespace, files: Sequence[FrameFile]) -> Iterator[CommandRun]:
+def running(
+    flags: Namespace, files: Sequence[FrameFile]
+) -> Iterator[tuple[int, OutputFile | None, dict[str, Any]]]:
     """Prepare for a command's work. The output gets its name when the block ends without an error.
+
+    Gives this process's rank, the output, and the keywords for `stack` or `imap_chunks`. The output
+    is None without -o, and on every rank but the first.
 
     If a pipe ended badly, the cause is raised after that, so print any summary inside the block.
     """
@@ -69,7 +68,7 @@ def running(flags: Namespace, files: Sequence[FrameFile]) -> Iterator[CommandRun
             "group": contexts.enter_context(ranks.joined()),
         }
         try:
-            yield CommandRun(ranks.rank, output, options)
+            yield ranks.rank, output, options
         except FileError:
             pipes.raise_if_empty()  # which says why there were no frames
             raise

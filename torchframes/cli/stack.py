@@ -75,7 +75,7 @@ def _clipping_options(flags: Namespace) -> dict[str, Any]:
 
 
 def _empty_pixels(flags: Namespace, result: StackResult) -> Array | None:
-    """Where --ignore left no frame. None if there is no such pixel, or if NaN marks them all."""
+    """Where --ignore left no frame. None for a median or clipped mean, which is NaN there."""
     return None if flags.ignore is None or result.count is None else result.count.numpy() == 0
 
 

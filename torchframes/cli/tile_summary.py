@@ -1,13 +1,19 @@
-"""Condenses any number of tile results for a summary or a plot, in memory that does not grow."""
+"""Condenses any number of tile results in memory that does not grow, and describes them."""
+
+import math
 
 import numpy as np
 
+from .. import FrameFile
+from . import text
+from .preview import as_plane
 from .text import Array
-from .tile_plot import TimeCurve
 
+PRINTED_ROWS, PRINTED_COLS = 8, 8
 MAX_POINTS = 2048  # With more frames than this, each point of the curve stands for several
 # A point is a row of seven columns: its number of frames, the sums of their numbers and of their
-# times, how many have a level, and the sum, lowest and highest of those levels. These merge points.
+# times, how many have a level, and the sum, lowest and highest of those levels. To merge points,
+# each column is reduced with its function here.
 _COMBINE = (np.add, np.add, np.add, np.add, np.add, np.fmin, np.fmax)
 
 
@@ -25,6 +31,7 @@ class TileSummary:
     """
 
     def __init__(self, edges: tuple[Array, Array]) -> None:
+        self.edges = edges  # The pixel positions where rows and columns of tiles meet
         self._areas = np.outer(*map(np.diff, edges)).astype(np.float64)
         self._sums: Array = np.zeros(())
         self._counts: Array = np.zeros(())
@@ -71,10 +78,45 @@ class TileSummary:
         return self._sums / self._counts
 
     @np.errstate(invalid="ignore")
-    def curve(self, label: str) -> TimeCurve:
+    def curve(self) -> tuple[Array, Array, Array, Array, Array]:
+        """Each point's frame number and time, and the mean, lowest and highest of its levels."""
         frames, numbers, times, known, total, low, high = self._points.T
-        if np.isnan(times).any():
-            return TimeCurve(
-                (numbers / frames).astype(int), total / known, low, high, "frame", label
-            )
-        return TimeCurve(times / frames, total / known, low, high, "time (s)", label)
+        return (numbers / frames).astype(int), times / frames, total / known, low, high
+
+
+def level_name(stat: str) -> str:
+    return "brightness" if stat == "mean" else f"average tile {stat}"
+
+
+def _grid(average: Array) -> str:
+    """Evenly spaced tiles, as many as fit a terminal, under their row and column numbers."""
+    rows, cols = (
+        np.unique(np.linspace(0, size - 1, most).round().astype(int))
+        for size, most in zip(average.shape, (PRINTED_ROWS, PRINTED_COLS), strict=True)
+    )
+    shown = average[np.ix_(rows, cols)]
+    largest = np.abs(shown[np.isfinite(shown)]).max(initial=0) or 1
+    digits = math.floor(math.log10(largest)) + 1
+    style = f".{max(0, 4 - digits)}f" if -1 <= digits <= 7 else ".2e"
+    lines = [["", *(f"col {col}" for col in cols)]]
+    for row, values in zip(rows, shown, strict=True):
+        lines.append([f"row {row}", *(format(value, style) for value in values)])
+    width = max(len(cell) for line in lines for cell in line)
+    return "\n".join("  ".join(cell.rjust(width) for cell in line) for line in lines)
+
+
+def report(frames: FrameFile, stat: str, measured: TileSummary) -> str:
+    average = measured.average()
+    rows = {
+        "input": frames.name,
+        "frames": f"{measured.count:,} of {text.shape_and_dtype(frames)}",
+        "tiles": f"the {stat} of each, in {average.shape[-2]} rows and {average.shape[-1]} columns",
+    }
+    if measured.lowest and measured.highest:
+        ends = (f"{text.number(v)} in frame {n}" for v, n in (measured.lowest, measured.highest))
+        rows[level_name(stat)] = "from {} to {}".format(*ends)
+    is_sampled = average.shape[-2] > PRINTED_ROWS or average.shape[-1] > PRINTED_COLS
+    heading = f"{'Some tiles' if is_sampled else 'Tiles'}, averaged over time"
+    heading += " and channels:" if average.ndim > 2 else ":"
+    extremes = "Of all tiles, averaged over time:\n" + text.table(text.extremes(average))
+    return "\n\n".join([text.table(rows), f"{heading}\n{_grid(as_plane(average))}", extremes])

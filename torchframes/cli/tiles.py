@@ -10,13 +10,13 @@ from torch import Tensor
 
 from .. import FrameFile, imap_chunks, tile_means, tile_stats
 from ..io import FileError, FrameWriter
-from . import inputs, text, tile_reports, values
+from . import inputs, text, values
 from .messages import print_report
 from .running import add_run_flags, output_extension, running
 from .text import Array
 from .tile_csv import TileCsvWriter
-from .tile_plot import check_plotting, write_tile_plot
-from .tile_summary import TileSummary
+from .tile_plot import ShownFrame, check_plotting, draw_png
+from .tile_summary import TileSummary, report
 
 SUMMARY = "measure each tile of a grid in every frame"
 USAGE = "FILE [--grid ROWSxCOLS | --tile ROWSxCOLS] [--stat STAT] [-o OUT]"
@@ -88,12 +88,11 @@ class PlottedFrame:
             if start <= index < self._tiles_start:
                 self._chosen = index, numbers[index - start], tiles[index - start].copy()
 
-    def result(self) -> tuple[int, Array, Array]:
-        """The frame's number, its pixels and its tiles."""
+    def result(self) -> ShownFrame:
         index, number, tiles = self._chosen
         if index not in self._pixels:  # another rank measured it
             self._pixels[index] = self._frames[index].numpy()
-        return number, self._pixels[index], tiles
+        return ShownFrame(number, self._pixels[index], tiles)
 
 
 def run(flags: Namespace) -> None:
@@ -112,8 +111,7 @@ def run(flags: Namespace) -> None:
             return STATS[flags.stat](chunk, flags.grid, flags.tile, narrow=True)
 
         results = imap_chunks(measure, frames, copy=False, **options)
-        edges = _edges(frames, flags)
-        measured, count = TileSummary(edges), 0
+        measured, count = TileSummary(_edges(frames, flags)), 0
         with contextlib.closing(results):
             for numbers, times, tiles in results:
                 count += len(numbers)
@@ -128,9 +126,8 @@ def run(flags: Namespace) -> None:
         if count == 0:
             raise inputs.no_frames(frames, flags)
         if output is None:
-            print_report(tile_reports.summary(frames, flags.stat, measured))
+            print_report(report(frames, flags.stat, measured))
         elif array is not None:
             array.finish()
         elif plotted is not None:
-            plot = tile_reports.plot(frames, flags.stat, measured, edges, plotted.result())
-            write_tile_plot(output, plot)
+            output.write(draw_png(frames.name, flags.stat, measured, plotted.result()))
