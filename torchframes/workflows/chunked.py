@@ -236,14 +236,6 @@ registry.define_in_place(
 )
 
 
-def _accumulate_source(
-    total: Tensor, source: Any, chunk_frames: int | None, overflow: str
-) -> Tensor:
-    checks.overlap_check("total", total)(total)
-    _add_chunks(total, source, chunk_frames, overflow)
-    return total
-
-
 def chunked_tile_means(
     frames: SourceLike,
     grid: Pair = None,
@@ -297,7 +289,9 @@ def chunked_accumulate_(
         checks.check_tensors(total=total)
         checks.check_choice("overflow", overflow, OVERFLOW_CHOICES)
         if not _is_stack(frames):
-            return _accumulate_source(total, frames, chunk_frames, overflow)
+            checks.overlap_check("total", total)(total)
+            _add_chunks(total, frames, chunk_frames, overflow)
+            return total
         frames = _as_stack(frames)
     result: Tensor = torch.ops.torchframes.chunked_accumulate_(
         total, frames, chunk_frames, overflow

@@ -1,5 +1,6 @@
 """The functions of `torchframes.distributed`, and how workflows share their work among ranks."""
 
+import functools
 import io
 import tempfile
 from collections.abc import Iterable, Iterator, Sized
@@ -27,7 +28,6 @@ def _is_alone() -> bool:
 
 
 def _rank_and_size(group: Any) -> tuple[int, int]:
-    """This rank, and how many there are."""
     if _is_alone():
         return 0, 1
     if dist.get_rank(group) < 0:
@@ -35,7 +35,7 @@ def _rank_and_size(group: Any) -> tuple[int, int]:
     return dist.get_rank(group), dist.get_world_size(group)
 
 
-def _check_shareable(file: FrameFile, ranks: int) -> None:
+def check_shareable(file: FrameFile, ranks: int) -> None:
     if file.is_pipe and ranks > 1:
         raise FileError(
             file.name, f"a pipe cannot be shared among {ranks} ranks; save it to a file"
@@ -62,7 +62,7 @@ def shard(source: Any, group: Any = None) -> Any:
     """
     rank, ranks = _rank_and_size(group)
     if isinstance(source, FrameFile):
-        _check_shareable(source, ranks)
+        check_shareable(source, ranks)
         if ranks == 1:
             return source
     is_indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
@@ -86,12 +86,11 @@ def _transport_device(group: Any) -> torch.device:
 
 def _gather_specs(tensor: Tensor | None, group: Any, ranks: int) -> list[Tensor | None]:
     """Every rank's shape and dtype, as meta tensors."""
-    words = (
-        [-1, 0] if tensor is None else [_DTYPES.index(tensor.dtype), tensor.dim(), *tensor.shape]
-    )
-    own = torch.tensor(
-        words + [0] * (2 + _MOST_DIMENSIONS - len(words)), device=_transport_device(group)
-    )
+    words = [-1, 0]  # the dtype's number, the number of dimensions, and then the sizes
+    if tensor is not None:
+        words = [_DTYPES.index(tensor.dtype), tensor.dim(), *tensor.shape]
+    words += [0] * (2 + _MOST_DIMENSIONS - len(words))
+    own = torch.tensor(words, device=_transport_device(group))
     found = [torch.empty_like(own) for _ in range(ranks)]
     dist.all_gather(found, own, group)
     return [
@@ -175,22 +174,16 @@ def merge(accumulator: FrameAccumulator, group: Any = None) -> FrameAccumulator:
     if not isinstance(accumulator, FrameAccumulator):
         raise TypeError(f"accumulator must be a FrameAccumulator, got {type(accumulator).__name__}")
     rank, ranks = _rank_and_size(group)
-    merged = FrameAccumulator(device=accumulator.device)
-    if _is_alone():
-        return merged.load_state_dict(accumulator.state_dict())
     stored = io.BytesIO()
     torch.save(accumulator.state_dict(), stored)
-    own = torch.frombuffer(bytearray(stored.getvalue()), dtype=torch.uint8)
-    for owner, spec in enumerate(_gather_specs(own, group, ranks)):
-        size = 0 if spec is None else len(spec)
-        data = own if owner == rank else torch.empty(size, dtype=torch.uint8, device="cpu")
-        _send(data, owner, None, group)
+    own = torch.frombuffer(stored.getbuffer(), dtype=torch.uint8)
+
+    def accumulator_of(owner: int) -> FrameAccumulator:
+        data = cast(Tensor, gather(own if owner == rank else None, group))
         state = torch.load(io.BytesIO(data.numpy().data), weights_only=True)
-        if owner == 0:
-            merged.load_state_dict(state)
-        else:
-            merged.merge(FrameAccumulator(device=accumulator.device).load_state_dict(state))
-    return merged
+        return FrameAccumulator(device=accumulator.device).load_state_dict(state)
+
+    return functools.reduce(FrameAccumulator.merge, map(accumulator_of, range(ranks)))
 
 
 class WorkGroup:
@@ -203,9 +196,6 @@ class WorkGroup:
     def __init__(self, group: Any) -> None:
         self._group = group
         self.rank, self.size = (0, 1) if group is None else _rank_and_size(group)
-
-    def check_shareable(self, file: FrameFile) -> None:
-        _check_shareable(file, self.size)
 
     def shard(self, source: Any) -> Any:
         return source if self.size == 1 else shard(source, self._group)

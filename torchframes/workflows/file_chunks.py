@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,20 @@ from ..streaming.chunks import frames_of, stream_chunks, tune_for_kernels
 from ..streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer
 from ..streaming.sizing import ChunkSizing
 from ..streaming.sources import open_source
-from ..streaming.staging import SEGMENTS_IN_FLIGHT, StagedDownload
 from .collectives import WorkGroup
 from .frame_file import FrameFile
-from .progress import frame_bar
 
 # Chunks of a pipe are small, so that results follow a camera closely.
 PIPE_CHUNK_BYTES, PIPE_CHUNK_FRAMES = 2**22, 16
+
+
+def frame_bar(files: Sequence[FrameFile], is_shown: bool) -> Any:
+    """A tqdm bar for the frames of these files, which disappears when it is closed."""
+    from tqdm import tqdm
+
+    lengths = [file.estimated_length for file in files]
+    total = None if None in lengths else sum(filter(None, lengths))
+    return tqdm(total=total, unit="frame", leave=False, disable=not is_shown)
 
 
 def check_memory_limit(file: FrameFile, memory_limit: int | None) -> None:
@@ -51,40 +58,13 @@ def read_chunks(
     if file.is_pipe:
         room = min(PIPE_CHUNK_BYTES, (memory_limit or sys.maxsize) // 2)
         chunk_frames = max(1, min(PIPE_CHUNK_FRAMES, room // file._frame_bytes))
-    sizing, source = (
-        ChunkSizing(chunk_frames, 0, memory_limit),
-        open_source(file._lend(on_time), copy),
-    )
+    sizing = ChunkSizing(chunk_frames, 0, memory_limit)
+    source = open_source(file._lend(on_time), copy)
     if file.is_pipe:
         sizing.ahead = False  # read in this thread, where a signal can end the read
     elif not copy:
         tune_for_kernels(sizing, source, transfer, by_frame)
     yield from frames_of(stream_chunks(source, transfer, sizing))
-
-
-def _downloaded(results: Iterable[Tensor], transfer: DeviceTransfer) -> Iterator[Tensor]:
-    """Wait for each result only once the next is queued, so that the GPU always has work."""
-    if not transfer.stages:
-        yield from results
-        return
-    waiting: collections.deque[tuple[Tensor, StagedDownload]] = collections.deque()
-
-    def oldest() -> Tensor:
-        waiting[0][1].finish()
-        return waiting.popleft()[0]
-
-    try:
-        for result in results:
-            copy = torch.empty(result.shape, dtype=result.dtype, device="cpu")
-            waiting.append((copy, StagedDownload(transfer.current(), copy, result.contiguous())))
-            waiting[-1][1].queue(SEGMENTS_IN_FLIGHT)
-            if len(waiting) > 1:
-                yield oldest()
-        while waiting:
-            yield oldest()
-    finally:
-        for _, download in waiting:
-            download.abandon()
 
 
 def _timed_results(
@@ -97,24 +77,20 @@ def _timed_results(
 ) -> Generator[tuple[Tensor, Tensor], None, None]:
     """For each chunk, the times that the file stores, or else NaN, and `fn`'s result."""
     stored: collections.deque[float] = collections.deque()
-    lengths: collections.deque[int] = collections.deque()
     chunks = read_chunks(
         file, transfer, memory_limit, by_frame=True, copy=copy, on_time=stored.append
     )
-
-    def apply(chunk: Tensor) -> Tensor:
-        lengths.append(len(chunk))
-        result = fn(chunk)
-        if not isinstance(result, Tensor):
-            raise TypeError(f"fn must return a tensor, got {type(result).__name__}")
-        if result.device != transfer.device:
-            raise ValueError(f"fn must return a tensor on {transfer.device}, got {result.device}")
-        return result.detach() if result.requires_grad else result
-
     with frame_bar([file], progress) as bar, contextlib.closing(chunks):
-        # Unlike a loop variable, `map` drops each chunk before the next one is allocated.
-        for result in _downloaded(map(apply, chunks), transfer):
-            times = np.full(lengths.popleft(), np.nan)
+        for chunk in chunks:
+            result, times = fn(chunk), np.full(len(chunk), np.nan)
+            if not isinstance(result, Tensor):
+                raise TypeError(f"fn must return a tensor, got {type(result).__name__}")
+            if result.device != transfer.device:
+                raise ValueError(
+                    f"fn must return a tensor on {transfer.device}, got {result.device}"
+                )
+            result = result.detach().cpu()
+            del chunk  # so that the next takes its memory
             if len(stored) >= len(times):
                 times[:] = [stored.popleft() for _ in range(len(times))]
             yield torch.from_numpy(times), result

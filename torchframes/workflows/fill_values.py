@@ -45,17 +45,13 @@ def as_fill(ignore: Any, dtype: torch.dtype) -> float | None:
     return int(number) if lowest <= number <= highest and number == int(number) else None
 
 
-def comparable(frames: Tensor) -> Tensor:
-    """The same bits, in a dtype that torch can compare and select on any device."""
-    return frames.view(_SIGNED.get(frames.dtype, frames.dtype))
-
-
 def differs(frames: Tensor, fill: float) -> Tensor:
     """True where a pixel is not `fill`, which is a result of `as_fill`."""
     if math.isnan(fill):
         return frames == frames
     if frames.dtype is torch.bool:  # comparing with a number would convert the frames to int64
         return frames != bool(fill)
-    values = comparable(frames)
+    # Torch cannot compare wide unsigned integers on every device, so compare their bits as signed.
+    values = frames.view(_SIGNED.get(frames.dtype, frames.dtype))
     wraps = fill > value_range(values.dtype)[1]
     return values != (fill - 2 ** (8 * values.itemsize) if wraps else fill)

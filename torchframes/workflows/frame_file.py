@@ -150,7 +150,7 @@ class FrameFile:
                     )
                 try:
                     yield frame
-                except GeneratorExit:  # Python 3.10's `blaming` would keep the file open through it
+                except GeneratorExit:  # In Python 3.10 its traceback would keep the file open.
                     return
             next(frames, None)  # lets the reader check how the file ends
 

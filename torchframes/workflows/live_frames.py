@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
 
 from ..io.errors import FileError
 from ..io.pipe import PipeReader
@@ -87,6 +86,3 @@ class LiveFrames(FrameFile):
                 self.error = error
         finally:
             frames.close()
-
-    def _lend(self, on_time: Callable[[float], None] | None = None) -> Any:
-        return (frame.pixels for frame in self._read())

@@ -25,11 +25,10 @@ from ..streaming.staging import to_device
 from . import fill_values
 from .accumulator.frame_accumulator import FrameAccumulator
 from .accumulator.saved import STATISTICS
-from .collectives import WorkGroup
-from .file_chunks import check_memory_limit, read_chunks
+from .collectives import WorkGroup, check_shareable
+from .file_chunks import check_memory_limit, frame_bar, read_chunks
 from .frame_file import FrameFile
 from .live_frames import LiveFrames
-from .progress import frame_bar
 from .strips.buffer import FramePlacement
 from .strips.reduction import ReduceFunction, StripReducer, clipping
 from .strips.sources import JoinedSources
@@ -57,11 +56,11 @@ class StackResult:
 class _FrameAligner:
     """Estimates the shifts that move frames onto the first one it sees, and records them."""
 
-    def __init__(self, device: torch.device, mask_of: Callable[[Tensor], Tensor | None]) -> None:
+    def __init__(self, mask_of: Callable[[Tensor], Tensor | None]) -> None:
         self._mask_of = mask_of
         self._reference: Reference | None = None
-        # One growing tensor, since many small ones between the chunks would fragment the heap.
-        self._recorded, self._count = torch.empty((0, 2), dtype=torch.int64, device=device), 0
+        # Python numbers, since small tensors kept between the chunks would fragment the heap.
+        self._recorded: list[list[int]] = []
 
     def set_reference(self, frame: Tensor) -> Reference:
         own = frame.clone()  # the chunk's memory will be reused
@@ -70,16 +69,13 @@ class _FrameAligner:
 
     def estimate(self, frames: Tensor, mask: Tensor | None) -> Tensor:
         shifts = (self._reference or self.set_reference(frames[0])).shifts(frames, mask)
-        start, self._count = self._count, self._count + len(shifts)
-        if self._count > len(self._recorded):
-            self._recorded = torch.cat([self._recorded, shifts.new_empty((self._count, 2))])
-        self._recorded[start : self._count] = shifts
+        self._recorded += shifts.tolist()
         return shifts
 
     def take_recorded(self) -> Tensor:
         """The shifts estimated since the last call, on the host."""
-        count, self._count = self._count, 0
-        return self._recorded[:count].to("cpu", copy=True)
+        recorded, self._recorded = self._recorded, []
+        return torch.tensor(recorded, dtype=torch.int64, device="cpu").view(-1, 2)
 
 
 @dataclass
@@ -101,7 +97,7 @@ class _Stacker:
         return None if self.fill is None else fill_values.differs(frames, self.fill)
 
     def _aligner(self) -> _FrameAligner:
-        aligner = _FrameAligner(self.transfer.device, self._mask)
+        aligner = _FrameAligner(self._mask)
         if self.ranks.size > 1:  # every rank must align to the first frame of all, not its own
             first = next((frame for file in self.files for frame in file[:1]), None)
             if first is not None:
@@ -264,7 +260,7 @@ def stack(
     files, ranks = _as_files(source), WorkGroup(group)
     limit = None if memory_limit is None else at_least(1, "memory_limit", memory_limit)
     for file in files:
-        ranks.check_shareable(file)
+        check_shareable(file, ranks.size)
     if align or stat in STATISTICS:
         check_memory_limit(files[0], limit)
     is_shown = progress and ranks.rank == 0

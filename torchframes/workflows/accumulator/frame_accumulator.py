@@ -166,6 +166,7 @@ class FrameAccumulator:
         if opened.spec is not None:
             stacks.check_stack_shape((opened.length or 1, *opened.spec.shape), opened.spec.dtype)
             self._check_alike(*opened.spec)
+        # An array is checked beforehand. An iterable may fail midway, so it is summed apart first.
         is_whole = isinstance(opened, ArraySource)
         staged = self if is_whole else FrameAccumulator(self._track, self._device)
         try:
@@ -180,7 +181,7 @@ class FrameAccumulator:
                     if bar is not None:
                         bar.update(len(batch.frames))
         except Exception:
-            staged = self
+            staged = self  # Drop the frames so far.
             raise
         finally:  # Ctrl-C is how a live source ends, so it keeps the frames so far
             if staged is not self and staged._sums is not None:

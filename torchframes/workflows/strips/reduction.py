@@ -68,7 +68,8 @@ class StripReducer:
         if memory_limit is None and transfer.device.type != "cpu":
             self._limit = int(transfer.free_bytes()) // DEVICE_SHARE // processes
         self._taken = 0  # Bytes of the limit that kept frames use
-        # Leave room for a strip: `spare` bytes per frame, and 32 for the rest of `_pixel_bytes`.
+        # Kept frames must leave room for a strip of at least one pixel. By `_pixel_bytes`, that
+        # takes up to 2 * (itemsize + 1) bytes for each frame, and 32 more.
         spare = max(self._spec.nbytes // STRIP_SHARE, 2 * (self._spec.dtype.itemsize + 1))
         self.most_kept = max(0, self._host_limit - 32) // (self._spec.nbytes + spare)
 
