@@ -1,6 +1,7 @@
 """`chunks`: a source as stacks on a device, each uploaded while the one before is in use."""
 
 import contextlib
+import operator
 import threading
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
@@ -127,7 +128,7 @@ def _uploads(
     stop: threading.Event,
 ) -> Generator[tuple[Chunk, Event], None, None]:
     """Upload chunks on `stream`, and yield each with the event of its arrival."""
-    tail: list[Tensor] = []
+    tail: list[Tensor] = []  # Once allocated, it holds one tensor: the frames of the overlap.
     ready = None
     try:
         with _noting_position(source):
@@ -176,7 +177,7 @@ def stream_chunks(
     """Chunks ready for the current stream. Close it to end the thread that reads ahead."""
     if source.spec is None:
         return _slices(source, sizing)
-    sizing.most_bytes //= source.spread
+    sizing.most_bytes //= source.spread  # With a step, a chunk maps more of a file than it holds.
     sizing.fit(transfer, source.spec.nbytes, copies)
     if source.is_on(transfer):
         return _slices(source, sizing)
@@ -195,8 +196,9 @@ def tune_for_kernels(
     """
     if source.spec is None or not isinstance(source, ArraySource):
         if by_frame and not transfer.stages and source.spec is not None:
+            # On the CPU, read large frames where they lie, and small ones through a cached chunk.
             is_small = source.spec.nbytes < SMALL_FRAME
-            sizing.most_bytes, sizing.may_borrow = CACHED_CHUNK_BYTES * is_small, True
+            sizing.most_bytes, sizing.may_borrow = CACHED_CHUNK_BYTES if is_small else 0, True
         return
     if transfer.stages:
         sizing.most_bytes = LARGE_CHUNK_BYTES
@@ -212,7 +214,8 @@ def tune_for_kernels(
 
 def frames_of(arrivals: Generator[Chunk, None, None]) -> Generator[Tensor, None, None]:
     with contextlib.closing(arrivals):
-        yield from map(lambda chunk: chunk.frames, arrivals)  # noqa: C417  # keeps no reference
+        # Unlike a loop variable, `map` does not keep a chunk while the next is allocated.
+        yield from map(operator.attrgetter("frames"), arrivals)
 
 
 def chunks(

@@ -19,12 +19,8 @@ from .. import cpu_kernels
 from .threads import reset_after_fork, start_thread
 
 PARALLEL_BYTES = 2**19  # A smaller copy takes less time than waking the threads.
-MIN_BLOCK_BYTES = 2**16  # Copying this much takes less time than handing over the GIL.
+MIN_BLOCK_BYTES = 2**16  # The threads share a copy in blocks of a multiple of this size.
 BLOCKS_PER_THREAD = 3  # With several blocks each, a late thread delays the copy little.
-
-_memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
-)
 
 
 class _CopyThreads:
@@ -36,14 +32,16 @@ class _CopyThreads:
         self._count = 0
         self._lacks_kernel = False
         self.kernel: Any = None
-        self.queue = 0  # its address
+        self.queue = 0  # the address of the queue of jobs
 
     def _open_queue(self) -> None:
         self.kernel = cpu_kernels.load("common.copy_queue")
         record, empty_job = self.new_record(), self.new_record()
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(record))  # Its threads never end.
+        ctypes.pythonapi.Py_IncRef(
+            ctypes.py_object(record)
+        )  # Never freed, as the threads never end.
         queue = ctypes.addressof(record)
-        self.kernel.act(self.kernel.WAIT, queue, ctypes.addressof(empty_job))  # compiles it
+        self.kernel.act(self.kernel.WAIT, queue, ctypes.addressof(empty_job))  # compiles the kernel
         self.queue = queue
 
     def start(self, count: int) -> bool:
@@ -84,7 +82,7 @@ class HostCopy:
         threads = torch.get_num_threads() if nbytes >= PARALLEL_BYTES else 1
         threads -= threads // 4  # The callers need cores too.
         if threads == 1 or sys.platform != "linux" or not _threads.start(threads):
-            (ctypes.memmove if nbytes > MIN_BLOCK_BYTES else _memmove_with_gil)(*span)
+            ctypes.memmove(*span)
             return
         block = max(1, nbytes // (BLOCKS_PER_THREAD * threads * MIN_BLOCK_BYTES)) * MIN_BLOCK_BYTES
         job, kernel = _threads.new_record(*span, block), _threads.kernel

@@ -32,7 +32,7 @@ class DeviceTransfer:
         self.upload, self.download = self.new_stream(urgent=True), self.new_stream(urgent=True)
 
     def new_stream(self, urgent: bool = False) -> Stream:
-        """Torch hands out streams in rotation. `urgent` takes one from its high-priority pool."""
+        """Torch reuses a few streams. `urgent` takes a high-priority one, which few others use."""
         return Stream()
 
     def current(self) -> Stream:
@@ -63,7 +63,7 @@ class DeviceTransfer:
         return tensor.device == self.device and not (self.stages and tensor.is_cpu)
 
     def must_download(self, tensor: Tensor) -> bool:
-        """Whether to stage a result. Torch copies a subclass, which may have no bytes itself."""
+        """Whether to stage a result. A subclass may wrap other tensors, so torch copies it."""
         return self.stages and tensor.device == self.device and type(tensor) is Tensor
 
     def free_bytes(self) -> float:

@@ -101,8 +101,6 @@ class JoinedResults:
 
     def match(self, returned: Any) -> list[tuple[JoinedTensor, Tensor]]:
         """Pair each tensor that `fn` returned with the output that it belongs to."""
-        if type(returned) is Tensor and isinstance(self._nested, JoinedTensor):
-            return [(self._nested, returned)]
         results = _by_place(returned)
         for result in results.values():
             if not is_array(result):

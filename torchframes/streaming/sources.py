@@ -166,7 +166,8 @@ class IterableSource(FrameSource):
         self.spec = None if first is None else FrameSpec.of(first)
         self.requires_grad = first is not None and first.requires_grad
         self.order = [] if first is None else memory_order(first[None], 1)
-        # NumPy copies arrays with fewer calls than torch, and wakes no threads to slow a decoder.
+        # Plain arrays stay arrays. NumPy copies them with less overhead than torch, and on one
+        # core, which leaves the others to a video decoder.
         array: Any = given if type(given) is np.ndarray and given.dtype.isbuiltin == 1 else None
         self._array_spec = None if array is None else (array.shape, array.dtype)
         is_decoded = getattr(frames, "is_decoded", False)
@@ -243,13 +244,10 @@ def open_source(source: Any, copied: bool = False) -> FrameSource:
         source = source._lend()
     if is_array(source):
         return ArraySource(source, copied)
-    if not isinstance(source, (str, bytes, bytearray)) and _is_iterable(source):
+    is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
+    if is_iterable and not isinstance(source, (str, bytes, bytearray)):
         return IterableSource(source)
     raise TypeError(
         f"source must be a tensor, an array or an iterable of frames, got "
         f"{type(source).__name__}; open a file with open_frames, or cut a buffer with as_frames"
     )
-
-
-def _is_iterable(source: object) -> bool:
-    return isinstance(source, Iterable) or hasattr(source, "__getitem__")

@@ -89,7 +89,7 @@ class StagedSegment:
         self.nbytes = min(room, host.nbytes - offset) if self._is_plain else self._host.nbytes
 
     def in_buffer(self) -> Tensor:
-        memory = self._buffer.memory  # Slicing hands over the GIL, so avoid it where we can.
+        memory = self._buffer.memory  # A slice releases the GIL, which is slow to get back.
         return memory if self.nbytes == memory.nbytes else memory[: self.nbytes]
 
     def within(self, device_bytes: Tensor) -> Tensor:

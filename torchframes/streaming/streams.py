@@ -48,7 +48,7 @@ class Stream:
 
 
 class _CudaStreamContext:
-    """`torch.cuda.stream`, with fewer Python calls."""
+    """`torch.cuda.stream`, but quicker, and it starts no context on the thread's earlier GPU."""
 
     def __init__(self, stream: torch.Stream) -> None:
         self._stream = stream
@@ -64,7 +64,7 @@ class _CudaStreamContext:
     def __exit__(self, *_: object) -> None:
         torch.accelerator.set_stream(self._before)
         if self._device is not None:
-            self._device.__exit__(None, None, None)  # starts no context on the earlier device
+            self._device.__exit__(None, None, None)
 
 
 class _RecycledEvent:

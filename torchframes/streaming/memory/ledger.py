@@ -112,7 +112,7 @@ class PinnedLedger:
 
     def collect(self, wait: bool = False) -> None:
         """Unpin the retired regions that the GPU is done with. With `wait`, wait for all."""
-        if not self._retired or driver.is_capturing():  # a fence would spoil the capture
+        if not self._retired or driver.is_capturing():  # Our events would break a graph capture.
             return
         regions = []
         try:
@@ -130,6 +130,7 @@ class PinnedLedger:
         fence = driver.fence() if fresh and torch.cuda.is_initialized() else []
         for region in fresh:
             region.fence = fence
+        # Wait a moment, so that on an idle GPU this very call frees the memory.
         deadline = time.perf_counter() + IDLE_GPU_SECONDS
         while not all(event.query() for event in fence) and time.perf_counter() < deadline:
             pass

@@ -226,5 +226,4 @@ def set_pinned_limit(nbytes: int | None) -> None:
     """
     ledger.set_limit(None if nbytes is None else at_least(0, "nbytes", nbytes))
     ledger.collect()
-    while ledger.used > ledger.limit and pool.free_one():
-        pass
+    pool.trim()

@@ -89,7 +89,7 @@ class StagingPool:
 
     def _new(self, size: int) -> StagingBuffer | None:
         if ledger.used + size > ledger.limit:
-            # Only as a last resort, since this would spoil another thread's graph capture.
+            # Unpin only when there is no room, since it fails another thread's CUDA graph capture.
             ledger.collect()
         if ledger.used + size > ledger.limit:
             return None
@@ -104,7 +104,13 @@ class StagingPool:
             ledger.unlock(buffer.region)
         return buffer is not None
 
+    def trim(self) -> None:
+        """Unpin idle buffers while more is pinned than the limit allows."""
+        while ledger.used > ledger.limit and self.free_one():
+            pass
+
     def _find(self, wanted: int) -> StagingBuffer:
+        # Sizes are powers of two, so that buffers can be reused.
         most = min(LARGEST_BUFFER, 1 << max(1, ledger.limit // LIMIT_SHARE).bit_length() - 1)
         size = first = max(mmap.PAGESIZE, min(most, 1 << (wanted - 1).bit_length()))
         while size >= max(mmap.PAGESIZE, first // SMALLEST_SHARE):
@@ -136,8 +142,7 @@ class StagingPool:
             self.leased -= 1
             if buffer.region is not None:
                 self._returned[buffer.size].append(buffer)
-        while ledger.used > ledger.limit and self.free_one():  # The limit has been lowered.
-            pass
+        self.trim()  # in case the limit was lowered while the buffer was in use
 
 
 pool = StagingPool()
