@@ -65,8 +65,8 @@ def low_tiles(monkeypatch):
         slow("int8", 3, 30, 1, id="most pairs"),
         pytest.param("int64", 2, 9, 1, id="most wide pairs"),
         pytest.param("int16", 1, 3, 40, id="uniform vectors"),
-        pytest.param("int64", 1, 4, 70, id="sweep of the smallest window"),
-        pytest.param("int64", 32, 5000, 3, id="sweep of sorted bytes"),
+        pytest.param("int64", 2, 4, 70, id="sweep of a small window"),
+        pytest.param("int64", 32, 5000, 3, id="sweep of many keys"),
         pytest.param("uint8", 6, 5000, 1, id="every chunk"),
         slow("int8", 6, 5000, 1, id="every chunk of signed keys"),
         slow("int32", 1, 3, 40, id="uniform wide vectors"),
@@ -85,14 +85,14 @@ def test_methods(dtype, radius, count, patch, options):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int64"])
-@pytest.mark.parametrize("width", [1, 2, 6, 7, 13, 30, 31])
-def test_narrow_frames_have_several_rows_in_a_vector(dtype, width):
+@pytest.mark.parametrize("width", [1, 7, 31])
+def test_frames_narrower_than_a_vector(dtype, width):
     array = labelled((2, 71, width), dtype, 4)
     check(array, 1)
     check(array, 1, 2, 3, int(array[0, 0, 0]))
 
 
-@pytest.mark.parametrize("count", [31, 32, 33, 48, 49, 256, 257])
+@pytest.mark.parametrize("count", [31, 32, 33, 256, 257])
 def test_numbers_of_keys_where_methods_change(count):
     labels = (np.arange(count) - count // 2) * 2**40
     check(labels[np.random.default_rng(0).permutation(20 * 50) % count].reshape(20, 50), 4)

@@ -231,5 +231,6 @@ def test_the_disk_cache_is_used_until_any_source_changes(package_copy):
     assert "data saved" in run()
     assert "data loaded" in run()
     helper = package_copy / "torchframes" / "cpu_kernels" / "tiles" / "moments.py"
-    helper.write_text(helper.read_text().replace("mean = total / used", "mean = -total / used"))
+    written = "convert(means, config.mean)"
+    helper.write_text(helper.read_text().replace(written, written + " * -1"))
     assert run().split()[-1] == "-5.0"

@@ -123,22 +123,33 @@ def _with_disk_cache(function: FunctionType, build: Callable[[bool], Any]) -> An
     return build(False)  # there is no folder to write to, or the disk is full
 
 
-def _compile_once(
-    compiled: dict[Variant, Any], build: Callable[..., Any], variant: Variant, args: tuple[Any, ...]
-) -> None:
-    if variant not in compiled:  # another thread may have held the lock first
-        compiled[variant] = build(variant, *args)
+class _Variants(Generic[Variant, Arguments]):
+    """A function, and those of its variants that have been compiled."""
+
+    def __init__(self, function: Callable[Concatenate[Variant, Arguments], None]) -> None:
+        self._function = function
+        self._compiled: dict[Variant, Any] = {}
+
+    def _find(self, variant: Variant, *args: object) -> Any:
+        def compile_once() -> None:
+            if variant not in self._compiled:  # another thread may have held the lock first
+                function, signature = _specialised(self._function, variant, *args)
+                build = functools.partial(self._build, function, signature)
+                self._compiled[variant] = _with_disk_cache(function, build)
+
+        if variant not in self._compiled:
+            using_numba(compile_once)
+        return self._compiled[variant]
+
+    def _build(self, function: FunctionType, signature: tuple[Any, ...], cache: bool) -> Any:
+        raise NotImplementedError
 
 
-class Kernel(Generic[Variant, Arguments]):
+class Kernel(_Variants[Variant, Arguments]):
     """Decorates a function of `Constants` and other arguments, to run compiled without the GIL.
 
     The other arguments must have the same types in every call with the same constants.
     """
-
-    def __init__(self, function: Callable[Concatenate[Variant, Arguments], None]) -> None:
-        self._function = function
-        self._compiled: dict[Variant, Callable[..., None]] = {}
 
     def bind(self, variant: Variant) -> Callable[Arguments, None]:
         """The kernel for one variant, which is looked up or compiled at its first call only."""
@@ -151,36 +162,20 @@ class Kernel(Generic[Variant, Arguments]):
 
         return call
 
-    def _find(self, variant: Variant, *args: object) -> Callable[..., None]:
-        if variant not in self._compiled:
-            using_numba(lambda: _compile_once(self._compiled, self._compile, variant, args))
-        return self._compiled[variant]
-
-    def _compile(self, variant: Variant, *args: object) -> Callable[..., None]:
-        function, signature = _specialised(self._function, variant, *args)
-        jit = functools.partial(numba.njit, function, nogil=True, **_OPTIONS)
-        compiled = _with_disk_cache(function, lambda cache: jit(cache=cache).compile(signature))
-        return cast(Callable[..., None], compiled)
+    def _build(self, function: FunctionType, signature: tuple[Any, ...], cache: bool) -> Any:
+        return numba.njit(function, nogil=True, cache=cache, **_OPTIONS).compile(signature)
 
 
-class Callback(Generic[Variant, Arguments]):
+class Callback(_Variants[Variant, Arguments]):
     """Like `Kernel`, for a function that kernels reach by its address, with `pointers.call`.
 
     The caller is then compiled once, and not again for each variant of what it calls.
     """
 
-    def __init__(self, function: Callable[Concatenate[Variant, Arguments], None]) -> None:
-        self._function = function
-        self._compiled: dict[Variant, Any] = {}
-
     def address(self, variant: Variant, *examples: Arguments.args, **_: Arguments.kwargs) -> int:
         """The address of one variant, compiled for arguments of the same types as `examples`."""
-        if variant not in self._compiled:
-            using_numba(lambda: _compile_once(self._compiled, self._compile, variant, examples))
-        return int(self._compiled[variant].address)
+        return int(self._find(variant, *examples).address)
 
-    def _compile(self, variant: Variant, *examples: object) -> Any:
-        function, signature = _specialised(self._function, variant, *examples)
+    def _build(self, function: FunctionType, signature: tuple[Any, ...], cache: bool) -> Any:
         options = {**_OPTIONS, "no_cfunc_wrapper": False}
-        jit = functools.partial(numba.cfunc, types.none(*signature), **options)
-        return _with_disk_cache(function, lambda cache: jit(cache=cache)(function))
+        return numba.cfunc(types.none(*signature), cache=cache, **options)(function)

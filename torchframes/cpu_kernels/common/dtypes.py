@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import types
 
 from ...core.layout import sums_exactly, value_range
-from .compiler import Constants
+from .compiler import Constants, inline
 from .vectors import Emit, Emitter, Number, VectorType, primitive
 
 
@@ -144,3 +144,9 @@ def rank(constants: Any, bits: VectorType) -> tuple[Any, Emit]:
         return e.builder.xor(value, e.builder.lshr(sign, value.type([1] * bits.lanes)))
 
     return bits, emit
+
+
+@inline
+def rank_values(pixel: PixelType, ranks: Any) -> Any:
+    """The values of a vector of ranks, in float64."""
+    return decode(pixel, rank(pixel, ranks), types.float64)

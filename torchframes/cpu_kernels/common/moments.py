@@ -66,12 +66,15 @@ def mean_and_std(
     used, summed = convert(count, types.float64), convert(total, types.float64)
     mean = summed / used
     if config.pixel.exact:
+        # Move the pivot to an integer next to the mean, which is exact. That also undoes any wrap
+        # of the squares, for up to 2**34 pixels.
         rounded = convert(convert(mean, config.mean), types.float64)
         nearest = where(used > 0, floor(rounded + 0.5), 0)
         whole = convert(convert(nearest, types.int32), config.wide)
         squares -= whole * (convert(total, config.wide) * 2 - whole * convert(count, config.wide))
         remainder = summed - nearest * used
-        spread = convert(squares, types.float64) - remainder * (remainder / used)
+        around_nearest = convert(convert(squares, types.uint64), types.float64)
+        spread = around_nearest - remainder * (remainder / used)
     else:
         spread = convert(squares, types.float64) - summed * mean
         mean += pivot

@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.misc import CPointer
 
 from .vectors import Emit, Emitter, Number, VectorType, primitive
 
@@ -26,6 +27,13 @@ def address_of(array: Any) -> tuple[Any, Emit]:
         return e.builder.ptrtoint(fields.data, e.llvm(types.int64))
 
     return types.int64, emit
+
+
+@primitive
+def pointer(address: Any, dtype: Any) -> tuple[Any, Emit]:
+    """A C pointer, to index like an array. Unlike the other functions, it needs alignment."""
+    result = CPointer(dtype.instance_type)
+    return result, lambda e: e.builder.inttoptr(e.argument(0, types.intp), e.llvm(result))
 
 
 @primitive

@@ -60,7 +60,7 @@ def run_shared(work: Callable[[int, int], None], count: int, elements: int) -> N
     first, *rest = ((i * count // threads, (i + 1) * count // threads) for i in range(threads))
     futures = [_pool.offer(work, start, stop, threads - 1) for start, stop in rest]
     work(*first)
-    # Take back what no helper has begun, so that callers do not queue behind each other.
+    # Run any share that no helper has started here, so that callers do not wait for each other.
     for share, future in zip(reversed(rest), reversed(futures), strict=True):
         if future is None or future.cancel():
             work(*share)

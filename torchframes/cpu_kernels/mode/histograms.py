@@ -2,8 +2,8 @@
 
 from numba.core.types import int8, int32, int64, uint8, uint16
 
-from ..common.compiler import Callback, NoConstants, inline
-from ..common.pointers import fill_bytes, load, read_int, store, write
+from ..common.compiler import inline
+from ..common.pointers import fill_bytes, load, pointer, store
 from ..common.vectors import convert, full, lane_bits, lane_max, lowest_bit, maximum
 from .plan import (
     ABSTAINS,
@@ -21,38 +21,34 @@ from .plan import (
 _LANES = 16
 
 
-@Callback
-def paint_ranks(config: NoConstants, buffers: ModeBuffers, runs: int) -> None:
+@inline
+def _paint_ranks(buffers: ModeBuffers, runs: int) -> None:
     """Fill the plane of ranks."""
+    starts, run_ranks = pointer(buffers.starts, uint16), pointer(buffers.run_ranks, uint16)
     for run in range(runs):
-        ranks = full(read_int(buffers.run_ranks, run, uint16), uint16, _LANES)
-        start, stop = (
-            read_int(buffers.starts, run, uint16),
-            read_int(buffers.starts, run + 1, uint16),
-        )
-        while start < stop:  # the next run overwrites the excess
-            store(buffers.ranks, start, ranks)
-            start += _LANES
+        for i in range(int64(starts[run]), int64(starts[run + 1]), _LANES):
+            # The next run overwrites the excess.
+            store(buffers.ranks, i, full(run_ranks[run], uint16, _LANES))
 
 
 @inline
 def _count_row(plan: ModeSchedule, buffers: ModeBuffers, row: int, change: int) -> None:
+    """Add a row of the plane to the columns' histograms, or remove it if `change` is -1."""
+    ranks, bins = pointer(buffers.ranks, uint16), pointer(buffers.bins, uint8)
     for x in range(plan.pitch):
-        rank = read_int(buffers.ranks, row * plan.pitch + x, uint16)
+        rank = ranks[row * plan.pitch + x]
         if rank != ABSTAINS:
-            index = (rank // CHUNK * plan.pitch + x) * CHUNK + rank % CHUNK
-            write(buffers.bins, index, uint8, read_int(buffers.bins, index, uint8) + change)
+            bins[(rank // CHUNK * plan.pitch + x) * CHUNK + rank % CHUNK] += change
 
 
-@Callback
-def sum_columns(
-    config: NoConstants, plan: ModeSchedule, buffers: ModeBuffers, tile: HaloTile, count: int
-) -> None:
+@inline
+def sum_columns(plan: ModeSchedule, buffers: ModeBuffers, tile: HaloTile, keys: int) -> None:
     """Fill `scores` by sliding a sum of column histograms along each row, `CHUNK` ranks at a time.
 
     The time grows with the number of keys, and not with the radius.
     """
-    reach, chunks = 2 * plan.radius, max(count - 1, 0) // CHUNK + 1
+    reach, chunks = 2 * plan.radius, max(keys - 1, 0) // CHUNK + 1
+    scores = pointer(buffers.scores, int32)
     fill_bytes(buffers.bins, 0, chunks * plan.pitch * CHUNK)
     for y in range(-reach, tile.height):
         _count_row(plan, buffers, y + reach, 1)
@@ -77,12 +73,7 @@ def sum_columns(
             best = int64(lane_max(leaders))
             lane = lowest_bit(lane_bits(leaders == best))
             rank = (MAX_CHUNKS - 1 - best % MAX_CHUNKS) * CHUNK + lane
-            write(
-                buffers.scores,
-                y * TILE_COLS + x,
-                int32,
-                best // MAX_CHUNKS * VOTE + LAST_RANK - rank,
-            )
+            scores[y * TILE_COLS + x] = best // MAX_CHUNKS * VOTE + LAST_RANK - rank
         _count_row(plan, buffers, y, -1)
 
 
@@ -94,21 +85,20 @@ def _highest(scores: int, start: int, stop: int) -> int:
     return int(lane_max(highest))
 
 
-@Callback
-def slide_window(
-    config: NoConstants, plan: ModeSchedule, buffers: ModeBuffers, tile: HaloTile, count: int
-) -> None:
-    """Fill `scores` by moving one window back and forth through the tile, with a score for each
-    rank.
+@inline
+def slide_window(plan: ModeSchedule, buffers: ModeBuffers, tile: HaloTile, keys: int) -> None:
+    """Fill `scores` by moving one window in a zigzag through the tile, with a score for each rank.
 
     Each block of ranks has an upper bound on its scores. It is recomputed only when the best score
     turns out to have fallen. So the time grows with the radius, and not with the number of keys.
     """
-    side, pitch, blocks = 2 * plan.radius + 1, plan.pitch, (count + BOUND_RANKS - 1) // BOUND_RANKS
+    side, pitch, blocks = 2 * plan.radius + 1, plan.pitch, (keys + BOUND_RANKS - 1) // BOUND_RANKS
+    ranks, scores = pointer(buffers.ranks, uint16), pointer(buffers.scores, int32)
+    bins, bounds = pointer(buffers.bins, int32), pointer(buffers.bounds, int32)
     for rank in range(blocks * BOUND_RANKS):
-        write(buffers.bins, rank, int32, LAST_RANK - rank)
+        bins[rank] = LAST_RANK - rank
     fill_bytes(buffers.bounds, 0, 4 * (blocks + _LANES))
-    write(buffers.bounds, 0, int32, LAST_RANK)  # wins where nothing votes
+    bounds[0] = LAST_RANK  # wins where nothing votes
     best, y, x = LAST_RANK, 0, -side  # the window starts outside the plane, empty
     for _ in range(side - 1 + tile.height * tile.width):
         if y % 2 == 0 and x < tile.width - 1:
@@ -121,25 +111,30 @@ def slide_window(
             leaving, entering, step = y * pitch + x, (y + side) * pitch + x, 1
             y += 1
         for i in range(side if leaving >= 0 else 0):
-            rank = read_int(buffers.ranks, leaving + i * step, uint16)
+            rank = ranks[leaving + i * step]
             if rank != ABSTAINS:
-                write(buffers.bins, rank, int32, read_int(buffers.bins, rank, int32) - VOTE)
+                bins[rank] -= VOTE
         for i in range(side):
-            rank = read_int(buffers.ranks, entering + i * step, uint16)
+            rank = ranks[entering + i * step]
             if rank != ABSTAINS:
-                score = read_int(buffers.bins, rank, int32) + VOTE
-                write(buffers.bins, rank, int32, score)
-                bound = read_int(buffers.bounds, rank // BOUND_RANKS, int32)
-                write(buffers.bounds, rank // BOUND_RANKS, int32, max(bound, score))
+                score = bins[rank] = bins[rank] + VOTE
+                bounds[rank // BOUND_RANKS] = max(bounds[rank // BOUND_RANKS], score)
                 best = max(best, score)
-        while read_int(buffers.bins, LAST_RANK - best % VOTE, int32) != best:
+        while bins[LAST_RANK - best % VOTE] != best:
             block = (LAST_RANK - best % VOTE) // BOUND_RANKS
-            write(
-                buffers.bounds,
-                block,
-                int32,
-                _highest(buffers.bins, block * BOUND_RANKS, (block + 1) * BOUND_RANKS),
-            )
+            bounds[block] = _highest(buffers.bins, block * BOUND_RANKS, (block + 1) * BOUND_RANKS)
             best = _highest(buffers.bounds, 0, blocks)
         if x >= 0:
-            write(buffers.scores, y * TILE_COLS + x, int32, best)
+            scores[y * TILE_COLS + x] = best
+
+
+@inline
+def count_histograms(
+    plan: ModeSchedule, buffers: ModeBuffers, tile: HaloTile, runs: int, keys: int
+) -> None:
+    """Fill `scores` by the method that suits the number of distinct keys."""
+    _paint_ranks(buffers, runs)
+    if keys <= MAX_CHUNKS * CHUNK:
+        sum_columns(plan, buffers, tile, keys)
+    else:
+        slide_window(plan, buffers, tile, keys)

@@ -9,43 +9,31 @@ votes, and the smallest key among equals.
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ...core.layout import Dim, TensorSpec, ceil_div, merge_dims, power_of_two
 from ..common.batches import batch_table
-from ..common.compiler import Constants
-from ..common.dtypes import pixel_of
+from ..common.copies import copier
 from ..common.scratch import ScratchAllocator
-from ..common.vectors import Number
+from ..common.sorting import sorting_bytes
 
+MAX_VECTOR_BYTES = 128
 TILE_COLS = 128
 MIN_TILE_ROWS = 32
 MAX_TILE_ROWS = 96  # with the widest halo, an index into a plane must fit in 16 bits
-VOTE = 2**16
+VOTE = 2**16  # what one vote adds to a score
 LAST_RANK = VOTE - 1
 ABSTAINS = LAST_RANK  # in place of a rank
 CHUNK = 32  # ranks whose histogram bins are one vector
 MAX_CHUNKS = 8  # a chunk's number and the widest window's votes must fit in 16 bits together
 BOUND_RANKS = 128  # ranks that share one upper bound in `slide_window`
+SLOTS_PER_RUN = 4  # in the hash table of keys, so that few collide
 OVERRUN = 512  # bytes past the end of a buffer that a vector, or its runs, may touch
 MIN_SWEPT_LENGTH = 5  # histograms beat a sweep if the mean run has fewer pixels than this
-RUN_COST = 12_000  # the cost to sweep a run, if pairs cost `itemsize * side**4` for each pixel
-
-
-@dataclass(frozen=True)
-class LabelConfig(Constants):
-    """The frames' dtype."""
-
-    bits: Number
-    itemsize: int
-    boolean: bool
-    lanes: int
-    square: int  # the side that is transposed in registers
+RUN_COST = 12_000  # of sweeping a run, in units where a pixel's pairs cost `itemsize * side**4`
 
 
 class ModeBuffers(NamedTuple):
@@ -56,28 +44,28 @@ class ModeBuffers(NamedTuple):
     abstaining: int
     ranks: int
     window: int  # a vector for each pixel of a small window
-    spill: int  # one vector
+    spill: int  # one vector of results
     starts: int  # where each run starts in a plane
-    run_keys: int  # each run's key; `rank_keys` replaces them with the distinct keys
     run_ranks: int
     links: int  # from each run to the next with its key
-    slots: int  # of a hash table
-    run_count: int
-    key_count: int
-    order: int  # for each rank, an index into the distinct keys
-    spare: int  # one index for each key
-    digits: int  # counts for a radix sort
-    ramp: int  # by distance, how many columns of a window lie at or after a given column
+    heads: int  # the first run of each rank
+    slots: int  # a hash table of indices into `distinct_keys`
+    distinct_keys: int  # in the order in which they occur
+    distinct_ranks: int  # the rank of each of those
+    sorted_keys: int  # the key of each rank
+    sorting: int  # the scratch of `radix_sort`
+    ramp: int  # a lookup table for `_votes_of` in `runs.py`
     bins: int  # of either kind of histogram
-    bounds: int
-    leaders: int  # a vector for each pixel of a row
+    bounds: int  # for `slide_window`
+    leaders: int  # for `sum_columns`: a vector for each pixel of a row
     scores: int  # of the winners, `TILE_COLS` to a row
 
 
 class ModeSchedule(NamedTuple):
     """The sizes, strides and options that the kernels get at run time."""
 
-    itemsize: int
+    batch: NDArray[np.int64]  # see `batch_table`
+    copy: int  # the address of the frames' `copier`
     rows: int
     cols: int
     row_stride: int
@@ -85,16 +73,19 @@ class ModeSchedule(NamedTuple):
     tile_rows: int
     bands: int  # tiles down a frame
     strips: int  # tiles across it
+    tiles: int  # in all frames
     pitch: int  # of a plane, whose last column abstains so that no run leaves its row
     radius: int
     key_bits: int  # a bit mask that turns a pixel into its key
     min_count: int
-    ignoring: int
+    ignoring: int  # whether pixels that equal `filler` are ignored
     filler: int  # the value of every pixel that abstains
     swept_runs: int  # see `_swept_runs`
 
 
 class HaloTile(NamedTuple):
+    """A rectangle of the output, and the part of the frame that its windows cover."""
+
     out: int  # the address of its corner
     height: int
     width: int
@@ -106,22 +97,6 @@ class HaloTile(NamedTuple):
     clipped: int  # whether some of the halo lies outside the frame
 
 
-class CpuModePlan(NamedTuple):
-    config: LabelConfig
-    schedule: ModeSchedule
-    batch: NDArray[np.int64]  # see `batch_table`
-    tiles: int
-    scratch: ModeBuffers
-    scratch_bytes: int
-
-
-def _label_config(dtype: torch.dtype) -> LabelConfig:
-    size = dtype.itemsize
-    return LabelConfig(
-        pixel_of(dtype).bits, size, dtype == torch.bool, min(64, 128 // size), max(4, 16 // size)
-    )
-
-
 def compares_pairs(radius: int, itemsize: int) -> bool:
     """Whether pairs are faster than histograms. A vector holds fewer wide keys."""
     return radius <= (3 if itemsize <= 2 else 2)
@@ -131,33 +106,33 @@ def _swept_runs(plane: int, radius: int, itemsize: int) -> int:
     """The most runs that a plane can have for a sweep to be the fastest method."""
     if not compares_pairs(radius, itemsize):
         return plane // MIN_SWEPT_LENGTH
-    if radius <= (0 if itemsize == 8 else 1):
+    if radius <= 1:
         return 0  # even on long runs, a sweep gains too little to be worth compiling
     return plane * itemsize * (2 * radius + 1) ** 4 // RUN_COST
 
 
-def _scratch(config: LabelConfig, plan: ModeSchedule) -> tuple[ModeBuffers, int]:
+def plan_buffers(plan: ModeSchedule, itemsize: int) -> tuple[ModeBuffers, int]:
+    """The offsets of a thread's buffers, and the bytes that they need in all."""
     side = 2 * plan.radius + 1
     plane = (plan.tile_rows + side - 1) * plan.pitch
-    histograms = not compares_pairs(plan.radius, config.itemsize)
+    histograms = not compares_pairs(plan.radius, itemsize)
     runs = plane if histograms else plan.swept_runs
     sizes = ModeBuffers(
-        pixels=plane * config.itemsize,
-        keys=plane * config.itemsize * (plan.key_bits != -1),
+        pixels=plane * itemsize,
+        keys=plane * itemsize * (plan.key_bits != -1),
         abstaining=plane,
         ranks=2 * plane * histograms,
-        window=side**2 * config.lanes * config.itemsize * (not histograms),
+        window=side**2 * MAX_VECTOR_BYTES * (not histograms),
         spill=0,
         starts=2 * runs,
-        run_keys=8 * runs,
         run_ranks=2 * runs,
         links=2 * runs,
-        slots=2 * power_of_two(2 * runs),
-        run_count=0,
-        key_count=0,
-        order=2 * runs,
-        spare=2 * runs,
-        digits=2 * 256,
+        heads=2 * runs,
+        slots=2 * power_of_two(SLOTS_PER_RUN * runs),
+        distinct_keys=runs * itemsize,
+        distinct_ranks=2 * runs,
+        sorted_keys=runs * itemsize,
+        sorting=sorting_bytes(runs, itemsize),
         ramp=2 * (plan.pitch + TILE_COLS),
         bins=max(4 * plane, MAX_CHUNKS * CHUNK * plan.pitch) * histograms,
         bounds=4 * ceil_div(plane, BOUND_RANKS),
@@ -174,8 +149,7 @@ def _scratch(config: LabelConfig, plan: ModeSchedule) -> tuple[ModeBuffers, int]
 
 def plan_halo_tiles(
     frames: TensorSpec, radius: int, bitshift: int, min_count: int, ignore: int | None
-) -> CpuModePlan:
-    config = _label_config(frames.dtype)
+) -> ModeSchedule:
     *leading, rows, cols = frames.shape
     *_, row_stride, col_stride = frames.stride()
     batch = merge_dims(
@@ -185,25 +159,25 @@ def plan_halo_tiles(
 
     radius = min(radius, max(rows, cols) - 1)
     bands = ceil_div(rows, min(max(MIN_TILE_ROWS, 8 * radius), MAX_TILE_ROWS))
-    tile_rows = ceil_div(rows, bands)
+    tile_rows, strips = ceil_div(rows, bands), ceil_div(cols, TILE_COLS)
     pitch = min(cols, TILE_COLS) + 2 * radius + 1
     plane = (tile_rows + 2 * radius) * pitch
-    plan = ModeSchedule(
-        itemsize=config.itemsize,
+    return ModeSchedule(
+        batch=batch_table(batch),
+        copy=copier(frames.itemsize),
         rows=rows,
         cols=cols,
         row_stride=row_stride,
         col_stride=col_stride,
         tile_rows=tile_rows,
         bands=bands,
-        strips=ceil_div(cols, TILE_COLS),
+        strips=strips,
+        tiles=math.prod(leading) * bands * strips,
         pitch=pitch,
         radius=radius,
         key_bits=-1 << bitshift,
         min_count=min(min_count, (2 * radius + 1) ** 2 + 1),
         ignoring=int(ignore is not None),
         filler=int(ignore or 0),
-        swept_runs=_swept_runs(plane, radius, config.itemsize),
+        swept_runs=_swept_runs(plane, radius, frames.itemsize),
     )
-    tiles = math.prod(leading) * plan.bands * plan.strips
-    return CpuModePlan(config, plan, batch_table(batch), tiles, *_scratch(config, plan))

@@ -12,6 +12,7 @@ from numba.core import types
 
 from ...core.layout import MAD_TO_STD
 from ..common.compiler import inline
+from ..common.dtypes import rank_values
 from ..common.pointers import load
 from ..common.vectors import (
     convert,
@@ -24,7 +25,7 @@ from ..common.vectors import (
     square_root,
     where,
 )
-from .keys import SortKeyConfig, gather, midpoint, value_of
+from .keys import SortKeyConfig, gather, midpoint
 
 _MAD_OR_STEP, _MAD, _STD = range(3)
 DEVIATIONS = {None: _MAD_OR_STEP, "mad": _MAD, "std": _STD}
@@ -55,7 +56,7 @@ def _within(values: Any, lower: Any, upper: Any) -> Any:
 
 @inline
 def _at(config: SortKeyConfig, keys: int, pitch: int, rows: Any) -> Any:
-    return value_of(config, gather(keys, rows, pitch, config.pixel.bits))
+    return rank_values(config.pixel, gather(config, keys, pitch, rows))
 
 
 @inline
@@ -80,10 +81,8 @@ def _median_and_mad(config: SortKeyConfig, kept: _KeptKeys) -> tuple[Any, Any]:
         moves = left > right
         start = where(moves, probe, start)
         outer_left, inner_left = where(moves, left, outer_left), where(moves, inner_left, left)
-        inner_right, outer_right = (
-            where(moves, right, inner_right),
-            where(moves, outer_right, right),
-        )
+        inner_right = where(moves, right, inner_right)
+        outer_right = where(moves, outer_right, right)
         step >>= 1
     near = where(half > 0, maximum(inner_left, inner_right), 0.0)
     return median, midpoint(near, where(half > reach, minimum(outer_left, outer_right), near))
@@ -93,7 +92,7 @@ def _median_and_mad(config: SortKeyConfig, kept: _KeptKeys) -> tuple[Any, Any]:
 def _offsets(config: SortKeyConfig, kept: _KeptKeys, row: int, median: Any) -> Any:
     """One row's differences from the median, or 0 in lanes that do not keep that row."""
     keys, pitch, first, end = kept
-    values = value_of(config, load(keys, row * pitch, config.pixel.bits, config.group))
+    values = rank_values(config.pixel, load(keys, row * pitch, config.pixel.bits, config.group))
     return where((first < row + 1) & (end > row), values - median, 0.0)
 
 
@@ -139,7 +138,7 @@ def clip_bounds(
     The rows just before and after those must be readable.
     """
     sigma, iterations, deviation = clipping.sigma, clipping.iterations, clipping.deviation
-    first, end = counts ^ counts, counts
+    first, end = full(0, config.index, config.group), counts
     while True:
         kept = _KeptKeys(keys, pitch, first, end)
         median, mad = _median_and_mad(config, kept)
@@ -155,11 +154,8 @@ def clip_bounds(
         # overshoots, and then halve it.
         step, growing, settled = 1 if iterations else 0, True, True
         while step:
-            before, left, right = (
-                end - first,
-                minimum(first + step, end),
-                maximum(end - step, first),
-            )
+            before = end - first
+            left, right = minimum(first + step, end), maximum(end - step, first)
             first = where(_at(config, keys, pitch, left - 1) < lower, left, first)
             end = where(_at(config, keys, pitch, right) > upper, right, end)
             growing = growing and lane_max(before - (end - first)) > 0

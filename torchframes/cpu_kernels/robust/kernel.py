@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...core.layout import TensorSpec, ceil_div
-from ..common.compiler import Callback, Kernel, NoConstants
+from ...core.layout import Dim, TensorSpec, ceil_div
+from ..common.batches import batch_table, frame_offsets
+from ..common.compiler import Callback, Kernel, NoConstants, inline
 from ..common.copies import StridedRect, copier
 from ..common.pointers import call
 from ..common.scratch import ScratchAllocator, aligned_address, odd_pitch
@@ -68,20 +69,52 @@ class SeriesReducer(NamedTuple):
 class _TensorStaging(NamedTuple):
     """The strides of one tensor, in elements, and those of its staged copy in scratch."""
 
-    axes: NDArray[np.int64]  # of the pixels, innermost first; at least two
+    axes: NDArray[np.int64]  # a `batch_table` of the pixels' dimensions, with at least two rows
     frames: int  # 0 for a mask that is absent
     time: int
     itemsize: int
     copy: int  # the address of its `copier`
-    offset: int  # in scratch, in bytes
     staged_time: int
     staged_pixel: int
 
 
 class _SeriesSchedule(NamedTuple):
-    tensors: tuple[_TensorStaging, ...]  # frames, mask, out
+    frames: _TensorStaging
+    mask: _TensorStaging
+    out: _TensorStaging
     patch: SeriesPatch  # the largest patch, with offsets in scratch in place of addresses
     reducer: int
+
+
+@inline
+def _copy_patch(
+    staging: _TensorStaging, address: int, buffer: int, start: int, pixels: int, inward: bool
+) -> None:
+    """Copy some pixels of the tensor at `address` to its buffer in scratch, or back."""
+    axes, size, step = staging.axes, staging.itemsize, staging.staged_pixel
+    length, stride, row_stride = axes[0, _SIZE], axes[0, _STRIDE], axes[1, _STRIDE]
+    done = 0
+    while done < pixels:
+        home = address + frame_offsets(axes, start + done)[0] * size
+        staged = buffer + done * step * size
+
+        # Copy part of a row, or as many whole rows as are evenly spaced.
+        width, rows = min(length - (start + done) % length, pixels - done), 1
+        if width == length:
+            row = (start + done) // length % axes[1, _SIZE]
+            rows = min(axes[1, _SIZE] - row, (pixels - done) // length)
+        done += rows * width
+
+        # One copy covers only two dimensions, so loop over the shorter of time and rows.
+        inner = staging.frames, staging.time, staging.staged_time
+        outer = rows, row_stride, width * step
+        if rows > staging.frames:
+            inner, outer = outer, inner
+        for index in range(outer[0]):
+            in_tensor = StridedRect(home + index * outer[1] * size, inner[1], stride)
+            in_scratch = StridedRect(staged + index * outer[2] * size, inner[2], step)
+            target, source = (in_scratch, in_tensor) if inward else (in_tensor, in_scratch)
+            call(staging.copy, target, source, inner[0], width)
 
 
 @Kernel
@@ -96,43 +129,16 @@ def _reduce_patches(
 ) -> None:
     scratch = aligned_address(buffer)
     most, frames, values, flags, results, own, pitch, flag_pitch = plan.patch
-    flags = scratch + flags if plan.tensors[1].frames else 0
+    values, results, own = scratch + values, scratch + results, scratch + own
+    flags = scratch + flags if plan.mask.frames else 0
     for start in range(first_pixel, end_pixel, most):
         pixels = min(most, end_pixel - start)
-        # Copy the frames and the mask in, call the reducer, and copy the results out.
-        for tensor in range(3):
-            staging, outward = plan.tensors[tensor], tensor == 2
-            if outward:
-                buffers = scratch + values, flags, scratch + results, scratch + own
-                patch = SeriesPatch(pixels, frames, *buffers, pitch, flag_pitch)
-                call(plan.reducer, patch, options)
-            axes, size, step = staging.axes, staging.itemsize, staging.staged_pixel
-            length, stride, row_stride = axes[0, _SIZE], axes[0, _STRIDE], axes[1, _STRIDE]
-            done = 0
-            while staging.frames and done < pixels:
-                home, rest = addresses[tensor], start + done
-                for axis in range(len(axes)):
-                    home += rest % axes[axis, _SIZE] * axes[axis, _STRIDE] * size
-                    rest //= axes[axis, _SIZE]
-                staged = scratch + staging.offset + done * step * size
-
-                # Copy part of a row, or as many whole rows as are evenly spaced.
-                width, rows = min(length - (start + done) % length, pixels - done), 1
-                if width == length:
-                    row = (start + done) // length % axes[1, _SIZE]
-                    rows = min(axes[1, _SIZE] - row, (pixels - done) // length)
-                done += rows * width
-
-                # A copy has two dimensions, so this loop takes the shorter of time and rows.
-                inner = staging.frames, staging.time, staging.staged_time
-                outer = rows, row_stride, width * step
-                if rows > staging.frames:
-                    inner, outer = outer, inner
-                for index in range(outer[0]):
-                    there = StridedRect(home + index * outer[1] * size, inner[1], stride)
-                    here = StridedRect(staged + index * outer[2] * size, inner[2], step)
-                    target, source = (there, here) if outward else (here, there)
-                    call(staging.copy, target, source, inner[0], width)
+        _copy_patch(plan.frames, addresses[0], values, start, pixels, True)
+        if flags:
+            _copy_patch(plan.mask, addresses[1], flags, start, pixels, True)
+        patch = SeriesPatch(pixels, frames, values, flags, results, own, pitch, flag_pitch)
+        call(plan.reducer, patch, options)
+        _copy_patch(plan.out, addresses[2], results, start, pixels, False)
 
 
 def _axes(sizes: Sequence[int], strides: Sequence[int], order: Sequence[int]) -> NDArray[np.int64]:
@@ -143,7 +149,8 @@ def _axes(sizes: Sequence[int], strides: Sequence[int], order: Sequence[int]) ->
             merged[-1][_SIZE] *= sizes[dim]
         else:
             merged.append([sizes[dim], strides[dim]])
-    return np.array(merged + [[1, 0]] * (2 - len(merged)), np.int64)
+    merged += [[1, 0]] * (2 - len(merged))
+    return batch_table([Dim(size, stride, 0, 0) for size, stride in reversed(merged)])
 
 
 def plan_series_reduction(
@@ -174,22 +181,19 @@ def plan_series_reduction(
     sizes = rows * pitch * itemsize, flag_rows * pitch, width * result_size, reducer.scratch_bytes
     values, flags, results, own = map(scratch.reserve, sizes)
 
-    def staging(
-        strides: list[int], frames: int, time: int, size: int, offset: int
-    ) -> _TensorStaging:
+    def staging(strides: list[int], frames: int, time: int, size: int) -> _TensorStaging:
         staged = (1, pitch) if by_pixel else (pitch, 1)
         copy = copier(size) if frames else 0
-        return _TensorStaging(
-            _axes(shape, strides, order), frames, time, size, copy, offset, *staged
-        )
+        return _TensorStaging(_axes(shape, strides, order), frames, time, size, copy, *staged)
 
-    tensors = (
-        staging(strides, count, time, itemsize, values),
-        staging(mask_strides, mask_frames, mask_time, 1, flags),
-        staging(out_strides, 1, 0, result_size, results)._replace(staged_pixel=1),
-    )
     patch = SeriesPatch(width, count, values, flags, results, own, pitch, flag_pitch)
-    plan = _SeriesSchedule(tensors, patch, reducer.body.address(reducer.config, patch, options))
+    plan = _SeriesSchedule(
+        frames=staging(strides, count, time, itemsize),
+        mask=staging(mask_strides, mask_frames, mask_time, 1),
+        out=staging(out_strides, 1, 0, result_size)._replace(staged_pixel=1),
+        patch=patch,
+        reducer=reducer.body.address(reducer.config, patch, options),
+    )
     reduce_patches = _reduce_patches.bind(NoConstants())
 
     def run(out: Tensor, frames: Tensor, mask: Tensor | None) -> None:

@@ -1,6 +1,6 @@
 """Turns pixels into *keys* for sorting: their ranks (see `common/dtypes.py`).
 
-A pixel that does not count gets the largest key, so that it sorts last.
+A pixel that is left out, as by the mask, gets the largest key, so that it sorts last.
 """
 
 import functools
@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from numba.core import cgutils, types
+from numba.core import types
 
 from ..common.compiler import Constants, inline
-from ..common.dtypes import PixelType, decode, pixel_of, rank
-from ..common.pointers import load
-from ..common.vectors import Emit, Emitter, Number, VectorType, full, primitive, where
+from ..common.dtypes import PixelType, pixel_of, rank
+from ..common.pointers import load, take
+from ..common.vectors import Number, convert, full, lane_numbers, where
 
 VECTOR_BYTES = 64
 
@@ -27,6 +27,7 @@ class SortKeyConfig(Constants):
     first: int  # the smallest key
     last: int  # and the largest
     clips: bool  # whether this is for the clipped mean, which leaves out NaNs and infinities
+    index: Number = types.int32  # the type of a row number
 
 
 @functools.cache
@@ -43,7 +44,7 @@ def sort_key_config(dtype: torch.dtype, clips: bool) -> SortKeyConfig:
 def read_keys(
     config: SortKeyConfig, values: int, flags: int, index: int, flag: int
 ) -> tuple[Any, Any, Any]:
-    """A vector of keys, which of them count, and which are NaNs that make the median NaN."""
+    """A vector of keys, which of them are used, and which are NaNs that make the median NaN."""
     pixel = config.pixel
     keys = rank(pixel, load(values, index, pixel.bits, config.lanes))
     used = full(1, types.uint8, config.lanes) != 0
@@ -58,27 +59,12 @@ def read_keys(
 
 
 @inline
-def value_of(config: SortKeyConfig, keys: Any) -> Any:
-    return decode(config.pixel, rank(config.pixel, keys), types.float64)
-
-
-@inline
 def midpoint(low: Any, high: Any) -> Any:
     return where(low == high, low, (low + high) * 0.5)
 
 
-@primitive
-def gather(address: Any, rows: VectorType, pitch: Any, dtype: Any) -> tuple[Any, Emit]:
-    """Lane i of the result is the element in column i of row `rows[i]`."""
-    result = VectorType(dtype.instance_type, rows.lanes)
-
-    def emit(e: Emitter) -> Any:
-        builder, vector = e.builder, e.llvm(result)(None)
-        base = builder.inttoptr(e.argument(0, types.intp), e.llvm(result.dtype).as_pointer())
-        starts = builder.mul(e.values[1], e.argument(2, rows))
-        for lane in map(cgutils.int32_t, range(rows.lanes)):
-            place = builder.gep(builder.gep(base, [lane]), [builder.extract_element(starts, lane)])
-            vector = builder.insert_element(vector, builder.load(place), lane)
-        return vector
-
-    return result, emit
+@inline
+def gather(config: SortKeyConfig, keys: int, pitch: int, rows: Any) -> Any:
+    """Lane i of the result is the key in column i of row `rows[i]`."""
+    columns = convert(lane_numbers(config.group, 1), config.index)
+    return take(keys, 0, config.pixel.bits, rows * pitch + columns, True)

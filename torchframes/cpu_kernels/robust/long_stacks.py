@@ -8,7 +8,9 @@ import math
 from numba.core import types
 
 from ..common.compiler import Callback, inline
-from ..common.pointers import load, read, store, write
+from ..common.dtypes import rank_values
+from ..common.pointers import load, store, write
+from ..common.sorting import radix_sort
 from ..common.vectors import (
     bit_count,
     convert,
@@ -24,16 +26,10 @@ from ..common.vectors import (
 )
 from .clipping import add_kept, clip_bounds
 from .kernel import SeriesOptions, SeriesPatch
-from .keys import VECTOR_BYTES, SortKeyConfig, midpoint, read_keys, value_of
+from .keys import SortKeyConfig, midpoint, read_keys
 
 _SUM_LANES = 8  # no more than the lanes of the widest keys
-_RUN = 255  # vectors that can be counted in 8-bit lanes
-_DIGITS = 256
-_SPARE = 8 * _DIGITS + VECTOR_BYTES  # where in scratch the sort's second row is, after its counters
-
-
-def sorting_bytes(frames: int, itemsize: int) -> int:
-    return _SPARE + frames * itemsize + VECTOR_BYTES
+_MAX_COUNT = 255  # vectors that can be counted before an 8-bit lane overflows
 
 
 @inline
@@ -55,9 +51,9 @@ def _make_keys(config: SortKeyConfig, patch: SeriesPatch, pixel: int) -> tuple[i
 @inline
 def _count_below(config: SortKeyConfig, row: int, frames: int, limit: int) -> int:
     bits, lanes, total = config.pixel.bits, config.lanes, 0
-    for start in range(0, frames, _RUN * lanes):
+    for start in range(0, frames, _MAX_COUNT * lanes):
         counts = full(0, bits, lanes)
-        for at in range(start, min(start + _RUN * lanes, frames), lanes):
+        for at in range(start, min(start + _MAX_COUNT * lanes, frames), lanes):
             counts += convert(load(row, at, bits, lanes) < limit, bits)
         total += lane_sum(convert(convert(counts, types.uint8), types.int16))
     return total
@@ -87,36 +83,8 @@ def find_medians(config: SortKeyConfig, patch: SeriesPatch, options: SeriesOptio
             over = minimum(over, where(keys < low, full(config.last, bits, lanes), keys))
         upper = full(lane_min(over), bits, 1)
         lower = full(lane_max(under), bits, 1) if 2 * before == count else upper
-        median = lane_sum(midpoint(value_of(config, lower), value_of(config, upper)))
-        write(patch.results, pixel, config.result, median if count else math.nan)
-
-
-@inline
-def _sort(config: SortKeyConfig, row: int, frames: int, scratch: int) -> int:
-    """Radix sort a row of keys, lowest byte first. Returns the address at which they end up."""
-    bits, size, spare = config.pixel.bits, config.pixel.itemsize, scratch + _SPARE
-    for byte in range(size):
-        shift = 8 * byte
-        for digit in range(_DIGITS):
-            write(scratch, digit, types.int64, 0)
-        for at in range(frames):
-            digit = (types.int64(read(row, at, bits)) >> shift) & 255
-            write(scratch, digit, types.int64, read(scratch, digit, types.int64) + 1)
-        start, most, sign = 0, 0, 128 if config.first and byte == size - 1 else 0
-        for digit in range(_DIGITS):
-            count = read(scratch, digit ^ sign, types.int64)
-            write(scratch, digit ^ sign, types.int64, start)
-            start, most = start + count, max(most, count)
-        if most == frames:
-            continue
-        for at in range(frames):
-            key = read(row, at, bits)
-            digit = (types.int64(key) >> shift) & 255
-            staging = read(scratch, digit, types.int64)
-            write(scratch, digit, types.int64, staging + 1)
-            write(spare, staging, bits, key)
-        row, spare = spare, row
-    return row
+        median = midpoint(rank_values(config.pixel, lower), rank_values(config.pixel, upper))
+        write(patch.results, pixel, config.result, lane_sum(median) if count else math.nan)
 
 
 @Callback
@@ -124,11 +92,11 @@ def find_clipped_means(config: SortKeyConfig, patch: SeriesPatch, options: Serie
     numbers = convert(lane_numbers(_SUM_LANES, 1), types.int64)
     for pixel in range(patch.pixels):
         row, used = _make_keys(config, patch, pixel)
-        row = _sort(config, row, patch.frames, patch.scratch)
+        radix_sort(config.pixel, row, patch.frames, patch.scratch)
         bounds = clip_bounds(config, row, 1, full(used, types.int64, 1), options.clipping)
         lower, upper = lane_sum(bounds[0]), lane_sum(bounds[1])
         total, count = full(0, types.float64, _SUM_LANES), full(0, types.int64, _SUM_LANES)
         for at in range(0, used, _SUM_LANES):
-            values = value_of(config, load(row, at, config.pixel.bits, _SUM_LANES))
+            values = rank_values(config.pixel, load(row, at, config.pixel.bits, _SUM_LANES))
             total, count = add_kept(values, numbers < used - at, lower, upper, total, count)
         write(patch.results, pixel, config.result, lane_sum(total) / lane_sum(count))

@@ -6,7 +6,10 @@ in any crop of a stack.
 
 from dataclasses import replace
 
+from numba.core import types
+
 from ...core.layout import TensorSpec, largest_step, relative_rounding
+from ..common.sorting import sorting_bytes
 from . import long_stacks, short_stacks
 from .clipping import DEVIATIONS, ClipOptions
 from .kernel import SeriesOptions, SeriesReducer, SeriesRun, plan_series_reduction
@@ -16,21 +19,18 @@ from .keys import sort_key_config
 SHORT_MEDIAN = 320
 SHORT_CLIPPED_MEAN = 4096
 
+_NO_CLIPPING = ClipOptions(0.0, 0, 0, 0.0, 0.0)
+
 
 def plan_median(frames: TensorSpec, mask: TensorSpec | None) -> SeriesRun:
     """`run(out, frames, mask)` fills a contiguous `out`."""
     count, config = frames.shape[0], sort_key_config(frames.dtype, clips=False)
-    cost = 4 * frames.itemsize
-    if count <= SHORT_MEDIAN:
-        reducer = SeriesReducer(
-            short_stacks.find_medians, config, False, short_stacks.scratch_bytes(count), cost
-        )
-    else:
-        reducer = SeriesReducer(long_stacks.find_medians, config, True, 0, cost)
-    network = short_stacks.sorting_network(1 if reducer.by_pixel else count)
-    return plan_series_reduction(
-        reducer, SeriesOptions(network, ClipOptions(0.0, 0, 0, 0.0, 0.0)), frames, mask
-    )
+    by_pixel = count > SHORT_MEDIAN
+    body = long_stacks.find_medians if by_pixel else short_stacks.find_medians
+    scratch = 0 if by_pixel else short_stacks.scratch_bytes(count)
+    reducer = SeriesReducer(body, config, by_pixel, scratch, cost=4 * frames.itemsize)
+    network = short_stacks.sorting_network(1 if by_pixel else count)
+    return plan_series_reduction(reducer, SeriesOptions(network, _NO_CLIPPING), frames, mask)
 
 
 def plan_clipped_mean(
@@ -42,17 +42,14 @@ def plan_clipped_mean(
 ) -> SeriesRun:
     """`run(out, frames, mask)` fills a contiguous `out`."""
     count, config = frames.shape[0], sort_key_config(frames.dtype, clips=True)
-    cost = 32
-    if count <= SHORT_CLIPPED_MEAN:
-        reducer = SeriesReducer(
-            short_stacks.find_clipped_means, config, False, short_stacks.scratch_bytes(count), cost
-        )
+    by_pixel = count > SHORT_CLIPPED_MEAN
+    if by_pixel:
+        body, scratch = long_stacks.find_clipped_means, sorting_bytes(count, frames.itemsize)
+        config = replace(config, group=1, index=types.int64)
     else:
-        scratch = long_stacks.sorting_bytes(count, frames.itemsize)
-        reducer = SeriesReducer(
-            long_stacks.find_clipped_means, replace(config, group=1), True, scratch, cost
-        )
-    network = short_stacks.sorting_network(1 if reducer.by_pixel else count)
+        body, scratch = short_stacks.find_clipped_means, short_stacks.scratch_bytes(count)
+    reducer = SeriesReducer(body, config, by_pixel, scratch, cost=32)
+    network = short_stacks.sorting_network(1 if by_pixel else count)
     limits = relative_rounding(frames.dtype), largest_step(frames.dtype)
     clipping = ClipOptions(float(sigma), int(iterations), DEVIATIONS[deviation], *limits)
     return plan_series_reduction(reducer, SeriesOptions(network, clipping), frames, mask)

@@ -12,11 +12,12 @@ from numba.core import types
 from numpy.typing import NDArray
 
 from ..common.compiler import Callback, inline
+from ..common.dtypes import rank_values
 from ..common.pointers import load, store
 from ..common.vectors import convert, full, lane_min, maximum, minimum, where
 from .clipping import add_kept, clip_bounds
 from .kernel import SeriesOptions, SeriesPatch
-from .keys import VECTOR_BYTES, SortKeyConfig, gather, midpoint, read_keys, value_of
+from .keys import VECTOR_BYTES, SortKeyConfig, gather, midpoint, read_keys
 
 _BLOCK = 3 * VECTOR_BYTES  # where the first key is
 
@@ -79,15 +80,16 @@ def find_medians(config: SortKeyConfig, patch: SeriesPatch, options: SeriesOptio
                 low = load(keys, (frames - 1 >> 1) * lanes, bits, config.group)
                 high = load(keys, (frames >> 1) * lanes, bits, config.group)
             else:
-                low = gather(keys, counts - 1 >> 1, lanes, bits)
-                high = gather(keys, counts >> 1, lanes, bits)
-            median = convert(midpoint(value_of(config, low), value_of(config, high)), config.result)
-            store(patch.results, column + lane, where(counts > 0, median, math.nan))
+                low = gather(config, keys, lanes, counts - 1 >> 1)
+                high = gather(config, keys, lanes, counts >> 1)
+            median = midpoint(rank_values(config.pixel, low), rank_values(config.pixel, high))
+            median = where(counts > 0, convert(median, config.result), math.nan)
+            store(patch.results, column + lane, median)
 
 
 @Callback
 def find_clipped_means(config: SortKeyConfig, patch: SeriesPatch, options: SeriesOptions) -> None:
-    lanes, (network, clipping) = config.lanes, options
+    pixel, lanes, (network, clipping) = config.pixel, config.lanes, options
     for column in range(0, patch.pixels, lanes):
         _sort_block(config, patch, column, network)
         for lane in range(0, min(lanes, patch.pixels - column), config.group):
@@ -97,7 +99,7 @@ def find_clipped_means(config: SortKeyConfig, patch: SeriesPatch, options: Serie
             total, count = full(0, types.float64, config.group), full(0, types.int64, config.group)
             ends = convert(counts, types.int64)
             for row in range(patch.frames):
-                values = value_of(config, load(keys, row * lanes, config.pixel.bits, config.group))
+                values = rank_values(pixel, load(keys, row * lanes, pixel.bits, config.group))
                 total, count = add_kept(values, ends > row, lower, upper, total, count)
             mean = total / convert(convert(count, types.int32), types.float64)
             store(patch.results, column + lane, convert(mean, config.result))

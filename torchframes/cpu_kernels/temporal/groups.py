@@ -21,7 +21,7 @@ PREFETCH_BYTES = 512  # how far ahead each frame is fetched
 
 
 class FrameGroup(NamedTuple):
-    """Some frames of one patch. Pitches count elements. Narrow rows have room for a vector."""
+    """Some frames of one patch. Pitches count elements. Narrow rows are padded to a vector."""
 
     height: int
     width: int
@@ -33,7 +33,7 @@ class FrameGroup(NamedTuple):
     target_pitch: int
     pixels: int  # a table of each frame's address
     pitch: int
-    onward: int  # from a frame's pixels to those that the next group is likely to read
+    onward: int  # for prefetching: elements from a frame's patch to what the next group reads
     flags: int  # a table of the address of each frame's mask
     flag_pitch: int
     scratch: int  # the reducer's own, which lasts through all groups of a patch
@@ -48,8 +48,8 @@ class TimeReducer(NamedTuple):
 
     body: Callback[Any, [FrameGroup, float]]  # the float is passed through from the caller
     config: ReadConfig
-    # "updated" targets are read and written, and "written" ones only written. A "series" has a
-    # result for each frame, and is never staged, even if its rows are narrower than a vector.
+    # "updated" targets are read and written, and "written" ones only written. A "series" target has
+    # a time dimension of its own. It is never staged, so the reducer must handle narrow rows.
     targets: Literal["updated", "written", "series"]
     state_bytes: int = 0  # of `FrameGroup.scratch`, for each pixel
     # If given, `body` adds to zeroed scratch in place of the single target. After the last frame
@@ -69,15 +69,6 @@ def locate(config: ReadConfig, group: FrameGroup, row: int, slot: int) -> tuple[
         next_row = group.pitch if row + 1 < group.height else group.onward - row * group.pitch
         ahead += next_row - group.width
     return column, ahead
-
-
-@inline
-def target_ahead(group: FrameGroup, row: int, slot: int, lead: int) -> int:
-    """How far ahead to prefetch a target: `lead` pixels of the patch, and at most a row."""
-    ahead = min(lead, group.width)
-    if slot + ahead >= group.width and row + 1 < group.height:
-        ahead += group.target_pitch - group.width
-    return ahead
 
 
 @inline

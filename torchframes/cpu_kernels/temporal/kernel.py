@@ -17,7 +17,7 @@ from torch import Tensor
 from ...core.layout import TensorSpec
 from ..common.compiler import Kernel, NoConstants, inline
 from ..common.copies import StridedRect
-from ..common.pointers import address_of, call, read, with_item, write
+from ..common.pointers import address_of, call, fill_bytes, pointer, read, with_item, write
 from ..common.scratch import aligned_address
 from ..common.threads import run_shared
 from .groups import EXAMPLE_GROUP, MAX_TARGETS, FrameGroup, TimeReducer
@@ -54,7 +54,7 @@ class PatchRegion(NamedTuple):
 
 
 class FrameCover(NamedTuple):
-    """The element of a frame and of its mask at the patch's corner, and the region it covers."""
+    """Where the patch's corner is in one frame and in its mask, and what the frame covers."""
 
     frames: int
     mask: int
@@ -98,21 +98,18 @@ def _shifted(plan: PatchSchedule, patch: int, shifts: int, cover: FrameCover) ->
 @inline
 def _covered(cover: int, part: PatchRegion) -> PatchRegion:
     """The intersection of `part` with the `FrameCover` that is stored at an address."""
-    return PatchRegion(
-        max(part.top, read(cover, 2, types.int64)),
-        min(part.bottom, read(cover, 3, types.int64)),
-        max(part.left, read(cover, 4, types.int64)),
-        min(part.right, read(cover, 5, types.int64)),
-    )
+    fields = pointer(cover, types.int64)
+    top, bottom = max(part.top, fields[2]), min(part.bottom, fields[3])
+    return PatchRegion(top, bottom, max(part.left, fields[4]), min(part.right, fields[5]))
 
 
 @inline
-def _part(
+def _region(
     plan: PatchSchedule, inner: PatchRegion, height: int, width: int, number: int
 ) -> PatchRegion:
-    """Region 0 is what all frames cover, and 1 to 4 are the borders around it.
+    """Region 0 is `inner`, which all frames cover. Regions 1 to 4 are the borders around it.
 
-    Each is empty or large enough to hold a vector.
+    `inner` shrinks where needed, so that each region is empty or large enough to hold a vector.
     """
     top = max(inner.top, plan.least_rows) if inner.top else 0
     left = max(inner.left, plan.least_cols) if inner.left else 0
@@ -232,8 +229,8 @@ def _reduce_patches(
             home = targets[index] + target_start * plan.targets[index, _ITEMSIZE]
             staged = scratch + plan.targets[index, _PLACE]
             homes = with_item(homes, index, staged if plan.stages_targets else home)
-        for byte in range(plan.slab * plan.state_bytes if addresses.settle else 0):
-            write(state, byte, types.uint8, 0)
+        if addresses.settle:
+            fill_bytes(state, 0, plan.slab * plan.state_bytes)
 
         for start in range(0, plan.stack_frames, plan.group_frames):
             count = min(plan.group_frames, plan.stack_frames - start)
@@ -251,7 +248,7 @@ def _reduce_patches(
 
             # Call the reducer on that region, and on each border around it.
             for number in range(5 if addresses.shifts else 1):
-                part, border = _part(plan, inner, height, width, number), number > 0
+                part, border = _region(plan, inner, height, width, number), number > 0
                 rows, cols = part.bottom - part.top, part.right - part.left
                 if rows <= 0 or cols <= 0:
                     continue

@@ -85,12 +85,6 @@ class PatchSchedule(NamedTuple):
     state_bytes: int
 
 
-class CpuTemporalPlan(NamedTuple):
-    plan: PatchSchedule
-    patches: int
-    scratch_bytes: int  # for each thread
-
-
 def _merged_axes(
     shape: Sequence[int], strides: Sequence[Sequence[int]], shifted: bool
 ) -> list[PixelAxis]:
@@ -126,9 +120,9 @@ def _patch_axes_first(
 ) -> list[PixelAxis]:
     """Move the two axes that make the cheapest patch to the front, as its columns and rows.
 
-    `passes` says how many times each tensor is read or written.
+    `passes` says how many times each tensor is read or written. The cost is counted in copies of a
+    pixel: staging takes one, two if rows are narrow, and four if it uses part of each cache line.
     """
-
     lanes = reducer.config.lanes
 
     def cost(pair: tuple[int, ...]) -> tuple[float, int]:
@@ -151,12 +145,12 @@ def _patch_axes_first(
 
 def _patch_shape(cols: PixelAxis, rows: PixelAxis, area: int, lanes: int) -> tuple[int, int]:
     """Height and width: as wide as possible, or near square if some tensor is transposed."""
-    crosswise = any(0 < rows[tensor] < cols[tensor] for tensor in (_FRAMES, _MASK, _TARGET))
-    longest = max(math.isqrt(area), area // rows.size) if crosswise else area
+    transposed = any(0 < rows[tensor] < cols[tensor] for tensor in (_FRAMES, _MASK, _TARGET))
+    longest = max(math.isqrt(area), area // rows.size) if transposed else area
     unit = CACHE_LINE if longest >= CACHE_LINE else lanes
     width = min(cols.size, ceil_div(ceil_div(cols.size, ceil_div(cols.size, longest)), unit) * unit)
     height = max(area // width, ceil_div(lanes, width))
-    if crosswise and height > CACHE_LINE // 2:
+    if transposed and height > CACHE_LINE // 2:
         height = round(height / CACHE_LINE) * CACHE_LINE
     return min(height, rows.size), width
 
@@ -179,8 +173,11 @@ def plan_patches(
     frames: TensorSpec,
     mask: TensorSpec | None,
     shifted: bool,
-) -> CpuTemporalPlan:
-    """`itemsizes` has one entry for each target, which is 0 if that is not kept."""
+) -> tuple[PatchSchedule, int, int]:
+    """The schedule, the number of patches, and the bytes of scratch that each thread needs.
+
+    `itemsizes` has one entry for each target, which is 0 if that is not kept.
+    """
     (count, *shape), lanes = frames.shape, reducer.config.lanes
     frames_time, *frames_strides = frames.stride()
     mask_time, *mask_strides = [0] * len(frames.shape) if mask is None else mask.stride()
@@ -251,4 +248,4 @@ def plan_patches(
         state=scratch.reserve(slab * reducer.state_bytes),
         state_bytes=reducer.state_bytes,
     )
-    return CpuTemporalPlan(plan, math.prod(split.parts for split in splits), scratch.nbytes)
+    return plan, math.prod(split.parts for split in splits), scratch.nbytes

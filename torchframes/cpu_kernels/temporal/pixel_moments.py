@@ -23,7 +23,7 @@ _RESULT_LANES = 8  # no more than any `PixelMomentsConfig.lanes`
 
 @dataclass(frozen=True)
 class PixelMomentsConfig(ReadConfig):
-    """Which moments are kept. The count and each single extreme can be left out at run time."""
+    """Which moments are kept. An address of 0 leaves out the count, minimum or maximum too."""
 
     sums: bool
     squares: bool
@@ -146,13 +146,7 @@ def add_frames(
 
 @Callback
 def add_to_moments(config: PixelMomentsConfig, group: FrameGroup, _: float) -> None:
-    counts, pivots, totals, squares, lows, highs = group.targets
-    add_frames(
-        config,
-        group,
-        MomentArrays(counts, pivots, totals, squares, lows, highs),
-        group.target_pitch,
-    )
+    add_frames(config, group, MomentArrays(*group.targets), group.target_pitch)
 
 
 @inline

@@ -1,6 +1,6 @@
 """The planners of sums, moments, statistics and window means over `(T, ..., H, W)` frames.
 
-Each chooses a reducer, which gets every frame in one read. `groups.py` defines the terms.
+Each chooses a reducer, and reads the frames once. `groups.py` defines the terms.
 """
 
 from collections.abc import Callable, Sequence

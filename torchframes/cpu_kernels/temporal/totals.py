@@ -12,7 +12,7 @@ from ..common.dtypes import PixelType, ReadConfig, decode, encode, pixel_of
 from ..common.pointers import load, prefetch, store_after, write
 from ..common.scratch import CACHE_LINE
 from ..common.vectors import Number, convert, full, lane_bits, multiply_add, where
-from .groups import FrameGroup, fetch, locate, target_ahead
+from .groups import FrameGroup, fetch, locate
 
 _TOTAL_PREFETCH_BYTES = 2048
 
@@ -65,14 +65,15 @@ def _report_overflow(config: AddConfig, group: FrameGroup, wraps: Any, skipped: 
 @inline
 def _add_frames(config: AddConfig, group: FrameGroup, frames: int, alpha: float) -> None:
     pixel, total, working = config.pixel, config.total, config.working
-    totals, lead = group.targets[0], _TOTAL_PREFETCH_BYTES // total.itemsize
+    totals = group.targets[0]
+    # Prefetch the total's next row, or further along the row if there is only one.
+    lead = group.target_pitch if group.height > 1 else _TOTAL_PREFETCH_BYTES // total.itemsize
     for row in range(group.height):
         for slot in range(0, group.width, config.lanes):
             column, ahead = locate(config, group, row, slot)
             at = row * group.target_pitch + column
-            coming = at + target_ahead(group, row, slot, lead)
             for line in range(0, config.lanes * total.itemsize, CACHE_LINE):
-                prefetch(totals + line, coming, total.bits)
+                prefetch(totals + line, at + lead, total.bits)
             bits = load(totals, at, total.bits, config.lanes)
             group_sum, wraps = full(0, working, config.lanes), full(0, total.bits, config.lanes)
             for frame in range(frames):

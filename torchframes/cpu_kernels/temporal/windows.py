@@ -17,13 +17,13 @@ from ..common.compiler import Callback, inline
 from ..common.dtypes import ReadConfig, decode, pixel_of
 from ..common.pointers import load, prefetch, read, store, write
 from ..common.vectors import Number, convert, full
-from .groups import FrameGroup, fetch, locate, target_ahead
+from .groups import FrameGroup, fetch, locate
 
 LANES = 16
 _PREFETCH_MEANS = 128  # how far ahead each result's memory is fetched
 # Windows shorter than this multiply by a reciprocal and do not divide. No mean of so few 16-bit
 # integers is near enough to halfway between two float32 values for that to change its rounding.
-_FIRST_TIE = 512
+_MIN_DIVIDED_WINDOW = 512
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ def scratch_bytes(config: SlidingMeanConfig, frames: int, size: int) -> int:
 @inline
 def _sum_to_block_end(ring: int, places: int) -> None:
     total = full(0, types.float64, LANES)
-    for spot in range(places - 1, 0, -1):
-        total += load(ring, spot * LANES, types.float64, LANES)
-        store(ring, spot * LANES, total)
+    for place in range(places - 1, 0, -1):
+        total += load(ring, place * LANES, types.float64, LANES)
+        store(ring, place * LANES, total)
 
 
 @Callback
@@ -60,12 +60,11 @@ def average_windows(config: SlidingMeanConfig, group: FrameGroup, window_size: f
     places = min(size, group.stack_frames - size + 1)
     means, first_phase = group.targets[0], group.start % size
     running = group.scratch
-    divides, weight = config.wide or size >= _FIRST_TIE, 1 / window_size
+    divides, weight = config.wide or size >= _MIN_DIVIDED_WINDOW, 1 / window_size
     zeros = full(0, types.float64, LANES)
     for row in range(group.height):
         for slot in range(0, group.width, LANES):
             column, ahead = locate(config, group, row, slot)
-            coming = target_ahead(group, row, slot, _PREFETCH_MEANS)
             ring, phase = running + 8 * LANES, first_phase
             total = load(running, 0, types.float64, LANES) if group.start else zeros
             for frame in range(group.frames):
@@ -95,7 +94,7 @@ def average_windows(config: SlidingMeanConfig, group: FrameGroup, window_size: f
                 if result < 0:
                     continue
                 at = result * group.stack_pixels + row * group.target_pitch + column
-                prefetch(means, at + coming, config.mean)
+                prefetch(means, at + _PREFETCH_MEANS, config.mean)
                 mean = convert(window / window_size if divides else window * weight, config.mean)
                 if group.width >= LANES:
                     store(means, at, mean)

@@ -5,7 +5,6 @@ one at a time, with a column in each lane. Narrow ones are folded side by side, 
 lane, so that they share the cost of finishing.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from ...core.layout import TensorSpec, Tiling
 from ..common.compiler import inline
-from ..common.dtypes import PixelType, decode, rank
+from ..common.dtypes import decode, rank, rank_values
 from ..common.moments import MomentArrays, MomentTypes, mean_and_std, moment_types
 from ..common.pointers import load, prefetch, read, store, store_every, take, write
 from ..common.vectors import (
@@ -150,12 +149,6 @@ def _add_rows(config: "TileMoments", args: StatsArgs, strip: StripColumns, rows:
 
 
 @inline
-def _value_of(pixel: PixelType, ranked: int) -> float:
-    value: float = lane_sum(decode(pixel, rank(pixel, full(ranked, pixel.bits, 1)), types.float64))
-    return value
-
-
-@inline
 def _load_partial(config: "TileMoments", address: int) -> ScalarMoments:
     return ScalarMoments(
         read(address, 0, types.int64),
@@ -254,9 +247,8 @@ def _fold(
     pivot = config.wide(0)
     if config.pivoted and used > 0:
         # Give all columns one pivot: near the mean, or exactly the value of a flat tile.
-        pivot = config.wide(
-            _value_of(config.pixel, least) if least == most else lane_sum(totals) / used
-        )
+        lowest = lane_min(rank_values(config.pixel, full(least, config.pixel.bits, 1)))
+        pivot = config.wide(lowest if least == most else lane_sum(totals) / used)
         pivots = full(pivot, config.wide, FOLD_LANES)
         totals, squares = _add_around(config, columns, span, height, pivots)
     total = config.wide(lane_sum(totals))
@@ -286,33 +278,40 @@ def _merge(config: "TileMoments", partial: int, added: int) -> None:
 
 
 @inline
+def _write_results(
+    config: "TileMoments", outs: StatsArgs, index: int, stride: int, moments: tuple[Any, ...]
+) -> None:
+    """Write one tile's results from each lane of `moments`, to elements `stride` apart."""
+    counts, pivots, totals, squares, lows, highs = moments
+    pixel, correction = config.pixel, types.float64(outs.correction)
+    means = convert(totals, types.float64) / convert(counts, types.float64)
+    if config.stats:
+        means, stds = mean_and_std(config, counts, pivots, totals, squares, correction)
+        if pixel.floating:
+            no_nan = (lows >= pixel.lowest) & (highs <= pixel.highest)
+            lows, highs = where(no_nan, lows, pixel.nan), where(no_nan, highs, pixel.nan)
+            # An infinite pivot turns the sums into NaN, but the extremes still give the mean.
+            ends = rank_values(pixel, lows) + rank_values(pixel, highs)
+            means = where((lows == pixel.lowest) | (highs == pixel.highest), ends, means)
+        store_every(outs.stds, index, convert(stds, config.mean), stride)
+        store_every(outs.lows, index, rank(pixel, lows), stride)
+        store_every(outs.highs, index, rank(pixel, highs), stride)
+        store_every(outs.counts, index, convert(counts, types.int64), stride)
+    store_every(outs.means, index, convert(means, config.mean), stride)
+
+
+@inline
 def _finish(config: "TileMoments", outs: StatsArgs, index: int, partial: int) -> None:
     used, pivot, total, squares, low, high = _load_partial(config, partial)
-    pixel = config.pixel
-    mean = total / used
-    if config.stats:
-        if pixel.exact:
-            # Move the pivot to an integer next to the mean, exactly. That also undoes any wrap of
-            # the squares, for tiles of up to 2**34 pixels.
-            nearest = math.floor(config.mean(mean) + 0.5) if used else 0
-            remainder = total - nearest * used
-            shifted = types.uint64(int(squares - nearest * (total + remainder)))
-            spread = float(shifted) - remainder * (remainder / used)
-        else:
-            spread = squares - total * mean
-            mean += pivot
-        if pixel.floating:
-            if low < pixel.lowest or high > pixel.highest:
-                low = high = pixel.nan
-            if low == pixel.lowest or high == pixel.highest:
-                # An infinite pivot turns the sums into NaN, but the extremes still give the mean.
-                mean = _value_of(pixel, low) + _value_of(pixel, high)
-        std = math.sqrt((0.0 if spread < 0 else spread) / max(used - outs.correction, 0))
-        write(outs.stds, index, config.mean, std)
-        store(outs.lows, index, rank(pixel, full(low, pixel.bits, 1)))
-        store(outs.highs, index, rank(pixel, full(high, pixel.bits, 1)))
-        write(outs.counts, index, types.int64, used)
-    write(outs.means, index, config.mean, mean)
+    moments = (
+        full(used, types.int64, 1),
+        full(pivot, types.float64, 1),
+        full(total, config.wide, 1),
+        full(squares, config.wide, 1),
+        full(low, config.pixel.bits, 1),
+        full(high, config.pixel.bits, 1),
+    )
+    _write_results(config, outs, index, 1, moments)
 
 
 @inline
@@ -322,37 +321,16 @@ def _finish_narrow(
     """Write the results of `FOLD_LANES` whole tiles, as `_fold` and `_finish` would."""
     edges, widest, channel, index, out_stride = tiles
     columns, stride, height = _arrays(config, strip), strip.stride, strip.height
-    pixel, correction = config.pixel, outs.correction
     lefts = load(edges, 0, types.int32, FOLD_LANES)
     margins = (lefts - load(edges, 1, types.int32, FOLD_LANES) + widest) * stride
     apart = types.boolean(True)  # a literal would compile the loops a second time
     span = _FoldRange(channel, channel + widest * stride, stride, margins, lefts * stride, apart)
     counts, totals, squares, lows, highs = _add_columns(config, columns, span, height)
-    used = convert(counts, types.float64)
-    means = convert(totals, types.float64) / used
-
-    if config.stats:
-        least = decode(pixel, rank(pixel, lows), types.float64)
-        pivots = where(lows == highs, least, means)
-        if config.pivoted:
-            totals, squares = _add_around(
-                config, columns, span, height, convert(pivots, config.wide)
-            )
-        count = convert(counts, types.int64)
-        means, stds = mean_and_std(
-            config, count, pivots, totals, squares, types.float64(correction)
-        )
-        if pixel.floating:
-            has_nan = (lows < pixel.lowest) | (highs > pixel.highest)
-            nan = full(pixel.nan, pixel.bits, FOLD_LANES)
-            lows, highs = where(has_nan, nan, lows), where(has_nan, nan, highs)
-            ends = least + decode(pixel, rank(pixel, highs), types.float64)
-            means = where((lows == pixel.lowest) | (highs == pixel.highest), ends, means)
-        store_every(outs.stds, index, convert(stds, config.mean), out_stride)
-        store_every(outs.lows, index, rank(pixel, lows), out_stride)
-        store_every(outs.highs, index, rank(pixel, highs), out_stride)
-        store_every(outs.counts, index, count, out_stride)
-    store_every(outs.means, index, convert(means, config.mean), out_stride)
+    means = convert(totals, types.float64) / convert(counts, types.float64)
+    pivots = where(lows == highs, rank_values(config.pixel, lows), means)
+    if config.pivoted:
+        totals, squares = _add_around(config, columns, span, height, convert(pivots, config.wide))
+    _write_results(config, outs, index, out_stride, (counts, pivots, totals, squares, lows, highs))
 
 
 @dataclass(frozen=True)

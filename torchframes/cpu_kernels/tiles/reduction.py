@@ -2,7 +2,7 @@
 
 A *subtile* is a whole tile, or part of a large one. A *strip* is a rectangle of at most `MAX_ROWS`
 rows that crosses one or more subtiles. A *column* is one element of each of its rows, so an RGB
-pixel has three. A *partial* is what a reduction knows of one channel of a subtile so far.
+pixel has three. A *partial* is a reduction's partial result for one channel of a subtile.
 
     rows of a strip --add_rows--> columns --fold--> partial --merge--> partial --finish--> result
 

@@ -78,8 +78,8 @@ def read_strip(
         ahead = PREFETCH_BYTES // config.pixel.itemsize
     # A group's rows lie far apart, so that memory is read as several long streams.
     steps = (height + GROUP_ROWS - 1) // GROUP_ROWS
-    # A strip of one vector is a single group, whose sums stay in registers. Floats narrower than a
-    # vector are left out, so that they round alike whether or not they had to be copied.
+    # A strip that is one vector wide is read as a single group, so its sums stay in registers.
+    # Narrower float strips are not: some need a copy, and all must add in the same order.
     single = width <= config.lanes if config.pixel.exact else width == config.lanes
     if single and not gather_pixels and not gather_flags:
         steps = 1
