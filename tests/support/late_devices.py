@@ -15,6 +15,7 @@ import torch
 
 import torchframes
 from torchframes.streaming import device_transfer, streams
+from torchframes.streaming.memory.ledger import ledger
 from torchframes.streaming.memory.pool import pool
 
 NAMES = ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -68,19 +69,25 @@ def our_threads():
     return [thread.name for thread in threading.enumerate() if thread.name.startswith(names)]
 
 
+def leased_buffers():
+    """The number of pinned staging buffers that are not in the pool."""
+    idle = {buffer.region for buffers in pool._returned.copy().values() for buffer in buffers}
+    return len(ledger._locked - ledger._for_users - idle)
+
+
 def assert_all_returned():
     """Wait until our threads have ended and every staging buffer is back in the pool."""
 
     def settles_within(seconds):
         deadline = time.monotonic() + seconds
-        while (our_threads() or pool.leased) and time.monotonic() < deadline:
+        while (our_threads() or leased_buffers()) and time.monotonic() < deadline:
             time.sleep(0.005)
-        return not (our_threads() or pool.leased)
+        return not (our_threads() or leased_buffers())
 
     if not settles_within(0.3):
         gc.collect()  # slow on a large heap, so only when something is left
         settles_within(5)
-    assert (our_threads(), pool.leased) == ([], 0)
+    assert (our_threads(), leased_buffers()) == ([], 0)
 
 
 def _late(copy):

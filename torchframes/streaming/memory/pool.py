@@ -61,7 +61,6 @@ class StagingPool:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._returned: dict[int, list[StagingBuffer]] = defaultdict(list)  # by size, oldest first
-        self.leased = 0
 
     def _take(self, size: int, spare: int = 1) -> StagingBuffer | None:
         """Take a free buffer of this size, or wait for the oldest. None with fewer than `spare`."""
@@ -109,7 +108,8 @@ class StagingPool:
         while ledger.used > ledger.limit and self.free_one():
             pass
 
-    def _find(self, wanted: int) -> StagingBuffer:
+    def lease(self, wanted: int) -> StagingBuffer:
+        """A free buffer of at least a page, which may be smaller than `wanted`."""
         # Sizes are powers of two, so that buffers can be reused.
         most = min(LARGEST_BUFFER, 1 << max(1, ledger.limit // LIMIT_SHARE).bit_length() - 1)
         size = first = max(mmap.PAGESIZE, min(most, 1 << (wanted - 1).bit_length()))
@@ -129,18 +129,10 @@ class StagingPool:
         with torch.inference_mode(False):
             return StagingBuffer(torch.empty(size, dtype=torch.uint8, device="cpu"), size, None)
 
-    def lease(self, wanted: int) -> StagingBuffer:
-        """A free buffer of at least a page, which may be smaller than `wanted`."""
-        buffer = self._find(wanted)
-        with self._lock:
-            self.leased += 1
-        return buffer
-
     def release(self, buffer: StagingBuffer, free_after: Event | None) -> None:
         buffer.free_after = free_after
-        with self._lock:
-            self.leased -= 1
-            if buffer.region is not None:
+        if buffer.region is not None:
+            with self._lock:
                 self._returned[buffer.size].append(buffer)
         self.trim()  # in case the limit was lowered while the buffer was in use
 
