@@ -52,8 +52,8 @@ def test_on_a_side_stream_with_a_source_that_the_gpu_has_just_written(pinned, mo
 
 
 def test_a_changed_chunk_does_not_reach_the_next_overlap(late):
-    found = map_chunks(lambda x: x.neg_()[2:], list(FRAMES), chunk_frames=3, overlap=2, device=late)
-    assert torch.equal(found, -FRAMES[2:])
+    found = map_chunks(lambda x: x.neg_()[:1], list(FRAMES), chunk_frames=3, overlap=2, device=late)
+    assert torch.equal(found, -FRAMES[:-2])
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.bool, torch.bfloat16], ids=str)
@@ -248,6 +248,18 @@ def test_automatic_chunks_halve_when_memory_runs_out(late, monkeypatch):
         map_chunks(fn, tagged(150), overlap=6, device=late)
     with pytest.raises(torch.OutOfMemoryError, match="chunk_frames=20"):  # it would add 1 twice
         map_chunks(lambda chunk: fn(chunk.add_(1)), tagged(150), device=late)
+
+
+def test_a_changed_part_of_a_halved_chunk_does_not_reach_the_next(late, monkeypatch):
+    monkeypatch.setattr(sizing, "CHUNK_BYTES", 12 * FRAMES[0].nbytes)
+
+    def fn(chunk):
+        if len(chunk) > 4:
+            raise torch.OutOfMemoryError("no room")
+        return chunk.neg_()[:-1]
+
+    found = map_chunks(fn, list(FRAMES), overlap=1, retry=True, device=late)
+    assert torch.equal(found, -FRAMES[:-1])
 
 
 def test_a_side_effect_never_happens_twice_by_default(late, monkeypatch):

@@ -182,7 +182,6 @@ def test_scale_agrees_with_torchvision(device, name, copy):
         assert_scaled(name, transform(frames.to(device)), frames)
 
 
-@pytest.mark.each_value(dtype=[torch.int8, torch.int64])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint32, torch.int32, torch.int64], ids=str)
 def test_the_highest_value_is_scaled_to_1(device, dtype):
     frames = torch.tensor([[torch.iinfo(dtype).max]], dtype=dtype, device=device)

@@ -127,6 +127,7 @@ def test_masks_and_fill_move_with_their_frames(device, limit, mask_shape, shifts
         (torch.bool, True, 2, False),
         (torch.int64, 2**60 + 1, 2**60 + 1, True),
         (torch.int64, 2**60 + 1, 2.0**60, False),
+        (torch.int64, 2**63 - 1, 2**63 - 1, True),
         (torch.float32, np.nan, np.nan, True),
         (torch.float32, -np.inf, -np.inf, True),
         (torch.float32, -999.9, -999.9, True),

@@ -181,6 +181,12 @@ def test_sums_past_32_bits(backend, dtype):
         np.testing.assert_array_equal(total, oracle.widened(frames).sum(0))
 
 
+@pytest.mark.each_value(backend=["cpu"])
+def test_correction_may_change_from_call_to_call(backend):
+    for correction in 0, 1:
+        check_stats(backend, random_frames(SHAPE), correction=correction)
+
+
 def test_any_bool_byte_is_true(backend):
     flags = (random_frames(SHAPE) & 0xF1) * random_frames(SHAPE, torch.bool, 1)
     odd, plain = flags.view(torch.bool), flags != 0

@@ -238,6 +238,13 @@ def test_a_float32_total_does_not_drift(backend, dtype):
     np.testing.assert_allclose(total, count * frame.double(), rtol=3e-7)
 
 
+def test_a_float32_total_is_rounded_once(backend):
+    frames = filled((257, 1, 4), 65_535, "uint16")  # float32 cannot hold their sum
+    before = np.array([[-1, -3, -(2**24), -257 * 2**16]], np.float32)
+    total = backend.accumulate_(torch.tensor(before), frames)
+    np.testing.assert_array_equal(total, before.astype(np.float64) + 257 * 65_535)
+
+
 def test_a_float32_total_is_as_accurate_as_torch_sum(backend):
     frames = random_frames((300 if backend.interpreted else 20_000, 4, 16), torch.float32).abs()
     exact = frames.numpy().sum(0, np.float64)

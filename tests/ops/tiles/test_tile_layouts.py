@@ -105,6 +105,12 @@ def test_many_small_frames(backend, shape, dtype):
     oracle.check(backend, frames, grid=(2, 4), mask=random_frames(shape, torch.bool, seed=1))
 
 
+def test_a_mask_that_starts_aligned_but_has_another_pitch(backend):
+    frames, flags = random_frames((2, 8, 32)), random_frames(2 * 8 * 35, torch.bool, seed=1)
+    for strides in (8 * 32, 35, 1), (8 * 32 + 3, 32, 1):
+        oracle.check(backend, frames, grid=2, mask=flags.as_strided(frames.shape, strides))
+
+
 def test_frames_that_differ_only_in_address(backend):
     """A remembered plan must not serve another alignment."""
     storage = random_frames(8 * 32 + 16)
