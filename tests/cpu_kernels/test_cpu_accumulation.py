@@ -121,7 +121,6 @@ def test_window_means(kernels, dtype):
 @pytest.mark.parametrize("dtype", [torch.uint8, slow(torch.int16), torch.float32], ids=str)
 @pytest.mark.parametrize("shape", [(4, 1, 1), (5, 3, 5), (9, 2, 7, 33), (40, 37, 70)], ids=str)
 def test_short_windows_do_not_depend_on_the_layout(shape, dtype):
-    """Contiguous frames have a kernel of their own."""
     wide = torch.randint(100, shape, generator=torch.Generator().manual_seed(0)).to(dtype)
     wide = wide.repeat_interleave(2, -1)
     gapped = wide[..., ::2]

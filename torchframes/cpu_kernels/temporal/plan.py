@@ -15,7 +15,6 @@ from .groups import TimeReducer
 from .kernel import Targets, plan_time_reduction
 from .patches import GROUP_FRAMES
 from .pixel_moments import SUMS_BYTES, add_to_moments, pixel_moments_config, reduce_to_stats
-from .short_windows import average_stack, is_short, short_mean_config
 from .totals import add_config, add_to_total, settle_sums
 from .windows import average_windows, scratch_bytes, sliding_mean_config
 
@@ -88,17 +87,8 @@ def plan_window_mean(
     out: TensorSpec, frames: TensorSpec, size: int
 ) -> Callable[[Tensor, Tensor], object]:
     """`run(out, frames)` fills a contiguous `out` with the mean of every `size` frames."""
-    if is_short(frames, size):
-        reducer = TimeReducer(average_stack, short_mean_config(frames.dtype), "written")
-        # Frame t of this stack holds the t-th frame of every window.
-        windows = replace(
-            frames, shape=(size, *out.shape), strides=(frames.strides[0], *frames.strides)
-        )
-        run = plan_time_reduction(reducer, [out], windows, None)
-    else:
-        config = sliding_mean_config(frames.dtype)
-        reducer = TimeReducer(
-            average_windows, config, "series", scratch_bytes(config, frames.shape[0], size)
-        )
-        run = plan_time_reduction(reducer, [out.new_empty(out.shape[1:], out.dtype)], frames, None)
+    config = sliding_mean_config(frames.dtype)
+    scratch = scratch_bytes(config, frames.shape[0], size)
+    reducer = TimeReducer(average_windows, config, "series", scratch)
+    run = plan_time_reduction(reducer, [out.new_empty(out.shape[1:], out.dtype)], frames, None)
     return lambda out, frames: run((out,), frames, None, None, size)
