@@ -225,7 +225,7 @@ def test_spellings_of_a_pair(spelling):
 
 def test_the_flags_offer_what_the_library_takes():
     assert set(inputs.FORMATS) == set(opening.EXTENSIONS)
-    assert set(inputs.PIXEL_FORMATS.split(", ")) == set(PIXEL_FORMATS)
+    assert set(inputs.PIXEL_FORMATS.split(", ")) <= set(PIXEL_FORMATS)
     assert set(running.IMAGE_EXTENSIONS) == set(ENCODERS)
     assert (values.SLOWEST, values.FASTEST) == (raw.SLOWEST, raw.FASTEST)
     assert (MAX_RADIUS, tuple(DEFAULT_GRID)) == (mode.MAX_RADIUS, tiles.DEFAULT_GRID)

@@ -73,6 +73,9 @@ def test_a_buffer(dump, hold):
             as_frames(hold(data), **layout.options)
     else:
         assert_same_bytes(as_frames(hold(data), **layout.options), expected)
+        if layout.chroma_starts is not None:
+            chroma = layout._replace(starts=layout.chroma_starts).frames(data)
+            assert_same_bytes(as_frames(hold(data), **layout.options, plane="uv"), chroma)
 
 
 @pytest.mark.slow
@@ -99,7 +102,9 @@ def test_a_file_or_a_pipe(path, dump, offset, picked, is_pipe):
 
 @pytest.mark.slow
 @settings(max_examples=250)
-@given(dumps(), st.sampled_from(["shape", "dtype", "pitch", "layout", "pixel_format"]), JUNK)
+@given(
+    dumps(), st.sampled_from(["shape", "dtype", "pitch", "layout", "pixel_format", "plane"]), JUNK
+)
 @example(ONE_PIXEL, "dtype", {"names": ["a"], "formats": ["u1"], "itemsize": 2**70})
 def test_any_option_of_a_buffer(dump, name, value):
     layout, data = dump

@@ -223,7 +223,7 @@ def test_a_real_camera_dump(shared_data):
         ({"shape": (6, 10), "pitch": 2**40}, "the limit is"),
         ({"shape": (2**40, 2**40)}, "the limit is"),
         ({"shape": (6, 10), "dtype": torch.bfloat16}, "cannot be bfloat16"),
-        ({"shape": (6, 10), "pixel_format": "yuv420p"}, "Use 'i420'"),
+        ({"shape": (6, 10), "pixel_format": "rgb24"}, "pixel_format must be one of"),
         ({"shape": (6, 10), "rate": float("nan")}, "rate must be"),
     ],
 )

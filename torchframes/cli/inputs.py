@@ -55,7 +55,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--height", type=positive, metavar="N", help="rows in a frame")
     add("--channels", type=positive, metavar="N", help="interleaved, unless --layout is CHW")
     add("--dtype", metavar="TYPE", help="such as uint8, uint16, float32, or '>u2' for big-endian")
-    add("--pixel-format", metavar="NAME", help=f"take the luma of {PIXEL_FORMATS}")
+    add("--pixel-format", metavar="NAME", help=f"take the luma of {PIXEL_FORMATS}, etc.")
     add("--pitch", type=positive, metavar="BYTES", help="from the start of a row to the next")
     add("--offset", type=natural, metavar="BYTES", help="of a header to skip")
     add("--rate", type=values.rate, metavar="FPS", help="frames a second, to give frames times")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .interop import DTYPES, Encoding
-from .pixel_formats import PIXEL_FORMATS, SAME_LUMA, PixelFormat
+from .pixel_formats import PIXEL_FORMATS, PixelFormat
 
 _LAYOUTS = ("HWC", "CHW", "HW")
 # Only this many items of `shape` are read, in case it is a whole image or an endless iterator.
@@ -28,15 +28,15 @@ def measure(
     layout: str | None,
     itemsize: int,
     pitch: object,
-    luma: PixelFormat | None,
+    fmt: PixelFormat | None,
 ) -> RawFrameSize:
     """Work out the bytes of one row and of one whole frame, including padding and chroma."""
     row_dims = 2 if layout == "HWC" else 1
     rows = math.prod(shape[:-row_dims])
-    row_bytes = itemsize * (luma.row_samples(shape[-1]) if luma else math.prod(shape[-row_dims:]))
+    row_bytes = itemsize * (fmt.row_samples(shape[-1]) if fmt else math.prod(shape[-row_dims:]))
     step = row_bytes if pitch is None else _parse_pitch(pitch, row_bytes)
-    chroma = luma.chroma_bytes(rows, shape[-1], step) if luma else 0
-    if (frame_bytes := rows * step + chroma) >= 2**63:
+    chroma_rows, _, chroma_pitch = fmt.chroma_rows(rows, shape[-1], step) if fmt else (0, 0, 0)
+    if (frame_bytes := rows * step + chroma_rows * chroma_pitch) >= 2**63:
         raise ValueError(
             f"a frame of the shape {shape} with a pitch of {step} takes {frame_bytes:,} bytes, but "
             "the limit is that of a tensor, below 2**63."
@@ -49,11 +49,11 @@ def parse_options(
 ) -> tuple[str | None, Encoding | None, PixelFormat | None]:
     layout = None if layout is None else _parse_layout(layout)
     encoding = None if dtype is None else _parse_dtype(dtype)
-    luma = None if pixel_format is None else _parse_pixel_format(pixel_format)
-    if luma is not None:
-        _check_luma_options(luma, layout, encoding)
-        encoding = encoding or Encoding(luma.dtype)
-    return layout, encoding, luma
+    fmt = None if pixel_format is None else _parse_pixel_format(pixel_format)
+    if fmt is not None:
+        _check_format_options(fmt, layout, encoding)
+        encoding = encoding or Encoding(fmt.dtype)
+    return layout, encoding, fmt
 
 
 def _parse_layout(layout: object) -> str:
@@ -70,13 +70,28 @@ def _parse_pixel_format(pixel_format: object) -> PixelFormat:
     name = pixel_format.strip().lower() if isinstance(pixel_format, str) else None
     if name is not None and name in PIXEL_FORMATS:
         return PIXEL_FORMATS[name]
-    advice = 'For packed colour such as RGB, pass shape=(H, W, C) and layout="HWC" instead.'
-    for known, other_names in SAME_LUMA.items():
-        if name in other_names:
-            advice = f"Use {known!r}, which has the same luma."
     raise (TypeError if name is None else ValueError)(
-        f"pixel_format must be one of {', '.join(PIXEL_FORMATS)}, but is {pixel_format!r}. {advice}"
+        f"pixel_format must be one of {', '.join(PIXEL_FORMATS)}, but is {pixel_format!r}. For "
+        'packed colour such as RGB, pass shape=(H, W, C) and layout="HWC" instead.'
     )
+
+
+def parse_plane(plane: object, fmt: PixelFormat | None) -> str:
+    name = plane.strip().lower() if isinstance(plane, str) else None
+    if name is None or name not in ("y", "uv"):
+        raise (TypeError if name is None else ValueError)(
+            f"plane must be 'y' or 'uv', but is {plane!r}. U and V are the two channels of 'uv'."
+        )
+    if name == "uv" and fmt is None:
+        raise ValueError(
+            f"plane={plane!r} needs a pixel_format, such as 'nv12', to say where the chroma lies."
+        )
+    if name == "uv" and fmt is not None and fmt.chroma == "none":
+        raise ValueError(
+            f"plane={plane!r} conflicts with pixel_format={fmt.name!r}, which is grey and has no "
+            "chroma. Leave plane out."
+        )
+    return name
 
 
 def _parse_dtype(dtype: Any) -> Encoding:
@@ -93,7 +108,7 @@ def _parse_dtype(dtype: Any) -> Encoding:
         ) from None
 
 
-def parse_shape(shape: Any, layout: str | None, luma: PixelFormat | None) -> tuple[int, ...]:
+def parse_shape(shape: Any, layout: str | None, fmt: PixelFormat | None) -> tuple[int, ...]:
     try:
         if isinstance(shape, set | dict | bytes):
             raise TypeError
@@ -106,7 +121,7 @@ def parse_shape(shape: Any, layout: str | None, luma: PixelFormat | None) -> tup
     names = layout or "HW"
     if len(sizes) != len(names) or min(sizes) < 1:
         context = f" with layout={layout!r}" if layout else ""
-        channels = "" if luma or layout else ' Frames with channels need layout="HWC" or "CHW".'
+        channels = "" if fmt or layout else ' Frames with channels need layout="HWC" or "CHW".'
         raise ValueError(
             f"shape must be ({', '.join(names)}){context}, all positive, but is {sizes}. Give the "
             f"size of one frame: their number follows from the size of the data.{channels}"
@@ -137,14 +152,14 @@ def _integer(value: Any) -> int:
     return operator.index(value)
 
 
-def _check_luma_options(luma: PixelFormat, layout: str | None, encoding: Encoding | None) -> None:
+def _check_format_options(fmt: PixelFormat, layout: str | None, encoding: Encoding | None) -> None:
     if layout not in (None, "HW"):
         raise ValueError(
-            f"layout={layout!r} conflicts with pixel_format={luma.name!r}, whose luma has no "
-            "channels. Leave layout out."
+            f"layout={layout!r} conflicts with pixel_format={fmt.name!r}, which sets the order "
+            "of the samples itself. Leave layout out."
         )
-    if encoding is not None and encoding.dtype != luma.dtype:
+    if encoding is not None and encoding.dtype != fmt.dtype:
         raise ValueError(
-            f"dtype {encoding} conflicts with pixel_format={luma.name!r}, whose luma is "
-            f"{Encoding(luma.dtype)}. Leave dtype out."
+            f"dtype {encoding} conflicts with pixel_format={fmt.name!r}, whose samples are "
+            f"{Encoding(fmt.dtype)}. Leave dtype out."
         )
