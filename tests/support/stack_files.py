@@ -50,6 +50,9 @@ def check_reads(path, expected, is_mapped=None, **options):
         for start, stop, step in (1, None, 2), (2, -1, 1), (-1, None, None), (0, 99, 3):
             picked = read(path, start=start, stop=stop, step=step, **options)
             assert_same(picked, expected[start:stop:step])
+        numbers = sorted({0, 2, 3, len(expected) - 1})
+        picked = [np.array(f.pixels, file._reader.dtype) for f in file._reader.read_at(numbers)]
+        assert_same(np.stack(picked), expected[numbers])
     assert_same(pickle.loads(pickle.dumps(file))[-1].numpy(), expected[-1])
     frames = iter(file)
     next(frames)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +95,9 @@ class FitsReader(Reader):
         is_plain = self._tile is None and self._scaling.is_identity
         return self._stored.mapped(self._axes) if is_plain else None
 
-    def _read_tiles(self, numbers: range, tile: tuple[int, ...]) -> Generator[Frame, None, None]:
+    def _read_tiles(
+        self, numbers: Sequence[int], tile: tuple[int, ...]
+    ) -> Generator[Frame, None, None]:
         fits = require("astropy.io.fits", self.name)
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(open_unzipped(self.path))  # a name might be taken as a URL
@@ -110,8 +112,7 @@ class FitsReader(Reader):
 
             yield from frames_from_chunks(self._axes, numbers, tile, self.dtype.itemsize, fetch)
 
-    def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
-        numbers = range(self._axes.count)[start:stop:step]
+    def read_at(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
         with contextlib.closing(
             self._read_tiles(numbers, self._tile)
             if self._tile

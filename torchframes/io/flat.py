@@ -3,7 +3,7 @@
 import gzip
 import math
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
@@ -41,9 +41,9 @@ class FlatArray(NamedTuple):
             return None
         return axes.view(np.memmap(self.path, self.dtype, "r", self.offset, self.shape))
 
-    def read(self, axes: Axes, numbers: range) -> Generator[Frame, None, None]:
+    def read(self, axes: Axes, numbers: Sequence[int]) -> Generator[Frame, None, None]:
         if (frames := self.mapped(axes)) is not None:
-            yield from frames_from_map(frames[numbers.start : numbers.stop : numbers.step])
+            yield from frames_from_map(frames, numbers)
             return
         outer, plane = self.shape[:-2], self.shape[-2:]
         nbytes = math.prod(plane) * self.dtype.itemsize

@@ -4,7 +4,7 @@ import collections
 import errno
 import glob
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -94,8 +94,9 @@ class FolderReader(Reader):
             (pixels,) = (np.array(frame.pixels) for frame in reader.read(0, 1, 1))
         return pixels
 
-    def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
-        paths, threads = self.paths[start:stop:step], min(MOST_DECODERS, torch.get_num_threads())
+    def read_at(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
+        paths = [self.paths[number] for number in numbers]
+        threads = min(MOST_DECODERS, torch.get_num_threads())
         # Pillow decodes without the GIL. The other libraries mostly hold it.
         if threads == 1 or any(format_by_name(path) != "image" for path in paths):
             yield from (Frame(self._load(path)) for path in paths)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -121,8 +121,7 @@ class Hdf5Reader(Reader):
         access.set_efile_prefix(os.fsencode(self._raw_folder))
         return h5py.Dataset(h5py.h5d.open(file.id, self._inner.encode(), access))
 
-    def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
-        numbers = range(self._axes.count)[start:stop:step]
+    def read_at(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
         if self._stored is not None:
             yield from self._stored.read(self._axes, numbers)
             return

@@ -4,7 +4,7 @@ import contextlib
 import math
 import mmap
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -125,12 +125,12 @@ class ImageReader(Reader):
             pixels.view(np.uint8) != 0 if pixels.dtype == bool else pixels
         )  # Pillow's true is 255
 
-    def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
+    def read_at(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
         if self._format == "PNG":  # decoding skips the checksums
             with self._opened() as image:
                 image.verify()
         with self._opened() as image:
-            for number in range(self.count or 0)[start:stop:step]:
+            for number in numbers:
                 image.seek(number)
                 pixels = self._decode(image)
                 yield Frame(np.moveaxis(pixels, -1, 0) if pixels.ndim == 3 else pixels)

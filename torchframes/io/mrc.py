@@ -1,7 +1,7 @@
 """MRC and CCP4 files, from electron microscopy."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -89,8 +89,8 @@ class MrcReader(Reader):
     def mapped(self) -> Array | None:
         return self._stored.mapped(self._axes)
 
-    def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
-        return self._stored.read(self._axes, range(self._axes.count)[start:stop:step])
+    def read_at(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
+        return self._stored.read(self._axes, numbers)
 
 
 READER = MrcReader

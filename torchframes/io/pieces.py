@@ -1,8 +1,9 @@
 """Frames out of an array that is stored in pieces: pages, planes, tiles or chunks."""
 
+import bisect
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ def check_piece(reader: Reader, shape: tuple[int, ...], itemsize: int) -> None:
 
 
 def frames_from_planes(
-    axes: Axes, numbers: range, outer: tuple[int, ...], read_plane: Callable[[int], Array]
+    axes: Axes, numbers: Sequence[int], outer: tuple[int, ...], read_plane: Callable[[int], Array]
 ) -> Iterator[Frame]:
     """`outer` is the stored shape before the axes of a plane. Planes are numbered in C order."""
     read_plane = functools.lru_cache(1)(read_plane)  # one plane may hold many frames
@@ -50,7 +51,7 @@ def frames_from_planes(
 
 def frames_from_chunks(
     axes: Axes,
-    numbers: range,
+    numbers: Sequence[int],
     chunk: tuple[int, ...],
     itemsize: int,
     fetch: Callable[[Index], Array],
@@ -62,17 +63,20 @@ def frames_from_chunks(
         yield from (Frame(axes.arrange(fetch(axes.index(number)))) for number in numbers)
         return
     depth = chunk[time]
-    if numbers.step == 1:
+    step = numbers.step if isinstance(numbers, range) else 1
+    if isinstance(numbers, range) and step == 1:
         depth *= max(1, BATCH_BYTES // (depth * frame_bytes))
-    while numbers:
-        sharing = range(numbers.start, (numbers.start // depth + 1) * depth, numbers.step)
-        batch = numbers[: min(len(sharing), max(1, BUFFER_BYTES // frame_bytes))]
-        numbers = numbers[len(batch) :]
+    done, reach = 0, step * max(1, BUFFER_BYTES // frame_bytes)
+    while done < len(numbers):
+        first = numbers[done]
+        end = min((first // depth + 1) * depth, first + reach)
+        batch = numbers[done : bisect.bisect_left(numbers, end, done)]
+        done += len(batch)
         index = list(axes.index(0))
-        index[time] = slice(batch.start, batch[-1] + 1, batch.step)
+        index[time] = slice(first, batch[-1] + 1, step)
         position = sum(isinstance(at, slice) for at in index[:time])
         block = np.moveaxis(fetch(tuple(index)), position, 0)
-        yield from (Frame(axes.arrange(picked)) for picked in block[:-1])
+        yield from (Frame(axes.arrange(block[(n - first) // step])) for n in batch[:-1])
         last = block[-1].copy() if len(block) > 1 else block[0]
         del block  # so that the frame in the caller's hands does not keep a second buffer alive
         yield Frame(axes.arrange(last))

@@ -1,7 +1,8 @@
 """What each format's reader provides."""
 
 import math
-from collections.abc import Generator
+import sys
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,8 +25,9 @@ class Frame(NamedTuple):
     time: float | None = None  # in seconds
 
 
-def frames_from_map(mapped: Array) -> Generator[Frame, None, None]:
-    for pixels in mapped:
+def frames_from_map(mapped: Array, numbers: Sequence[int]) -> Generator[Frame, None, None]:
+    for number in numbers:
+        pixels = mapped[number]
         yield Frame(pixels)
         release_pages(pixels)
 
@@ -116,7 +118,14 @@ class Reader:
 
     def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
         """The frames that a slice picks. `stop` is at most `count`, and None only if that is."""
+        return self.read_at(range(self.count or sys.maxsize)[start:stop:step])
+
+    def read_at(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
+        """The frames with these numbers, which rise strictly. A pipe has only `read`.
+
+        The numbers are below `count`. Where that is None, the frames end when the file does.
+        """
         frames = self.mapped()
         if frames is None:
             raise NotImplementedError
-        yield from frames_from_map(frames[start:stop:step])
+        yield from frames_from_map(frames, numbers)

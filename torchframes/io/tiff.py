@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -122,9 +122,9 @@ class TiffReader(Reader):
         pixels: Array = page.asarray()
         return pixels
 
-    def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
+    def read_at(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
         if self.mapped() is not None:
-            yield from super().read(start, stop, step)
+            yield from super().read_at(numbers)
             return
         with contextlib.ExitStack() as current:
 
@@ -145,7 +145,6 @@ class TiffReader(Reader):
                     )
                     return pixels.reshape(self._page_shape)
 
-            numbers = range(self._axes.count)[start:stop:step]
             yield from frames_from_planes(self._axes, numbers, self._outer, read_page)
 
 

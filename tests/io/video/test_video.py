@@ -20,10 +20,19 @@ from videos import KINDS, overwrite, plain_decode, read_all, reader_of, remux, s
 
 import torchframes
 from torchframes.io.errors import FileError
+from torchframes.io.video import track
 from torchframes.io.video.decoding import Decoding
+from torchframes.io.video.packets import Packets
 from torchframes.io.video.reader import VideoReader
 
 SLICES = [(0, 1, 1), (3, 9, 2), (33, None, 1), (36, 37, 1), (47, 55, 3), (58, 99, 1), (99, None, 1)]
+PICKS = [
+    [],
+    [0, 59],
+    [1, 11, 12, 35, 36, 58, 99],
+    [13, 14, 15, 16, 38, 39, 40, 41],
+    range(2, 99, 25),
+]
 
 
 def assert_consistent(path, expected=None):
@@ -36,19 +45,22 @@ def assert_consistent(path, expected=None):
         frames = [(frame.pixels.tobytes(), frame.time) for frame in reader.read(*ends)]
         wanted = [frame.tobytes() for frame in expected[slice(*ends)]]
         assert frames == list(zip(wanted, times[slice(*ends)], strict=True)), ends
+    for numbers in PICKS:
+        frames = [(frame.pixels.tobytes(), frame.time) for frame in reader.read_at(numbers)]
+        assert frames == [(expected[n].tobytes(), times[n]) for n in numbers if n < len(times)]
     return times
 
 
 @pytest.fixture
 def passes(monkeypatch):
     """The number of the frame that each pass of the decoder starts at."""
-    starts, decode = [], VideoReader._decode
+    starts, decode = [], VideoReader._stretch
 
-    def noting(self, *arguments, **named):
-        starts.append(arguments[3] if len(arguments) > 3 else 0)
-        return decode(self, *arguments, **named)
+    def noting(self, stream, wanted, start, **named):
+        starts.append(start[0] if start else 0)
+        return decode(self, stream, wanted, start, **named)
 
-    monkeypatch.setattr(VideoReader, "_decode", noting)
+    monkeypatch.setattr(VideoReader, "_stretch", noting)
     return starts
 
 
@@ -73,11 +85,56 @@ def test_a_far_start_seeks_and_a_count_does_not_decode(tmp_path, name, passes):
     assert passes in ([48], [50])
 
 
+@pytest.fixture
+def fed(monkeypatch):
+    """The time of each packet that is taken for decoding, and each container that it came from."""
+    times, containers, decode = [], set(), Decoding.__iter__
+
+    class Noting(Packets):
+        def __iter__(self):
+            for packet in super().__iter__():
+                times.append(packet.pts)
+                containers.add(self.stream.container)
+                yield packet
+
+    def noting(decoding):
+        decoding.packets.__class__ = Noting
+        return decode(decoding)
+
+    monkeypatch.setattr(Decoding, "__iter__", noting)
+    monkeypatch.setattr(track, "_thread_count", lambda: 3)
+    return times, containers
+
+
+@pytest.mark.parametrize("name", ["last.mp4", "open.mp4", "hevc.mp4", "sound.mkv", "vp9.webm"])
+def test_each_stretch_is_decoded_once_from_one_container(tmp_path, name, passes, fed):
+    path = videos.write_kind(tmp_path, name, 150)
+    reader, expected, (times, containers) = reader_of(path), plain_decode(path), fed
+    times.clear(), containers.clear()
+    numbers = [1, 3, 50, 52, 59, 61, 122, 123]  # the decoder has begun 60 when 59 comes out
+    np.testing.assert_array_equal([f.pixels for f in reader.read_at(numbers)], expected[numbers])
+    assert (passes, len(containers)) == ([0, 48, 120], 1)
+    assert len(times) == len(set(times)) <= (4 + 14 + 4) + 3 * 7  # threads and reordering run ahead
+
+
+def test_frames_as_pyav_gives_them(tmp_path):
+    path = videos.write_kind(tmp_path, "last.mp4")
+    with av.open(str(path)) as container:
+        plain = [(frame.to_ndarray().tobytes(), frame.time) for frame in container.decode()]
+    reader = reader_of(path)
+    decoded = reader.decoded(range(40, sys.maxsize, 3))
+    assert [(frame.to_ndarray().tobytes(), time) for frame, time in decoded] == plain[40::3]
+    converted = reader.read_at([2, 50], lambda frame: frame.to_ndarray().tobytes())
+    assert list(converted) == [plain[2], plain[50]]
+
+
 def test_false_keyframes_fall_back_to_the_start(tmp_path, passes):
     options = {"x264-params": "intra-refresh=1:bframes=0:ref=1"}
     path = write(tmp_path / "a.mkv", scenes(60), options=options)
     np.testing.assert_array_equal(read_all(path, start=50), plain_decode(path)[50:])
     assert passes[-1] == 0 < passes[0]
+    picked = [frame.pixels for frame in reader_of(path).read_at([1, 40, 58])]
+    np.testing.assert_array_equal(picked, plain_decode(path)[[1, 40, 58]])
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts"])
@@ -273,7 +330,7 @@ def test_a_thread_reads_a_bounded_way_ahead_and_ends_with_the_loop(tmp_path):
 
 
 def test_leaving_a_loop_does_not_wait_for_the_next_step(tmp_path, monkeypatch):
-    path = write(tmp_path / "a.mp4", scenes(400, 16, 16), options=videos.B_FRAMES)
+    path = write(tmp_path / "a.mp4", scenes(400, 16, 16), options={**videos.B_FRAMES, "g": "400"})
     frames, decoded, decode = torchframes.open_frames(path), [], Decoding.__iter__
 
     def slowly(decoding):

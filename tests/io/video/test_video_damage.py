@@ -81,6 +81,14 @@ def test_a_frame_that_the_decoder_skips_is_missed_in_any_range(tmp_path, ends):
     assert_refused(path, **ends)
 
 
+@pytest.mark.parametrize("numbers", [[3, 55], [2, 40], [40, 58], [2, 40, 58]])
+def test_a_frame_that_the_decoder_skips_is_missed_in_any_stretch(tmp_path, numbers):
+    path = write_kind(tmp_path, "last.mp4")
+    overwrite(path, packet_places(path)[39 if 40 in numbers else 3][0] + 4, b"\x0c")
+    with pytest.raises(FileError, match="damaged"):
+        list(reader_of(path).read_at(numbers))
+
+
 def test_concealed_damage_is_reported(tmp_path):
     def halve_one(packets):
         data = bytes(packets[5])

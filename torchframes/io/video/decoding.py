@@ -26,7 +26,10 @@ def has_frame_per_packet(packets: Packets, first_frame: Any) -> bool:
 
 
 class Decoding:
-    """One pass of the decoder. `finish` must follow the last frame that is wanted."""
+    """One stretch of frames, from the start or from a keyframe.
+
+    `finish` must follow the last frame that is wanted. The stream can then serve a later stretch.
+    """
 
     def __init__(self, track: Track, stream: Any, keyframe: Keyframe | None = None) -> None:
         self.packets = Packets(track, stream, keyframe)
@@ -44,8 +47,9 @@ class Decoding:
         return self._damage(f"damaged near frame {self._decoded} ({error.strerror})")
 
     def _seek(self, keyframe: Keyframe) -> None:
-        # The first packet may hold headers that the decoder needs for all the others.
-        self._stream.decode(next(iter(Packets(self._track, self._stream))))
+        if not self._stream.codec_context.is_open:
+            # The first packet may hold headers that the decoder needs for all the others.
+            self._stream.decode(next(iter(Packets(self._track, self._stream))))
         self._stream.container.seek(keyframe.seek_time, stream=self._stream)
 
     def __iter__(self) -> Iterator[Any]:

@@ -52,6 +52,7 @@ class Packets:
         # AVI times its packets in the order of decoding. Frames take those times as they come out.
         self.is_reordered_avi = self.container == "avi" and stream.codec_context.has_b_frames
         self.avi_times: collections.deque[int] = collections.deque()
+        self.keyframe_pts: int | None = None  # of the last keyframe so far
         self._seen = 0
         self._last: Any = None
         self._is_finished = False
@@ -102,6 +103,8 @@ class Packets:
                 earliest = pts if first is None else min(pts, first)
             elif earliest is not None and packet.is_keyframe:
                 earliest = None
+            if packet.is_keyframe:
+                self.keyframe_pts = pts
             before, self._last = self._last, packet
             self._seen += 1
             if is_mpeg4 and size <= LARGEST_SKIPPED_FRAME:
@@ -116,6 +119,9 @@ class Packets:
                     self.avi_times.append(pts)
             yield packet
         self._is_finished = True
+
+    def has_reached(self, keyframe: Keyframe) -> bool:
+        return self.keyframe_pts is not None and self.keyframe_pts >= keyframe.pts
 
     def _lasts_as_stated(self) -> bool:
         """Whether there are just the frames that the duration and the rate call for."""

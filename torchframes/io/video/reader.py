@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import math
+import sys
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,18 @@ BATCH_BYTES, BATCH_FRAMES = 2**22, 64  # at a time, since each hand-over wakes a
 FEW_FRAMES = 8  # are not worth a thread
 PREDICTED = 2  # AV_PICTURE_TYPE_P
 DEFAULT_RATE = 25  # FFmpeg's, for a stream with neither times nor a rate
+EVERY_FRAME, NO_FRAME = range(sys.maxsize), -1
+
+Decoded = Generator[tuple[Any, float], None, None]  # PyAV's frames and their times
+Start = tuple[int, Keyframe]  # a keyframe's number, and how to seek to it
+
+
+class _Wanted:
+    """The frames that a read has yet to give: `number`, and then `rest`."""
+
+    def __init__(self, numbers: Sequence[int], ended: threading.Event) -> None:
+        self.rest, self.last, self.ended = iter(numbers), numbers[-1], ended
+        self.number = next(self.rest)
 
 
 def _layout(frame: Any) -> tuple[int, int, str]:
@@ -109,11 +122,11 @@ class VideoReader(Reader):
             self._track.first_pts = first.pts
             self._track.has_frame_per_packet = has_frame_per_packet(decoding.packets, first)
             av = require("av", self.name)
-            self._layout, self._orientation = _layout(first), Orientation.of(av, first)
+            self._layout, self.orientation = _layout(first), Orientation.of(av, first)
             self.pixel_format = first.format.name
             self.color_range = color_range(first, self._color)
             pixels = self._pixel_reader(first)(first)
-            self.describe(self._orientation.apply(pixels).shape, pixels.dtype)
+            self.describe(self.orientation.apply(pixels).shape, pixels.dtype)
             self._note_header(stream, decoding.packets.is_timed)
             self._track.remember_probe(stream)
 
@@ -141,7 +154,7 @@ class VideoReader(Reader):
             "container": container.format.long_name,
             "stream": str(self._track.number),
             "other video streams": ", ".join(others),
-            "rotation": "" if self._orientation == UPRIGHT else str(self._orientation),
+            "rotation": "" if self.orientation == UPRIGHT else str(self.orientation),
             "duration": f"{seconds:.3f} s" if seconds > 0 else "",
         }
         self.details.update({name: text for name, text in details.items() if text})
@@ -152,96 +165,122 @@ class VideoReader(Reader):
 
     @functools.cached_property
     def _decoded_count(self) -> int:
-        return sum(1 for _ in self._decode(0, None, 1))
+        return sum(1 for _ in self._decode(EVERY_FRAME, threading.Event()))
 
     def find_count(self) -> int:
         return self._decoded_count if self._index is None else self._index.count_of_frames
 
     def find_times(self) -> list[float]:
         if self._index is None or self._index.pts is None:
-            return [frame.time or 0.0 for frame in self._decode(0, None, 1)]
+            return [time for _, time in self._decode(EVERY_FRAME, threading.Event())]
         numerator, denominator = self._time_base
         return [pts * numerator / denominator for pts in self._index.pts.tolist()]
 
-    def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
+    def read_at(
+        self, numbers: Sequence[int], convert: Callable[[Any], Any] | None = None
+    ) -> Generator[Frame, None, None]:
+        """`convert` takes PyAV's frame, not yet turned, and gives what stands for its pixels.
+
+        It may run in another thread and ahead of the caller, so it must not reuse memory.
+        """
         ended = threading.Event()
-        frames = self._seek_and_decode(start, stop, step, ended)
-        if stop is not None and len(range(start, stop, step)) < FEW_FRAMES:
+        frames = self._converted(self._decode(numbers, ended), convert)
+        if len(numbers) < FEW_FRAMES:
             return frames
         fitting = BATCH_BYTES // (math.prod(self.shape) * self.dtype.itemsize)
+        step = (numbers[-1] - numbers[0]) // (len(numbers) - 1)
         return fed_ahead(self.name, frames, max(1, min(fitting, BATCH_FRAMES // step)), ended)
 
-    def _seek_and_decode(
-        self, start: int, stop: int | None, step: int, ended: threading.Event
-    ) -> Generator[Frame, None, None]:
-        if stop is not None and stop <= start:
-            return
-        index = self._index if start >= FAR_START else None
-        if index is not None and (found := index.keyframe_for(start)):
-            try:
-                for frame in self._decode(start, stop, step, *found, index.pts, ended):
-                    yield frame
-                    start += step
-                return
-            except FileError:
-                # Not every packet marked as a keyframe is one. Real damage is met again below.
-                pass
-        yield from self._decode(start, stop, step, ended=ended)
+    def decoded(self, numbers: Sequence[int]) -> Generator[tuple[Any, float | None], None, None]:
+        """As `read_at`, but PyAV's frames with their times. `orientation` is not applied."""
+        return self.read_at(numbers, lambda frame: frame)
 
-    def _decode(
-        self,
-        start: int,
-        stop: int | None,
-        step: int,
-        number: int = 0,
-        keyframe: Keyframe | None = None,
-        indexed_pts: Array | None = None,
-        ended: threading.Event | None = None,
-    ) -> Generator[Frame, None, None]:
-        """From the first frame, or from `keyframe`, which is the frame `number`."""
+    def _upright_pixels(self, first: Any) -> Convert:
+        read, turn = self._pixel_reader(first), self.orientation.apply
+        return read if self.orientation == UPRIGHT else lambda frame: turn(read(frame))
+
+    def _converted(self, decoded: Decoded, convert: Convert | None) -> Generator[Frame, None, None]:
+        new_tuple = tuple.__new__  # which takes half the time that Frame() does
+        with contextlib.closing(decoded):
+            for frame, time in decoded:
+                convert = convert or self._upright_pixels(frame)
+                yield new_tuple(Frame, (convert(frame), time))
+
+    def _keyframe_ahead(self, number: int, wanted: int) -> Start | None:
+        """A keyframe and its number, from which `wanted` is nearer than from the frame `number`."""
+        is_indexed = "_index" in vars(self)  # as after `len`, and then even a short seek pays
+        index = self._index if is_indexed or wanted - number >= FAR_START else None
+        found = None if index is None else index.keyframe_for(wanted)
+        return found if found and found[0] > number else None
+
+    def _decode(self, numbers: Sequence[int], ended: threading.Event) -> Decoded:
+        """PyAV's frames with these numbers and their times, until `ended` is set."""
+        if not numbers:
+            return
+        wanted = _Wanted(numbers, ended)
+        start = self._keyframe_ahead(0, wanted.number)
+        try:
+            with self._track.open() as stream:
+                while start := (yield from self._stretch(stream, wanted, start)):
+                    pass
+            return
+        except FileError:
+            if start is None:
+                raise
+        # Not every packet marked as a keyframe is one. Real damage is met again from the start.
+        with self._track.open() as stream:
+            yield from self._stretch(stream, wanted, None, may_seek=False)
+
+    def _stretch(
+        self, stream: Any, wanted: _Wanted, start: Start | None, may_seek: bool = True
+    ) -> Generator[tuple[Any, float], None, Start | None]:
+        """Decodes from `start` or the first frame, and returns where to seek to next, if at all."""
         width, height, format = self._layout
         numerator, denominator = self._time_base
-        turn = None if self._orientation == UPRIGHT else self._orientation.apply
+        number, keyframe = start or (0, None)
+        indexed_pts = self._index.pts if start and self._index else None
         rate, first_number = self.rate or DEFAULT_RATE, number
-        last_timed, last_time = 0, 0.0
-        pixels_of, new_tuple = None, tuple.__new__  # which takes half the time that Frame() does
-        with self._track.open() as stream:
-            decoding = Decoding(self._track, stream, keyframe)
-            is_timed = decoding.packets.is_timed
-            for frame in decoding:
-                if frame.width != width or frame.height != height or frame.format.name != format:
-                    raise self.error(
-                        "its frames change from {}x{} {} to {}x{} {} at frame {}".format(
-                            *self._layout, *_layout(frame), number
-                        )
+        last_timed, last_time, following = 0, 0.0, None
+        decoding = Decoding(self._track, stream, keyframe)
+        is_timed = decoding.packets.is_timed
+        for frame in decoding:
+            if frame.width != width or frame.height != height or frame.format.name != format:
+                raise self.error(
+                    "its frames change from {}x{} {} to {}x{} {} at frame {}".format(
+                        *self._layout, *_layout(frame), number
                     )
-                pts = frame.pts
-                if indexed_pts is not None and (
-                    number >= len(indexed_pts)
-                    or pts != indexed_pts.item(number)
-                    or (number == first_number and not frame.key_frame)
-                ):
-                    raise self.error(f"frame {number} is not where its index says")
-                if is_timed and pts is not None:
-                    time = last_time = pts * numerator / denominator
-                    last_timed = number
-                else:
-                    time = last_time + (number - last_timed) / rate
-                if number == start:
-                    if pixels_of is None:
-                        pixels_of = self._pixel_reader(frame)
-                    pixels = pixels_of(frame)
-                    yield new_tuple(Frame, (turn(pixels) if turn else pixels, time))
-                    start += step
-                elif ended is not None and ended.is_set():
-                    return
-                number += 1
-                if number == stop:
-                    break
+                )
+            pts = frame.pts
+            if indexed_pts is not None and (
+                number >= len(indexed_pts)
+                or pts != indexed_pts.item(number)
+                or (number == first_number and not frame.key_frame)
+            ):
+                raise self.error(f"frame {number} is not where its index says")
+            if is_timed and pts is not None:
+                time = last_time = pts * numerator / denominator
+                last_timed = number
             else:
-                if indexed_pts is not None and number < len(indexed_pts):
-                    raise self.error(f"frame {number} is not where its index says")
-            decoding.finish()
+                time = last_time + (number - last_timed) / rate
+            if number == wanted.number:
+                yield frame, time
+                wanted.number = next(wanted.rest, NO_FRAME)
+                if may_seek and wanted.number > number + 1:
+                    ahead = self._keyframe_ahead(number + 1, wanted.number)
+                    # The decoder works ahead, and a seek to what it has begun would repeat that.
+                    if ahead and not decoding.packets.has_reached(ahead[1]):
+                        following = ahead
+                        break
+            elif wanted.ended.is_set():
+                return None
+            if number == wanted.last:
+                break
+            number += 1
+        else:
+            if indexed_pts is not None and number < len(indexed_pts):
+                raise self.error(f"frame {number} is not where its index says")
+        decoding.finish()
+        return following
 
 
 READER = VideoReader
