@@ -9,6 +9,7 @@ from .core.frames import as_frames
 from .ops.alignment.shifts import estimate_shifts
 from .ops.common.stats import Stats
 from .ops.mode.mode_filter import mode_filter
+from .ops.preprocess.function import preprocess
 from .ops.robust.averages import clipped_mean, frame_median
 from .ops.temporal.accumulate import accumulate_, running_mean_
 from .ops.temporal.pixel_stats import frame_stats, window_mean
@@ -63,6 +64,7 @@ __all__ = [
     "pinned_bytes",
     "pinned_empty",
     "prefetch",
+    "preprocess",
     "running_mean_",
     "set_pinned_limit",
     "stack",

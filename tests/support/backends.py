@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torchframes
 from torchframes import cpu_kernels
 from torchframes.core.layout import TensorSpec
 from torchframes.ops.common import plan_cache, registry
+from torchframes.ops.preprocess import op as preprocess_op
 from torchframes.ops.tiles import tiling
 
 # "triton" plans for an idle GPU and "triton-crowded" for a full one, whatever the input's size.
@@ -91,6 +93,12 @@ class Backend:
             "tile_stats", frames, *_pairs(grid, tile), mask, correction, narrow=True
         )
         return torchframes.Stats(*results)
+
+    def preprocess(self, *arguments, **keywords):
+        if self.name != "reference":
+            return self.__getattr__("preprocess")(*arguments, **keywords)
+        with mock.patch.object(preprocess_op, "compute", preprocess_op.reference):
+            return torchframes.preprocess(*arguments, **{"narrow": True, **keywords})
 
     def __getattr__(self, name):
         """Any other op, with the arguments of its public function. Frames may be narrow."""

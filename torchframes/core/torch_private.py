@@ -66,7 +66,7 @@ _KEYS_UP_TO_AUTOGRAD = _keyset(
 )
 # The keys of a dense CPU or CUDA tensor, in a thread where no mode or tracer is active.
 _USUAL = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
-_PLAIN_TYPES = {type(None), bool, int, float, str}
+_PLAIN_TYPES = {type(None), bool, int, float, str, torch.dtype}
 _ends_in_kernel_by_bits: dict[int, bool] = {}
 
 

@@ -21,7 +21,7 @@ FRAME_DTYPES = (
     torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32,
     torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64,
 )  # fmt: skip
-OPTIONAL = ("mask", "out")
+OPTIONAL = ("mask", "out", "chroma")
 MAX_CHANNELS = 4  # a last dimension this short is more likely colours than columns
 
 

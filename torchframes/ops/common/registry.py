@@ -136,6 +136,10 @@ class _OpWithGradient(torch.autograd.Function):
         return None, None, None, None, gradient, *[None] * (count - 1)
 
 
+def through_reference() -> None:
+    """As an op's `backward`, this has autograd differentiate the op's reference."""
+
+
 def define(
     schema: str,
     *,
@@ -164,7 +168,7 @@ def define(
     """
     name = _library.define(schema, tags=_TAGS + tags)
     op = getattr(torch.ops.torchframes, name).default
-    # An op that writes to no argument can have a derivative only in its first one.
+    # An op that writes to no argument can have a derivative only if its first one holds floats.
     writes = _written_arguments(schema)
     defaults = _defaults(schema)
 
@@ -175,7 +179,8 @@ def define(
                 f"{op.name()} writes in place and has no gradient, but an argument needs one; "
                 "use an op that returns a new tensor, or detach the arguments"
             )
-        if may_be_in_torch_func() or any(isinstance(a, Tensor) and _has_tangent(a) for a in args):
+        has_tangent = any(isinstance(arg, Tensor) and _has_tangent(arg) for arg in args)
+        if backward is through_reference or has_tangent or may_be_in_torch_func():
             return reference(*args)
         return _OpWithGradient.apply(op, keyset, backward, linear, *args, *defaults[len(args) :])
 

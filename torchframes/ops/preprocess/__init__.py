@@ -1,0 +1,1 @@
+"""`preprocess`: frames to the input of a model."""

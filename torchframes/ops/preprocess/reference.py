@@ -1,0 +1,133 @@
+"""`preprocess` in plain torch: a matrix of weights for each axis, and two matrix products."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.preprocessing import Colors
+from ...core.torch_private import may_be_in_torch_func
+from ..common import stats
+from . import arguments
+from .arguments import Arguments, for_each_frame
+
+
+class FittedAxis(NamedTuple):
+    """One axis of each frame's box. All but `places` end in two dimensions of size 1."""
+
+    start: Tensor
+    stop: Tensor
+    resized: Tensor  # the length that the box is resized to
+    places: Tensor  # (..., size, 1): the resized pixel that each pixel of the result shows
+
+    @property
+    def is_inside(self) -> Tensor:
+        return (self.places >= 0) & (self.places < self.resized)
+
+
+def _fit(
+    fit: str, ends: tuple[Tensor, Tensor], other: Tensor, sizes: tuple[int, int]
+) -> FittedAxis:
+    """`fit_axis` for tensors of boxes. `sizes` are the result's on this axis and on the other."""
+    (start, stop), (size, other_size) = ends, sizes
+    length = stop - start
+    resized, first = torch.zeros_like(length) + size, torch.zeros_like(length)
+    if fit == "crop":
+        resized = torch.maximum(resized, other_size * length // other)
+        first = (resized - size + (resized - size) // 2 % 2) // 2
+    elif fit == "pad":
+        resized = torch.minimum(resized, (2 * other_size * length + other) // (2 * other)).clamp(1)
+        first = -((size - resized) // 2)
+    places = first + torch.arange(size, device=start.device)[:, None]
+    return FittedAxis(start, stop, resized, places)
+
+
+def _fitted_axes(given: Arguments) -> tuple[FittedAxis, FittedAxis]:
+    """The rows and the columns, for frames of the shape `(*batch, channels, H, W)`."""
+    frames, (rows, cols) = given.frames, given.size
+    batch, (height, width) = frames.shape[: given.batch_dims], frames.shape[-2:]
+    zero = torch.zeros(1, 1, dtype=torch.int64, device=frames.device)
+    box: Any = given.box or (0, 0, width, height)
+    if given.crop is not None:
+        boxes = for_each_frame(given.crop.to(zero), batch, (4,))
+        box = boxes[..., None, None, None].unbind(-4)
+
+    def clamped(start: Any, stop: Any, length: int) -> tuple[Tensor, Tensor]:
+        start = torch.minimum(zero + start, zero + (length - 1)).clamp(0)
+        return start, torch.minimum(torch.maximum(zero + stop, start + 1), zero + length)
+
+    (x1, x2), (y1, y2) = clamped(box[0], box[2], width), clamped(box[1], box[3], height)
+    across = _fit(given.fit, (x1, x2), y2 - y1, (cols, rows))
+    places = across.places.flip(-2) if given.mirror else across.places
+    if given.flip is not None:
+        flips = for_each_frame(given.flip.to(frames.device), batch)[..., None, None, None]
+        places = torch.where(flips, places.flip(-2), places)
+    return _fit(given.fit, (y1, y2), x2 - x1, (rows, cols)), across._replace(places=places)
+
+
+def _weights(axis: FittedAxis, filter: str, pixels: Tensor, spacing: Tensor) -> Tensor:
+    """`(..., size, len(pixels))`, for a plane whose samples lie `spacing` pixels apart."""
+    start, stop = axis.start / spacing, axis.stop / spacing
+    scale = (stop - start) / axis.resized
+    distance = (pixels + 0.5 - (start + (axis.places.to(scale) + 0.5) * scale)).abs()
+    t = distance / scale.clamp(1)
+    if filter == "area":
+        weights = torch.minimum((scale + 1) / 2 - distance, scale.clamp(max=1)).clamp(0)
+    elif filter == "bilinear":
+        weights = (1 - t).clamp(0)
+    else:  # Keys' cubic with a = -0.5
+        outer = -0.5 * (t - 1) * (2 - t).clamp(0) ** 2
+        weights = torch.where(t < 1, (1.5 * t - 2.5) * t * t + 1, outer)
+    weights = torch.where((pixels + 1 > start) & (pixels < stop) & axis.is_inside, weights, 0)
+    return weights / torch.where(axis.is_inside, weights.sum(-1, keepdim=True), 1)
+
+
+def _resample(planes: Tensor, axes: tuple[FittedAxis, FittedAxis], given: Arguments) -> Tensor:
+    values = stats.widen_to_float(planes)
+
+    def along(dim: int) -> Tensor:
+        pixels = torch.arange(planes.shape[dim], device=planes.device).to(values)
+        # `chroma_spacing` in tensors, since the sizes may be symbolic.
+        count, length = pixels[-1] + 1, pixels[0] + given.frames.shape[dim]
+        factor = (length / count).ceil()
+        spacing = torch.where((length / factor).ceil() == count, factor, length / count)
+        return _weights(axes[dim], given.filter, pixels, spacing)
+
+    down, across = along(-2), along(-1).mT
+    if not planes.is_floating_point():
+        return down @ values @ across
+    # A weight of 0 times NaN is NaN, which would spread over the whole frame.
+    is_finite = values.isfinite()
+    is_spoiled = down.abs() @ (~is_finite).to(values) @ across.abs() > 0
+    return torch.where(is_spoiled, torch.nan, down @ torch.where(is_finite, values, 0) @ across)
+
+
+def _to_rgb(luma: Tensor, chroma: Tensor, colors: Colors) -> Tensor:
+    u, v = (chroma * colors.chroma_gain + colors.chroma_offset).split(1, -3)
+    green = colors.green_u * u + colors.green_v * v
+    return luma + torch.cat([colors.red_v * v, green, colors.blue_u * u], -3)
+
+
+def reference(*args: Any) -> Tensor:
+    given = Arguments(*args)
+    arguments.check(given)
+    frames, crop, settings = given.frames, given.crop, arguments.settings(given)
+    if given.box is not None:
+        arguments.check_box(given.box, *frames.shape[-2:])
+    if crop is not None and type(crop) is Tensor and crop.is_cpu and not may_be_in_torch_func():
+        arguments.check_boxes(crop, *frames.shape[-2:])
+
+    axes, colors = _fitted_axes(given), settings.colors
+    has_channels = given.batch_dims < frames.dim() - 2
+    planes = frames if has_channels else frames.unsqueeze(-3)
+    values = _resample(planes, axes, given) * colors.gain + colors.offset
+    if given.chroma is not None:
+        values = _to_rgb(values, _resample(given.chroma, axes, given), colors)
+    is_inside = axes[0].is_inside & axes[1].is_inside.mT
+    values = torch.where(is_inside, values.clamp(colors.low, colors.high), settings.fill)
+    scales, shifts = (
+        values.new_tensor(numbers[: given.channels])[:, None, None]
+        for numbers in (settings.scales, settings.shifts)
+    )
+    result = (values * scales + shifts).to(given.result_dtype)
+    return result.reshape(given.result_shape).contiguous()
