@@ -1,0 +1,5 @@
+"""The CPU kernel of `preprocess`."""
+
+from .plan import plan_preprocess
+
+__all__ = ["plan_preprocess"]
