@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import FileError, blaming
+from .memory import MemoryFile, Source, can_seek, is_data, read_whole
 from .pipe import name_of
 from .reader import Reader
 
@@ -39,10 +40,10 @@ def format_by_name(path: Path) -> str | None:
     return next((found for found, ends in EXTENSIONS.items() if name.endswith(ends)), None)
 
 
-def _format_by_content(path: Path) -> str:
-    with path.open("rb") as file:
+def _format_by_content(source: Source) -> str:
+    with source.open("rb") as file:
         head = file.read(16)
-    is_movie = path.suffix.lower() in (".mjpg", ".mjpeg")  # which start as an image does
+    is_movie = source.name.lower().endswith((".mjpg", ".mjpeg"))  # which start as an image does
     found = (name for name, starts in SIGNATURES.items() if head.startswith(starts))
     return "video" if is_movie else next(found, "video")
 
@@ -62,20 +63,46 @@ def _find_format(path: Path, asked: str | None, has_shape: bool) -> str:
     return asked or ("raw" if has_shape else format_by_name(path) or _format_by_content(path))
 
 
+def _load_video(given: Any, asked: str | None, has_shape: bool) -> MemoryFile:
+    """From bytes, or from a file object that is not meant as raw frames."""
+    is_file = hasattr(given, "readinto")
+    name = name_of(given) if is_file else "the data"
+    with blaming(name, "a video"):
+        if is_file and not can_seek(given):
+            raise FileError(
+                name, "it cannot seek; for raw frames pass their shape, and for a video its bytes"
+            )
+        file = MemoryFile(name, read_whole(given) if is_file else bytes(given))
+    if not file.data:
+        raise FileError(name, "the file is empty")
+    is_gif = file.data.startswith(b"GIF8")  # which FFmpeg would read, but as other frames
+    found = asked or ("raw" if has_shape else "image" if is_gif else _format_by_content(file))
+    if found != "video":
+        advice = "wrap it in io.BytesIO" if found == "raw" else "pass a path"
+        raise FileError(
+            name, f"only video is read from memory, but its format is {found}; {advice}"
+        )
+    return file
+
+
 def reader_class(format: str) -> Any:
     return importlib.import_module(f".{format}", __package__).READER
 
 
 def open_reader(path: Any, format: str | None, max_frame_bytes: int, **options: Any) -> Reader:
-    if (isinstance(path, str) and path == "-") or hasattr(path, "readinto"):
+    is_file, has_shape = hasattr(path, "readinto"), "shape" in options
+    if is_data(path) or (is_file and not has_shape and format != "raw"):
+        path = _load_video(path, format, has_shape)
+        name, found = path.name, "video"
+    elif is_file or (isinstance(path, str) and path == "-"):
         name, found = name_of(path), "pipe"
     elif isinstance(path, (str, bytes, os.PathLike)):
         if not os.fspath(path):
             raise FileNotFoundError(errno.ENOENT, "The path is empty", "")
         path = Path(os.fsdecode(path))
-        name, found = str(path), _find_format(path, format, "shape" in options)
+        name, found = str(path), _find_format(path, format, has_shape)
     else:
-        raise TypeError(f"path must be a path or a binary file, got {type(path).__name__}")
+        raise TypeError(f"path must be a path, bytes or a binary file, got {type(path).__name__}")
     if found == "pipe" and format not in (None, "raw"):
         raise FileError(name, f"only raw frames are read from a pipe, but format is {format}")
     if found == "folder" and format is not None:

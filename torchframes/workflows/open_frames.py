@@ -23,8 +23,9 @@ def open_frames(
     """Open a video, an image stack or raw frames, to be read lazily and at full bit depth.
 
     Args:
-        path: A file, a folder or a glob of images, or for raw frames a pipe, an open binary file
-            or "-". It is never taken as a URL.
+        path: A file, a folder or a glob of images; for a video also its bytes, or a seekable binary
+            file, which is read into memory; and for raw frames a pipe, an open binary file or "-".
+            It is never taken as a URL.
         start, stop, step: The frames to read, as in a slice.
         format: The default follows the extension, then the content, and is "raw" with `shape`.
         max_frame_bytes: A larger frame is refused before anything is allocated for it.

@@ -117,6 +117,24 @@ def test_each_stretch_is_decoded_once_from_one_container(tmp_path, name, passes,
     assert len(times) == len(set(times)) <= (4 + 14 + 4) + 3 * 7  # threads and reordering run ahead
 
 
+class Clips(torch.utils.data.Dataset):
+    def __init__(self, data):
+        self.frames = torchframes.open_frames(data)
+
+    def __getitem__(self, start):
+        return track._thread_count(), torch.stack(list(self.frames[start : start + 9]))
+
+
+def test_a_data_loader_worker_decodes_on_one_thread(tmp_path):
+    path = videos.write_kind(tmp_path, "last.mp4")
+    loader = torch.utils.data.DataLoader(
+        Clips(path.read_bytes()), None, sampler=[40], num_workers=1
+    )
+    ((threads, clip),) = loader
+    assert threads == 1 < track._thread_count()
+    np.testing.assert_array_equal(clip, plain_decode(path)[40:49])
+
+
 def test_frames_as_pyav_gives_them(tmp_path):
     path = videos.write_kind(tmp_path, "last.mp4")
     with av.open(str(path)) as container:

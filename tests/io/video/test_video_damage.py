@@ -8,6 +8,7 @@ from videos import overwrite, packet_places, read_all, reader_of, remux, scenes,
 
 import torchframes
 from torchframes.io.errors import FileError
+from torchframes.io.video import track
 
 CHECKED = [
     *("last.mp4", "first.mp4", "fragments.mp4", "hevc.mp4", "h264.mov", "h264.mkv", "sound.mkv"),
@@ -65,6 +66,16 @@ def test_a_ruined_frame_is_reported_through_the_threads(tmp_path, name, number):
     position, size = packet_places(path)[number]
     overwrite(path, position, b"\x55" * size)
     assert_refused(path)
+
+
+@pytest.mark.parametrize("number", [1, 50, 59])
+@pytest.mark.parametrize("name", ["last.mp4", "hevc.mp4"])
+def test_a_ruined_frame_is_reported_on_one_thread(tmp_path, monkeypatch, name, number):
+    monkeypatch.setattr(track, "_thread_count", lambda: 1)
+    path = write_kind(tmp_path, name)
+    position, size = packet_places(path)[number]
+    overwrite(path, position, b"\x55" * size)
+    assert_refused(path, start=number // 40 * 40)
 
 
 def test_an_error_at_the_end_where_frames_cannot_be_counted(tmp_path):

@@ -1,13 +1,15 @@
 """Where PyAV's versions differ, or FFmpeg's defaults would give other frames."""
 
 import io
+import re
 
 import av
+import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 from processes import run_python
-from videos import read_all, scenes, write
+from videos import frame_of, read_all, scenes, write
 
 import torchframes
 from torchframes.io.video import orientation as video_orientation
@@ -28,6 +30,18 @@ def test_a_crop_on_every_side(tmp_path):
     np.testing.assert_array_equal(read_all(path), luma[:, 2:-8, 6:-4])
     plain = write(tmp_path / "b.mp4", luma[:, 2:-8, 6:-4], options={"qp": "0"})
     np.testing.assert_array_equal(read_all(path, color="rgb"), read_all(plain, color="rgb"))
+
+
+def test_a_seek_keeps_the_encoders_version_from_the_first_packet(tmp_path):
+    # FFmpeg decodes 4:4:4 from an old x264 in another way, so a false version ruins the detail.
+    luma = np.stack([cv2.GaussianBlur(frame, (0, 0), 1.5) for frame in scenes(60, 96, 128)])
+    luma[:48] = 128
+    frames = [frame_of("yuv444p", 96, 128, plane, plane, plane) for plane in luma]
+    path = write(tmp_path / "a.mp4", frames, options={"crf": "30", "x264-params": "scenecut=0"})
+    data = path.read_bytes()
+    assert len(read_all(data, start=50)) == 10
+    with pytest.raises(torchframes.io.FileError, match="damaged near frame"):
+        read_all(re.sub(rb"core 1\d\d", b"core 148", data), start=50)
 
 
 def test_a_stream_that_appears_after_the_probe(tmp_path):

@@ -10,6 +10,7 @@ from .track import Track
 
 # Besides those that code each frame alone, these give one frame for each packet that is shown.
 FRAME_PER_PACKET = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "ffv1", "png")
+HEADERS_APART = ("h264", "hevc")  # they read the headers in a packet whose picture is skipped
 MOST_PIXELS = 2**28  # FFmpeg decodes no larger frame
 FRAMES_IN_FLIGHT = 32  # FFmpeg's 16 threads at most, and as many frames held for reordering
 
@@ -47,9 +48,13 @@ class Decoding:
         return self._damage(f"damaged near frame {self._decoded} ({error.strerror})")
 
     def _seek(self, keyframe: Keyframe) -> None:
-        if not self._stream.codec_context.is_open:
+        decoder = self._stream.codec_context
+        if not decoder.is_open:
             # The first packet may hold headers that the decoder needs for all the others.
+            if decoder.name in HEADERS_APART:
+                decoder.skip_frame = "ALL"
             self._stream.decode(next(iter(Packets(self._track, self._stream))))
+            decoder.skip_frame = "DEFAULT"
         self._stream.container.seek(keyframe.seek_time, stream=self._stream)
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,9 +1,9 @@
 """Finds a cut file from the lengths that its container states. FFmpeg reads up to the cut."""
 
 import struct
-from pathlib import Path
 from typing import BinaryIO
 
+from ..memory import Source, size_of
 from .matroska import segment_end
 from .mp4 import boxes_end
 
@@ -32,10 +32,10 @@ def _riff_end(file: BinaryIO, size: int) -> int:
     return end
 
 
-def stated_size(path: Path) -> int:
+def stated_size(source: Source) -> int:
     """How many bytes the file must at least have, or 0 if its container does not say."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
+    size = size_of(source)
+    with source.open("rb") as file:
         head = file.read(1024)
         if head[4:8] in FIRST_BOXES:
             return boxes_end(file, size)

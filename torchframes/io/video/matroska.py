@@ -3,8 +3,9 @@
 import collections
 import os
 import zlib
-from pathlib import Path
 from typing import BinaryIO
+
+from ..memory import Source, size_of
 
 SEGMENT, CLUSTER, TRACKS, TRACK, TRACK_NUMBER = 0x18538067, 0x1F43B675, 0x1654AE6B, 0xAE, 0xD7
 BLOCK_GROUP, BLOCK, SIMPLE_BLOCK, CHECKSUM = 0xA0, 0xA1, 0xA3, 0xBF
@@ -77,7 +78,7 @@ def _track_numbers(file: BinaryIO, start: int, end: int) -> set[int]:
 
 
 def find_damage(
-    path: Path, last_block: int, packets: int, *, is_whole: bool, checksums: bool, blocks: bool
+    source: Source, last_block: int, packets: int, *, is_whole: bool, checksums: bool, blocks: bool
 ) -> str | None:
     """What is wrong with the file, or with its part up to `last_block` unless `is_whole`.
 
@@ -86,10 +87,10 @@ def find_damage(
         checksums: Whether to verify those of the clusters.
         blocks: Whether to walk through the clusters that no checksum vouches for.
     """
-    size = path.stat().st_size
+    size = size_of(source)
     counts: collections.Counter[int] = collections.Counter()
     tracks: set[int] = set()
-    with path.open("rb") as file:
+    with source.open("rb") as file:
         limit = min(size, segment_end(file) or size)
         position = cluster_end = 0
         while position < (limit if is_whole else last_block):

@@ -1,10 +1,10 @@
 """Checks the boxes of MP4 and QuickTime, where a damaged table can pass for an edit."""
 
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from ..memory import Source, size_of
 from ..reader import Array
 from .boxes import Box, boxes, contents, field, inside
 from .fragments import Fragments, indexed_end
@@ -25,10 +25,10 @@ def boxes_end(file: BinaryIO, size: int) -> int:
     return end
 
 
-def fragments_start(path: Path) -> int:
+def fragments_start(source: Source) -> int:
     """The file's size if it has no fragments."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
+    size = size_of(source)
+    with source.open("rb") as file:
         return next((box.start for box in boxes(file, 0, size) if box.kind == b"moof"), size)
 
 
@@ -75,14 +75,14 @@ def _is_edited(file: BinaryIO, track: Box, movie_scale: int, samples: int, shown
 
 
 def find_damage(
-    path: Path, track_id: int, packets: int, shown: int, last_place: int | None = None
+    source: Source, track_id: int, packets: int, shown: int, last_place: int | None = None
 ) -> str | None:
     """`packets` is how many the track gave, and `shown` how many of those are frames.
 
     `last_place` is that of the last packet, if the track was not read to its end.
     """
-    size = path.stat().st_size
-    with path.open("rb") as file:
+    size = size_of(source)
+    with source.open("rb") as file:
         movie = next((box for box in boxes(file, 0, size) if box.kind == b"moov"), None)
         if movie is None or movie.end > size:
             return None
@@ -91,7 +91,7 @@ def find_damage(
             for track in inside(file, movie, b"trak")
         }
         fragments = Fragments.of(file, movie, track_id, list(tracks))
-        if inside(file, movie, b"mvex") or fragments_start(path) < size:
+        if inside(file, movie, b"mvex") or fragments_start(source) < size:
             place = fragments.find_break(file, size, size if last_place is None else last_place)
             if place is not None:
                 return f"damaged or truncated: its fragments break off near byte {place:,}"

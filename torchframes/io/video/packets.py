@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import require
+from ..memory import size_of
 from ..reader import Array
 from . import matroska, mp4
 from .track import Track, container_name
@@ -67,7 +68,7 @@ class Packets:
 
     @functools.cached_property
     def _fragments_start(self) -> int:
-        return mp4.fragments_start(self.track.path)
+        return mp4.fragments_start(self.track.source)
 
     def _check_discarded(self, packet: Any, before: Any) -> None:
         """In a fragment no edit discards a frame, but FFmpeg does if time has run back.
@@ -135,12 +136,12 @@ class Packets:
         return self._is_finished or next_place < (self._last.pos or 0)
 
     def _find_damage(self) -> str | None:
-        path = self.track.path
+        source = self.track.source
         if self._last is None:
             return "damaged, or empty: its video stream has no frames"
         if self.container == "matroska":
             return matroska.find_damage(
-                path,
+                source,
                 self._last.pos,
                 self._seen,
                 is_whole=self._is_finished,
@@ -152,9 +153,9 @@ class Packets:
             return f"damaged or truncated: some of its {self._indexed} indexed frames are missing"
         if self.container == "mov":
             last_place = None if self._is_finished else self._last.pos or 0
-            return mp4.find_damage(path, self.stream.id, self._seen, self.shown, last_place)
+            return mp4.find_damage(source, self.stream.id, self._seen, self.shown, last_place)
         is_y4m_end = self.container == "yuv4mpegpipe" and self._is_finished
-        if is_y4m_end and self._last.pos + self._last.size < path.stat().st_size:
+        if is_y4m_end and self._last.pos + self._last.size < size_of(source):
             return f"truncated: it ends inside frame {self.shown}"
         return None
 

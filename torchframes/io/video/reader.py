@@ -11,6 +11,7 @@ from typing import Any
 
 from ...core.arguments import at_least
 from ..errors import FileError, require
+from ..memory import Source, size_of
 from ..palettes import needs_lookup
 from ..reader import Array, Frame, Reader
 from .decoding import Decoding, has_frame_per_packet
@@ -60,14 +61,16 @@ class VideoReader(Reader):
 
     def __init__(
         self,
-        path: Path,
+        source: Source,
         max_frame_bytes: int,
         *,
         stream: int | None = None,
         color: str = "luma",
         palette: str | None = None,
     ) -> None:
-        super().__init__(path, max_frame_bytes)
+        super().__init__(source if isinstance(source, Path) else Path(source.name), max_frame_bytes)
+        self.keeps_header = isinstance(source, Path)  # bytes cannot change
+        source = self.path if isinstance(source, Path) else source
         if color not in COLORS:
             raise self.error(f"color must be 'luma' or 'rgb', got {color!r}")
         try:
@@ -75,8 +78,8 @@ class VideoReader(Reader):
         except (TypeError, ValueError) as error:
             raise self.error(str(error)) from error
         self._color, self._palette, self.is_color = color, palette, color == "rgb"
-        self._track = Track(self.path, self.name, number, max_frame_bytes)
-        self.check_holds(stated_size(self.path))
+        self._track = Track(source, self.name, number, max_frame_bytes)
+        self.check_holds(stated_size(source), size_of(source))
         try:
             self._track.skip_probe_if_stated()
             self._read_first_frame()
@@ -143,7 +146,7 @@ class VideoReader(Reader):
             else (container.duration or 0) / 1e6
         )
         hint = stream.frames or round(seconds * (self.rate or 0))
-        if 0 < hint < self.path.stat().st_size:  # a header that was never filled in claims more
+        if 0 < hint < size_of(self._track.source):  # a header never filled in claims more
             self.count_hint = hint
         else:
             seconds = 0

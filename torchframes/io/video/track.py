@@ -9,7 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..errors import FileError, require
+from ..memory import Source
 
 # Demuxers that read only the file they are given. Playlists and scripts (hls, concat, sdp), name
 # patterns (image2) and text drawn as a picture (tty) are left out.
@@ -26,12 +29,14 @@ H264_ERROR_DETECTION = "crccheck+buffer"
 MOST_THREADS = 16  # above which FFmpeg warns
 # These state the times and the decoder's headers, and the headers state the pixels.
 SELF_DESCRIBED = {(box, codec) for box in ("mov", "matroska") for codec in ("h264", "hevc")}
-MP4_SUFFIXES = (".mp4", ".m4v", ".mov")
 COVER_ART = 0x400 | 0x800  # AV_DISPOSITION_ATTACHED_PIC and AV_DISPOSITION_TIMED_THUMBNAILS
 
 
 def _thread_count() -> int:
     """More than FFmpeg's choice, so that no core idles while the caller works on a frame."""
+    if torch.utils.data.get_worker_info() is not None:
+        # The other workers fill the cores, and each thread decodes a frame past the last wanted.
+        return min(MOST_THREADS, torch.get_num_threads())
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(MOST_THREADS, 2 * (cores or 1) + 1)
 
@@ -57,7 +62,7 @@ def summary(stream: Any) -> str:
 class Track:
     """One video stream of a file. It holds nothing open."""
 
-    path: Path  # absolute
+    source: Source  # if it is a path, an absolute one
     name: str
     number: int  # among the video streams
     max_frame_bytes: int
@@ -75,7 +80,11 @@ class Track:
 
     def _open_container(self, may_decode: bool) -> Any:
         av = require("av", self.name)
-        options = {"format_whitelist": DEMUXERS, "protocol_whitelist": "file"}
+        is_path = isinstance(self.source, Path)
+        options = {
+            "format_whitelist": DEMUXERS,
+            "protocol_whitelist": "file" if is_path else "none",
+        }
         if not may_decode:
             options["codec_whitelist"] = "none"
         # Probing decodes too. Older PyAV crashes if it has options and the probe finds a stream.
@@ -84,7 +93,7 @@ class Track:
         tags = {"metadata_errors": "replace"} if av_version(av) < (19,) else {}
         try:
             return av.open(
-                f"file:{self.path}",
+                f"file:{self.source}" if is_path else self.source.open("rb"),
                 container_options=options,
                 options={"max_pixels": self._max_pixels} if is_limited else {},
                 **tags,
@@ -114,7 +123,9 @@ class Track:
 
     def skip_probe_if_stated(self) -> None:
         """An MP4's times show how far its frames are reordered, though 0 may mean unknown."""
-        if self.path.suffix.lower() in MP4_SUFFIXES:
+        with self.source.open("rb") as file:
+            is_mp4 = file.read(8)[4:] == b"ftyp"
+        if is_mp4:
             with contextlib.suppress(FileError), self.open(may_decode=False) as stream:
                 if stream.codec_context.reorder_depth:
                     self.remember_probe(stream)
