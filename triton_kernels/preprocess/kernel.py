@@ -1,4 +1,4 @@
-"""The kernel of `preprocess`. A program makes one block of the result, from its box to its store.
+"""The kernel of `preprocess`. A program makes a strip of the result's columns, a block at a time.
 
 Its columns are those that lie closest together in memory, so they are the caller's rows if the
 frames are transposed.
@@ -13,28 +13,35 @@ import triton.language as tl
 from torchframes.core.preprocessing import FITS
 
 from ..common.launch import await_earlier_kernels, kernel, side_by_side
-from .resampling import Plane, resample
+from .resampling import Plane, open_strip, resample
+from .weights import find_taps
 
 CROP, PAD = tl.constexpr(FITS.index("crop")), tl.constexpr(FITS.index("pad"))
 
 
 @dataclass(frozen=True)
+class PlaneFormat:
+    """How the kernel reads the frames, or the chroma."""
+
+    pixel: int  # elements from one pixel to the next that are read, gaps included
+    is_paired: bool  # whether each element is a 16-bit word that holds U and V, as in NV12
+    words: int  # of 16 bits, in a row of a strip's first tile
+
+
+@dataclass(frozen=True)
 class PreprocessKernelConfig:
-    """Everything but the dtypes that the kernel is compiled for."""
+    """Everything else that the kernel is compiled for, but the dtypes."""
 
     rows: int  # of a block of the result
     lanes: int
     tile_rows: int  # of the pixels that are read at once
-    tile_cols: int
-    gather_cols: int  # in place of `tile_cols`, for rows that are not aligned
-    stages: int  # tiles in flight
-    pixel: int  # elements from one pixel to the next that are read, gaps included
-    chroma_pixel: int
-    is_chroma_interleaved: bool
+    gather_cols: int  # of a tile that is read an element at a time
+    stages: int  # of the pipeline that loads tiles ahead
     is_cubic: bool
     is_bool: bool  # read as bytes, of which any but 0 is true
     in_halves: bool  # whether the products are in float16, which is precise enough for bytes
     precision: str  # of the products otherwise
+    has_ptx: bool
 
 
 class SharedBox(NamedTuple):
@@ -59,14 +66,27 @@ class Geometry(NamedTuple):
     is_transposed: tl.int32
 
 
-class Blocks(NamedTuple):
+class Strips(NamedTuple):
     """How the result is split among programs."""
 
     across: tl.uint32
     down: tl.uint32
-    groups: tl.uint32  # of channels
-    channels: tl.int32  # in a group
-    width: tl.int32  # columns
+    groups: tl.uint32  # of interleaved channels
+    width: tl.int32
+    height: tl.int32
+
+
+class Axis(NamedTuple):
+    """How a box's rows or columns become those of the result."""
+
+    start: tl.tensor
+    length: tl.tensor
+    resized: tl.tensor  # these two are the results of `fit_axis`
+    first: tl.tensor
+    size: tl.tensor  # in the result
+    stride: tl.tensor
+    is_flipped: tl.tensor
+    is_area: tl.tensor
 
 
 class FloatBits(NamedTuple):
@@ -130,67 +150,38 @@ def _fit_axis(
 
 
 @triton.jit
-def _choose(swapped: tl.tensor, plain: tl.tuple, other: tl.tuple) -> tl.tuple:
-    chosen = ()
+def _choose(swapped: tl.tensor, plain: tl.tuple, other: tl.tuple) -> Axis:
+    v = ()
     for i in tl.static_range(len(plain)):
-        chosen += (tl.where(swapped, other[i], plain[i]),)
-    return chosen
+        v += (tl.where(swapped, other[i], plain[i]),)
+    return Axis(v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7])
 
 
 @triton.jit
-def _place(axis: tl.tuple, indices: tl.tensor) -> tl.tuple:
+def _place(axis: Axis, indices: tl.tensor) -> tl.tuple:
     """For pixels of the result: where they are stored, whether they exist, and whether in a bar."""
-    _, _, resized, first, size, stride, is_flipped = axis
-    is_bar = (indices + first < 0) | (indices + first >= resized)
-    return (
-        tl.where(is_flipped, size - 1 - indices, indices) * stride.to(tl.int64),
-        indices < size,
-        is_bar,
-    )
+    offsets = tl.where(axis.is_flipped, axis.size - 1 - indices, indices) * axis.stride.to(tl.int64)
+    bar = tl.maximum(-axis.first, 0).to(tl.int32)
+    is_bar = (indices < bar) | (indices >= bar + tl.minimum(axis.resized, axis.size).to(tl.int32))
+    return offsets, indices < axis.size, is_bar
 
 
 @triton.jit
 def _store(values: tl.tensor, channel: tl.tensor, target: tl.tuple, floats: FloatBits) -> None:
     """Clamp, fill the bars, normalise and store. `channel` is one number, or one for each lane."""
-    places, plane_size, exists, is_bar = target
+    out, down, across, plane_size, exists, is_bar = target
     # Comparisons keep NaN, which `tl.clamp` would drop.
     values = tl.where(values < _float(floats.low), _float(floats.low), values)
     values = tl.where(values > _float(floats.high), _float(floats.high), values)
     values = tl.where(is_bar, _float(floats.fill), values)
     scale = _by_channel(channel, (floats.scale0, floats.scale1, floats.scale2, floats.scale3))
     shift = _by_channel(channel, (floats.shift0, floats.shift1, floats.shift2, floats.shift3))
-    tl.store(places + channel * plane_size, values * scale + shift, exists)
-
-
-@triton.jit
-def _resample_chroma(
-    start: tl.tensor, plane: Plane, block: tl.tuple, filter: tl.tuple, CONFIG: tl.constexpr
-) -> tl.tuple:
-    if CONFIG.is_chroma_interleaved:
-        pairs = tl.arange(0, 2 * CONFIG.lanes)
-        both = resample(
-            (start, plane, 2), block, filter, (pairs // 2, pairs % 2), CONFIG, CONFIG.chroma_pixel
-        )
-        return tl.split(both.reshape(CONFIG.rows, CONFIG.lanes, 2))
-    else:
-        lanes = tl.arange(0, CONFIG.lanes), tl.zeros((CONFIG.lanes,), tl.int32)
-        u = tl.zeros((CONFIG.rows, CONFIG.lanes), tl.float32)
-        v = u
-        for i in range(2):  # a loop, so that the code is compiled only once
-            u = v
-            v = resample(
-                (start + i * plane.group, plane, 1),
-                block,
-                filter,
-                lanes,
-                CONFIG,
-                CONFIG.chroma_pixel,
-            )
-        return u, v
+    places = out + side_by_side(down[:, None], across[None, :] + channel * plane_size)
+    tl.store(places, values * scale + shift, exists)
 
 
 @kernel
-def preprocess_blocks(
+def preprocess_strips(
     out: tl.tensor,
     frames: tl.tensor,
     chroma: tl.tensor,
@@ -198,20 +189,22 @@ def preprocess_blocks(
     flips: tl.tensor,
     shared: SharedBox,
     geometry: Geometry,
-    blocks: Blocks,
+    strips: Strips,
     plane: Plane,
-    chroma_plane: Plane,
+    uv: Plane,
     floats: FloatBits,
+    FORMAT: tl.constexpr,
+    UV_FORMAT: tl.constexpr,
     CONFIG: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.uint32)
-    band = program // blocks.across.to(tl.uint32)
-    left = (program - band * blocks.across.to(tl.uint32)).to(tl.int32) * blocks.width
-    sheet = band // blocks.down.to(tl.uint32)
-    top = (band - sheet * blocks.down.to(tl.uint32)).to(tl.int32) * CONFIG.rows
-    image = (sheet // blocks.groups.to(tl.uint32)).to(tl.int64)
-    group = sheet.to(tl.int64) - image * blocks.groups
+    band = program // strips.across.to(tl.uint32)
+    left = (program - band * strips.across.to(tl.uint32)).to(tl.int32) * strips.width
+    sheet = band // strips.down.to(tl.uint32)
+    top = (band - sheet * strips.down.to(tl.uint32)).to(tl.int32) * strips.height
+    image = (sheet // strips.groups.to(tl.uint32)).to(tl.int64)
+    group = sheet.to(tl.int64) - image * strips.groups
 
     await_earlier_kernels(ARCH)
     x1, y1, x2, y2, flip = shared
@@ -222,43 +215,48 @@ def preprocess_blocks(
         flip = tl.load(flips + image).to(tl.int32)
     tall, first_row = _fit_axis(geometry.fit, y2 - y1, x2 - x1, geometry.rows, geometry.cols)
     wide, first_col = _fit_axis(geometry.fit, x2 - x1, y2 - y1, geometry.cols, geometry.rows)
-    y_axis = y1, y2 - y1, tall, first_row, geometry.rows, geometry.cols, False
-    x_axis = x1, x2 - x1, wide, first_col, geometry.cols, 1, flip != 0
+    is_area = geometry.is_area != 0
+    y_axis = y1, y2 - y1, tall, first_row, geometry.rows, geometry.cols, False, is_area
+    x_axis = x1, x2 - x1, wide, first_col, geometry.cols, 1, flip != 0, is_area
     rows = _choose(geometry.is_transposed != 0, y_axis, x_axis)
     cols = _choose(geometry.is_transposed != 0, x_axis, y_axis)
-    block = (
-        (rows[0], rows[1], rows[2], rows[3] + top),
-        (cols[0], cols[1], cols[2], cols[3] + left),
-        blocks.width,
-    )
-    filter = geometry.is_area != 0, 2.0 if CONFIG.is_cubic else 1.0
 
-    lane_channels = tl.arange(0, CONFIG.lanes) // blocks.width
-    lane_cols = tl.arange(0, CONFIG.lanes) - lane_channels * blocks.width
-    source = frames + image * plane.image + group * plane.group, plane, blocks.channels
-    values = resample(source, block, filter, (lane_cols, lane_channels), CONFIG, CONFIG.pixel)
-    values = values * _float(floats.gain) + _float(floats.offset)
+    channels = tl.arange(0, CONFIG.lanes) // strips.width
+    lanes = tl.arange(0, CONFIG.lanes) - channels * strips.width, channels
+    taps = find_taps(cols, left, strips.width, 1, 1, CONFIG)
+    strip = open_strip(
+        frames + image * plane.image + group * plane.group, plane, taps, lanes, FORMAT, CONFIG
+    )
     if chroma is not None:
-        u, v = _resample_chroma(
-            chroma + image * chroma_plane.image, chroma_plane, block, filter, CONFIG
-        )
+        uv_taps = find_taps(cols, left, strips.width, uv.cols_over, uv.cols_under, CONFIG)
+        start = (
+            chroma.to(tl.pointer_type(tl.uint16)) if UV_FORMAT.is_paired else chroma
+        ) + image * uv.image
+        u_strip = open_strip(start, uv, uv_taps, lanes, UV_FORMAT, CONFIG)
+        if not UV_FORMAT.is_paired:
+            v_strip = open_strip(start + uv.group, uv, uv_taps, lanes, UV_FORMAT, CONFIG)
 
-    down, has_row, is_bar_row = _place(rows, top + tl.arange(0, CONFIG.rows))
-    across, has_col, is_bar_col = _place(cols, left + lane_cols)
     plane_size = geometry.rows.to(tl.int64) * geometry.cols
-    out += image * (3 if chroma is not None else blocks.groups * blocks.channels) * plane_size
-    target = (
-        out + side_by_side(down[:, None], across[None, :]),
-        plane_size,
-        has_row[:, None] & (has_col & (lane_channels < blocks.channels))[None, :],
-        is_bar_row[:, None] | is_bar_col[None, :],
-    )
-    if chroma is None:
-        _store(values, (group * blocks.channels + lane_channels)[None, :], target, floats)
-    else:
-        u = u * _float(floats.chroma_gain) + _float(floats.chroma_offset)
-        v = v * _float(floats.chroma_gain) + _float(floats.chroma_offset)
-        _store(values + _float(floats.red_v) * v, group, target, floats)
-        green = values + _float(floats.green_u) * u + _float(floats.green_v) * v
-        _store(green, group + 1, target, floats)
-        _store(values + _float(floats.blue_u) * u, group + 2, target, floats)
+    out += image * (3 if chroma is not None else strips.groups * plane.channels) * plane_size
+    across, has_col, is_bar_col = _place(cols, left + lanes[0])
+    for index in tl.range(
+        top, tl.minimum(top + strips.height, rows.size), CONFIG.rows, num_stages=1, disable_licm=True
+    ):
+        values = resample(strip, rows, index, FORMAT, CONFIG)[0]
+        values = values * _float(floats.gain) + _float(floats.offset)
+        if chroma is not None:
+            planes = resample(u_strip, rows, index, UV_FORMAT, CONFIG)
+            if not UV_FORMAT.is_paired:
+                planes += resample(v_strip, rows, index, UV_FORMAT, CONFIG)
+        down, has_row, is_bar_row = _place(rows, index + tl.arange(0, CONFIG.rows))
+        exists = has_row[:, None] & (has_col & (channels < plane.channels))[None, :]
+        target = out, down, across, plane_size, exists, is_bar_row[:, None] | is_bar_col[None, :]
+        if chroma is None:
+            _store(values, (group * plane.channels + channels)[None, :], target, floats)
+        else:
+            u = planes[0] * _float(floats.chroma_gain) + _float(floats.chroma_offset)
+            v = planes[1] * _float(floats.chroma_gain) + _float(floats.chroma_offset)
+            green = values + _float(floats.green_u) * u + _float(floats.green_v) * v
+            _store(values + _float(floats.red_v) * v, group, target, floats)
+            _store(green, group + 1, target, floats)
+            _store(values + _float(floats.blue_u) * u, group + 2, target, floats)

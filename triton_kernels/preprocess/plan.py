@@ -12,69 +12,70 @@ from torchframes.core.preprocessing import FITS, Box, Preprocessing, chroma_spac
 
 from ..common.launch import Launch, describe_device
 from .kernel import (
-    Blocks,
     FloatBits,
     Geometry,
+    PlaneFormat,
     PreprocessKernelConfig,
     SharedBox,
-    preprocess_blocks,
+    Strips,
+    preprocess_strips,
 )
 from .resampling import Plane
 
 TENSOR_CORE_ARCH = 80  # Triton uses them from here on
+PROGRAMS_WANTED = 12  # for each SM. With fewer, strips are cut into parts
 
 
 class PreprocessTuning(NamedTuple):
-    """The first fields of `PreprocessKernelConfig`, and the launch's options."""
+    """The first fields of `PreprocessKernelConfig`, and then the rest."""
 
     rows: int
     lanes: int
     tile_rows: int
-    tile_cols: int
     gather_cols: int
     stages: int
+    words: int
     warps: int = 4
     registers: int | None = None
 
 
-class PlaneLayout(NamedTuple):
-    plane: Plane
-    pixel: int  # elements from one pixel to the next that are read
-    channels: int  # that are interleaved, and so are read together
-
-
-def _describe(spec: TensorSpec, luma: TensorSpec, is_transposed: bool) -> PlaneLayout:
-    (_, channels, *sizes), (image, channel, *strides) = spec.shape, spec.strides
-    spacings = list(map(chroma_spacing, luma.shape[2:], sizes))
-    order = -1 if is_transposed else 1
-    (row, col), (down, across) = strides[::order], spacings[::order]
-    is_dense = 1 <= col <= MAX_PIXEL_STRIDE
-    together = channels if is_dense and 0 < (channels - 1) * channel < col else 1
-    is_aligned = is_dense and not spec.ragged and row * spec.itemsize % WIDEST_LOAD == 0
-    step, within = 1 if is_dense else col, channel if together > 1 else 0
-    plane = Plane(image, channel, row, step, within, int(is_aligned), *down, *across)
-    return PlaneLayout(plane, col if is_dense else 1, together)
-
-
-def choose_tuning(in_halves: bool, arch: int, has_chroma: bool) -> PreprocessTuning:
+def choose_tuning(in_halves: bool, arch: int) -> PreprocessTuning:
     if 0 < arch < TENSOR_CORE_ARCH:  # larger products would take minutes to compile
-        return PreprocessTuning(16, 16, 16, 64, 64, 1)
+        return PreprocessTuning(16, 16, 16, 32, 1, 32)
     if in_halves:
-        return PreprocessTuning(64, 32, 64, 256, 64, 3)
-    return PreprocessTuning(64, 16, 64, 64, 64, 2)
+        return PreprocessTuning(64, 32, 64, 32, 3, 128, registers=168)
+    return PreprocessTuning(64, 16, 64, 32, 1, 0)
 
 
-def _block_width(
-    size: int, scale: float, support: int, layout: PlaneLayout, tuning: PreprocessTuning
-) -> int:
-    """The columns of the result in a block, for which the whole frame takes the fewest tiles."""
+def _describe(
+    spec: TensorSpec, luma: TensorSpec, is_transposed: bool, words: int
+) -> tuple[Plane, PlaneFormat]:
+    """The frames, or the chroma. `words` is 0 if there are to be no wide loads."""
+    (_, channels, *sizes), (image, channel, *strides) = spec.shape, spec.strides
+    order, is_chroma = -1 if is_transposed else 1, spec is not luma
+    row, col = strides[::order]
+    down, across = list(map(chroma_spacing, luma.shape[2:], sizes))[::order]
+    is_dense = 1 <= col <= MAX_PIXEL_STRIDE
+    is_aligned = int(words > 0 and is_dense and not spec.ragged and row % WIDEST_LOAD == 0)
+    is_even = (image | row | spec.address) % 2 == 0
+    is_paired = is_chroma and words > 0 and (channel, col) == (1, 2) and is_even
+    if is_chroma and col == 1 and across[0] >= 2 * across[1]:  # its rows are half as long
+        words //= 2
+    if is_paired:
+        image, row, col = image // 2, row // 2, 1
+    is_interleaved = not is_chroma and is_dense and 0 < (channels - 1) * channel < col
+    interleaved = (channel, channels) if is_interleaved else (0, 1)
+    plane = Plane(
+        image, channel, row, 1 if is_dense else col, *interleaved, is_aligned, *down, *across
+    )
+    return plane, PlaneFormat(col if is_dense else 1, is_paired, words)
 
-    def tiles(width: int) -> int:
-        pixels = (width - 1) * scale + 2 * support * max(1, scale) + 1
-        each = ceil_div(int(pixels) * layout.pixel + WIDEST_LOAD - 1, tuning.tile_cols)
-        return ceil_div(size, width) * each
 
-    return min(range(1, tuning.lanes // layout.channels + 1), key=tiles)
+def _strip_width(size: int, scale: float, radius: float, most: int, room: float) -> int:
+    """The most columns of the result whose pixels are fewer than `room`, evened out over strips."""
+    fitting = int((room - 2 * radius - 1) / scale) + 1
+    width = fitting if 2 <= fitting < most else most
+    return ceil_div(size, ceil_div(size, width))
 
 
 def plan_preprocess(
@@ -86,51 +87,53 @@ def plan_preprocess(
     """
     (count, channels, height, width), (rows, cols) = frames.shape, out.shape[2:]
     is_transposed = height > 1 and 0 < frames.strides[2] < frames.strides[3]
-    layout = _describe(frames, frames, is_transposed)
-    chroma_layout = layout if chroma is None else _describe(chroma, frames, is_transposed)
-    arch = describe_device(frames.device).arch
+    device, is_cubic = describe_device(frames.device), settings.filter == "bicubic"
     # Some AMD matrix units flush subnormal halves to 0.
     in_halves = frames.dtype is torch.uint8 and not torch.version.hip
-    tuning, is_cubic = (
-        choose_tuning(in_halves, arch, chroma is not None),
-        settings.filter == "bicubic",
-    )
+    tuning = choose_tuning(in_halves, device.arch)
     config = PreprocessKernelConfig(
-        *tuning[:6],
-        pixel=layout.pixel,
-        chroma_pixel=chroma_layout.pixel,
-        is_chroma_interleaved=chroma_layout.channels > 1,
+        *tuning[:5],
         is_cubic=is_cubic,
         is_bool=frames.dtype is torch.bool,
         in_halves=in_halves,
-        precision="tf32x3" if arch >= TENSOR_CORE_ARCH else "ieee",
+        precision="tf32x3" if device.arch >= TENSOR_CORE_ARCH else "ieee",
+        has_ptx=device.arch > 0,
     )
+    plane, format = _describe(frames, frames, is_transposed, tuning.words)
+    uv, uv_format = _describe(chroma or frames, frames, is_transposed, tuning.words)
+
+    # Strips are planned for the whole frame. A smaller box needs no more of a tile.
     (other, other_size), (length, size) = [(height, rows), (width, cols)][
         :: -1 if is_transposed else 1
     ]
     scale = length / fit_axis(settings.fit, length, other, size, other_size)[0]
-    block_width = _block_width(size, scale, 1 + is_cubic, layout, tuning)
-    blocks = Blocks(
-        across=ceil_div(size, block_width),
-        down=ceil_div(other_size, tuning.rows),
-        groups=channels // layout.channels,
-        channels=layout.channels,
-        width=block_width,
+    room = (
+        (2 * tuning.words - WIDEST_LOAD * (1 if chroma is None else 2)) / format.pixel
+        if plane.is_aligned
+        else 0
     )
+    radius = (1 + is_cubic) * max(1, scale)
+    strip_width = _strip_width(size, scale, radius, tuning.lanes // plane.channels, room)
+    across, groups = ceil_div(size, strip_width), channels // plane.channels
+    parts = ceil_div(PROGRAMS_WANTED * device.processors, count * groups * across)
+    strip_height = ceil_div(other_size, parts * tuning.rows) * tuning.rows
+    strips = Strips(across, ceil_div(other_size, strip_height), groups, strip_width, strip_height)
     floats = np.array([*settings.colors, settings.fill, *settings.scales, *settings.shifts], "f4")
     options = FITS.index(settings.fit), int(settings.filter == "area"), int(is_transposed)
     arguments = {
         "shared": SharedBox(0, 0, width, height, 0),
         "geometry": Geometry(height, width, rows, cols, *options),
-        "blocks": blocks,
-        "plane": layout.plane,
-        "chroma_plane": chroma_layout.plane,
+        "strips": strips,
+        "plane": plane,
+        "uv": uv,
         "floats": FloatBits(*floats.view("i4").tolist()),
+        "FORMAT": format,
+        "UV_FORMAT": uv_format,
         "CONFIG": config,
-        "ARCH": arch,
+        "ARCH": device.arch,
     }
-    programs = count * blocks.groups * blocks.down * blocks.across
-    launch = Launch(preprocess_blocks, programs, arguments, tuning.warps, tuning.registers)
+    programs = count * groups * strips.down * across
+    launch = Launch(preprocess_strips, programs, arguments, tuning.warps, tuning.registers)
 
     def run(
         out: Tensor,

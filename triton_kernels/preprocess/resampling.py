@@ -1,11 +1,16 @@
-"""Resamples one block of one plane, as two matrix products on the tensor cores.
+"""Resamples one plane, as two matrix products on the tensor cores.
 
 A tile of pixels times the columns' weights gives narrow rows, and the rows' weights times those
 give the result. Most weights are 0, yet this is far cheaper than reading each tap by itself.
 
-    result[rows, lanes] += down[rows, y] @ (pixels[y, x] @ across[x, lanes])
+    result[rows, lanes] += y_weights[rows, y] @ (pixels[y, x] @ x_weights[x, lanes])
 
-A lane is one column of the result, in one of the channels that are interleaved in the plane.
+A lane is one column of the result, in one of the channels that are interleaved in the plane. A
+program goes down a strip of columns, a block of rows at a time.
+
+Aligned bytes take the fast way: the strip's first tile is read in wide loads, with weights that are
+worked out once. The plan makes strips no wider than that. All else is read an element at a time.
+Both ways are in one kernel, so that a new size of frame compiles nothing.
 """
 
 from typing import NamedTuple
@@ -13,9 +18,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.launch import align_down, side_by_side, whole_vectors
+from ..common.launch import side_by_side, whole_vectors
+from .weights import Taps, find_taps, if_tap, lane_weights, normaliser, weigh
 
-FAR = tl.constexpr(1e9)  # a position at which every weight is 0
 MIDDLE = tl.constexpr(128.0)  # bytes are centred on this, which halves float16's rounding
 
 
@@ -23,177 +28,187 @@ class Plane(NamedTuple):
     """Strides in elements, and the spacing of the samples as a fraction of luma pixels."""
 
     image: tl.int64
-    group: tl.int64  # between the channels that different programs take
+    group: tl.int64  # between the channels that are not interleaved
     row: tl.int64
-    step: tl.int64  # between a row's elements, of which each pixel has PIXEL
+    step: tl.int64  # between a row's elements, of which each pixel has `FORMAT.pixel`
     channel: tl.int32  # between interleaved channels
-    is_aligned: tl.int32  # whether rows may be read in whole vectors
+    channels: tl.int32
+    is_aligned: tl.int32  # whether rows may be read 16 bytes at a time
     rows_over: tl.int32
     rows_under: tl.int32
     cols_over: tl.int32
     cols_under: tl.int32
 
 
-class Taps(NamedTuple):
-    """The pixels along one axis that a block draws on. Positions count from `first`."""
+class Strip(NamedTuple):
+    """The columns of a plane that a program reads. Elements count from `start`."""
 
-    first: tl.tensor
-    count: tl.tensor
-    centre: tl.tensor  # of the block's first resized pixel
-    scale: tl.tensor  # pixels for each resized pixel
-    slope: tl.tensor  # the filter's units for each pixel
-    reach: tl.tensor  # where its weights fall to 0, in its own units
-
-
-@triton.jit
-def find_taps(
-    axis: tl.tuple, count: tl.tensor, over: tl.tensor, under: tl.tensor, filter: tl.tuple
-) -> Taps:
-    """For `count` resized pixels from `place` on. Samples lie `over / under` pixels apart."""
-    start, length, resized, place = axis
-    is_area, support = filter
-    place = tl.minimum(tl.maximum(place, -count), resized)  # far into a bar it could overflow
-    # The centre is a fraction of integers, since float32 is too coarse for the far side of a frame.
-    divisor = 2 * resized.to(tl.int64) * over
-    dividend = (2 * start.to(tl.int64) * resized + (2 * place.to(tl.int64) + 1) * length) * under
-    scale = 2.0 * length * under / divisor.to(tl.float32)
-    slope = 1.0 / tl.where(is_area, tl.minimum(scale, 1.0), tl.maximum(scale, 1.0))
-    radius = tl.where(is_area, (scale + 1) / 2, support / slope)
-    whole = (dividend.to(tl.float32) / divisor.to(tl.float32)).to(tl.int32)
-    centre = (dividend - whole * divisor).to(tl.float32) / divisor.to(tl.float32)
-    first = whole + tl.floor(centre - radius + 0.5).to(tl.int32)
-    last = whole + tl.ceil(centre + (count - 1) * scale + radius - 0.5).to(tl.int32)
-    first = tl.maximum(first, (start.to(tl.int64) * under // over).to(tl.int32))
-    last = tl.minimum(
-        last, (((start + length).to(tl.int64) * under + over - 1) // over).to(tl.int32)
-    )
-    return Taps(first, last - first, centre + (whole - first), scale, slope, radius * slope)
+    start: tl.tensor  # in the plane's first row
+    end: tl.tensor  # the number of elements
+    plane: Plane
+    taps: Taps
+    centres: tl.tensor  # of each lane
+    origins: tl.tensor  # each lane's first element
+    gains: tl.tensor  # what normalises each lane's weights
+    weights: tl.tuple  # of the first tile
 
 
 @triton.jit
-def _positions(taps: Taps, pixels: tl.tensor) -> tl.tensor:
-    is_tap = (pixels >= 0) & (pixels < taps.count)
-    return tl.where(is_tap, (pixels.to(tl.float32) + 0.5) * taps.slope, FAR)
-
-
-@triton.jit
-def _centres(taps: Taps, places: tl.tensor) -> tl.tensor:
-    return (taps.centre + places.to(tl.float32) * taps.scale) * taps.slope
-
-
-@triton.jit
-def _weigh(distance: tl.tensor, taps: Taps, CUBIC: tl.constexpr) -> tl.tensor:
-    t = tl.abs(distance)
-    if CUBIC:  # Keys' cubic with a = -0.5
-        rest = tl.maximum(2 - t, 0.0)
-        return tl.where(t < 1, (1.5 * t - 2.5) * t * t + 1, (0.5 * rest - 0.5) * rest * rest)
-    else:  # a triangle for "bilinear", and a trapezoid for "area"
-        return tl.clamp(taps.reach - t, 0.0, 1.0)
-
-
-@triton.jit
-def _resample_tiles(
-    source: tl.tuple,
-    down: Taps,
-    across: Taps,
+def open_strip(
+    start: tl.tensor,
+    plane: Plane,
+    taps: Taps,
     lanes: tl.tuple,
+    FORMAT: tl.constexpr,
     CONFIG: tl.constexpr,
-    PIXEL: tl.constexpr,
-    VECTOR: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    """Read tiles of `CONFIG.tile_rows` by WIDTH elements, VECTOR at a time."""
-    corner, plane, channels = source
-    lane_cols, lane_channels = lanes
-    dtype: tl.constexpr = corner.dtype.element_ty
-    weight_dtype: tl.constexpr = tl.float16 if CONFIG.in_halves else tl.float32
-    skipped, pitch = 0, plane.row
-    if VECTOR > 1:
-        corner, skipped = align_down(corner, dtype)
-        skipped, pitch = skipped.to(tl.int32), whole_vectors(pitch, VECTOR)
-    end = skipped + (across.count - 1) * PIXEL + (channels - 1) * plane.channel + 1
-    if VECTOR > 1:
-        end = whole_vectors(end + VECTOR - 1, VECTOR)
-    row_centres, lane_centres = (
-        _centres(down, tl.arange(0, CONFIG.rows)),
-        _centres(across, lane_cols),
+) -> Strip:
+    """`lanes` are each lane's column within the strip, and its channel."""
+    start += taps.first * (plane.step * FORMAT.pixel)
+    skipped = (
+        (start.to(tl.int64) & 15).to(tl.int32) // (2 if FORMAT.is_paired else 1) * plane.is_aligned
     )
-    gain = 1.0 / tl.maximum(across.scale, 1.0)  # keeps the narrow rows in float16's range
+    end = skipped + (taps.count - 1) * FORMAT.pixel + (plane.channels - 1) * plane.channel + 1
+    centres, origins = taps.centre + lanes[0] * taps.scale, skipped + lanes[1] * plane.channel
+    weights = ()
+    if CONFIG.in_halves:
+        # Tensor cores take their operands from shared memory in 16-bit words. So bytes are read two
+        # at a time, and the first and the second each have a matrix of weights.
+        COUNT: tl.constexpr = 1 if FORMAT.is_paired else 2
+        for i in tl.static_range(COUNT):
+            elements = tl.arange(0, FORMAT.words) * COUNT + i
+            weights += (lane_weights(taps, elements, centres, origins, FORMAT.pixel, CONFIG),)
+    gains = normaliser(taps, centres, CONFIG)
+    return Strip(
+        start - skipped,
+        tl.where(taps.count > 0, end, 0),
+        plane,
+        taps,
+        centres,
+        origins,
+        gains,
+        weights,
+    )
 
-    sums = tl.zeros((CONFIG.rows, lane_cols.shape[0]), tl.float32)
-    spoiled = tl.zeros(sums.shape, tl.float32)
-    lane_totals, row_totals = (
-        tl.zeros(lane_cols.shape, tl.float32),
-        tl.zeros((CONFIG.rows,), tl.float32),
-    )
-    for left in tl.range(0, end, WIDTH, num_stages=1):
-        elements = left + tl.arange(0, WIDTH)
-        shifted = elements - skipped + 16 * PIXEL  # not negative, so that division rounds down
-        distances = _positions(across, shifted // PIXEL - 16)[:, None] - lane_centres[None, :]
-        x_weights = _weigh(distances, across, CONFIG.is_cubic)
-        if PIXEL > 1:
-            is_own = (shifted % PIXEL)[:, None] == (lane_channels * plane.channel)[None, :]
-            x_weights = tl.where(is_own, x_weights, 0.0)
-        x_weights = x_weights.to(weight_dtype)
-        totals = tl.sum(x_weights.to(tl.float32), 0) * gain
-        lane_totals += totals
-        row_totals = tl.zeros((CONFIG.rows,), tl.float32)
-        for top in tl.range(
-            0, down.count, CONFIG.tile_rows, num_stages=CONFIG.stages if VECTOR > 1 else 1
-        ):
-            rows = top + tl.arange(0, CONFIG.tile_rows)
-            if VECTOR > 1:
-                offsets = rows[:, None] * pitch + elements[None, :]
-            else:
-                offsets = side_by_side(rows[:, None] * pitch, elements[None, :] * plane.step)
-            is_read = (rows < down.count)[:, None] & (elements < end)[None, :]
-            pixels = tl.load(corner + offsets, is_read, other=0)
-            distances = _positions(down, rows)[None, :] - row_centres[:, None]
-            y_weights = _weigh(distances, down, CONFIG.is_cubic).to(weight_dtype)
-            row_totals += tl.sum(y_weights.to(tl.float32), 1)
-            if CONFIG.in_halves:
-                # A byte's bits are a subnormal float16, of its value over 2**24.
-                narrow = tl.dot(pixels.to(tl.uint16).to(tl.float16, bitcast=True), x_weights)
-                narrow = narrow * (gain * 2**24) - (totals * MIDDLE)[None, :]
-                sums = tl.dot(y_weights, narrow.to(tl.float16), sums)
-            else:
-                values = (pixels != 0 if CONFIG.is_bool else pixels).to(tl.float32)
-                if dtype.is_floating():  # a weight of 0 times NaN would spoil the whole block
-                    is_finite = tl.abs(values) < float("inf")
-                    values = tl.where(is_finite, values, 0.0)
-                    hits = tl.dot((~is_finite).to(tl.float16), (x_weights != 0).to(tl.float16))
-                    spoiled = tl.dot((y_weights != 0).to(tl.float16), hits.to(tl.float16), spoiled)
-                narrow = tl.dot(values, x_weights, input_precision=CONFIG.precision) * gain
-                sums = tl.dot(y_weights, narrow, sums, input_precision=CONFIG.precision)
-    means = sums * (1.0 / row_totals)[:, None] * (1.0 / lane_totals)[None, :]
-    return means + MIDDLE if CONFIG.in_halves else tl.where(spoiled > 0, float("nan"), means)
+
+@triton.jit
+def _as_half(values: tl.tensor, BYTE: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    """One byte of each value. Its bits are a subnormal float16, of its value over 2**24."""
+    if CONFIG.has_ptx and values.dtype.is_uint16():  # the compiler would take the words one by one
+        CODE: tl.constexpr = (
+            "prmt.b32 $0, $1, 0, 0x4341;" if BYTE else "prmt.b32 $0, $1, 0, 0x4240;"
+        )
+        return tl.inline_asm_elementwise(CODE, "=r,r", [values], tl.float16, is_pure=True, pack=2)
+    else:
+        return (values.to(tl.uint16) >> 8 * BYTE & 255).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _add_bytes(
+    sums: tl.tuple,
+    pixels: tl.tensor,
+    weights: tl.tuple,
+    gains: tl.tensor,
+    middle: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> tl.tuple:
+    """There are two sums where the bytes of a word are U and V."""
+    y_weights, x_weights = weights
+    added = ()
+    for i in tl.static_range(len(sums)):
+        narrow = tl.dot(_as_half(pixels, i, CONFIG), x_weights[0])
+        if len(x_weights) == 2:
+            narrow = tl.dot(_as_half(pixels, 1, CONFIG), x_weights[1], narrow)
+        narrow = narrow * (gains * 16777216.0)[None, :] - middle
+        added += (tl.dot(y_weights, narrow.to(tl.float16), sums[i]),)
+    return added
+
+
+@triton.jit
+def _add_floats(
+    sums: tl.tuple, pixels: tl.tensor, weights: tl.tuple, gains: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tuple:
+    """The second sum counts the taps that are not finite."""
+    total, spoiled = sums
+    y_weights, x_weights = weights
+    values = (pixels != 0 if CONFIG.is_bool else pixels).to(tl.float32)
+    if pixels.dtype.is_floating():  # a weight of 0 times NaN would spoil the whole block
+        is_finite = tl.abs(values) < float("inf")
+        values = tl.where(is_finite, values, 0.0)
+        hits = tl.dot((~is_finite).to(tl.float16), (x_weights != 0).to(tl.float16))
+        spoiled = tl.dot((y_weights != 0).to(tl.float16), hits.to(tl.float16), spoiled)
+    narrow = tl.dot(values, x_weights, input_precision=CONFIG.precision) * gains[None, :]
+    return tl.dot(y_weights, narrow, total, input_precision=CONFIG.precision), spoiled
+
+
+@triton.jit
+def _row_centres(down: Taps, CONFIG: tl.constexpr) -> tl.tensor:
+    # Adding a product of zeros gives the centres, and so the weights, the layout of a product's
+    # rows. The weights then reach the tensor cores without passing through shared memory.
+    zeros = tl.dot(tl.zeros((CONFIG.rows, 16), tl.float16), tl.zeros((16, CONFIG.lanes), tl.float16))
+    return down.centre + tl.arange(0, CONFIG.rows) * down.scale + tl.sum(zeros, 1)
+
+
+@triton.jit
+def _row_weights(down: Taps, centres: tl.tensor, top: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    rows = if_tap(down, tl.arange(0, CONFIG.tile_rows).to(tl.float32) + top)
+    return weigh(down, rows[None, :], centres[:, None], CONFIG)
 
 
 @triton.jit
 def resample(
-    source: tl.tuple,
-    block: tl.tuple,
-    filter: tl.tuple,
-    lanes: tl.tuple,
-    CONFIG: tl.constexpr,
-    PIXEL: tl.constexpr,
-) -> tl.tensor:
-    """The block's weighted means, `(CONFIG.rows, lanes)`. Those outside the box mean nothing.
+    strip: Strip, axis: tl.tuple, index: tl.tensor, FORMAT: tl.constexpr, CONFIG: tl.constexpr
+) -> tl.tuple:
+    """The block whose first row is `index`: one `(CONFIG.rows, lanes)`, or U and V if they are paired.
 
-    `source` is the plane's first pixel, its `Plane` and its number of interleaved channels. `lanes`
-    are each lane's column within the block, and its channel.
+    Values that lie in a bar mean nothing.
     """
-    (start, plane, channels), (rows, cols, width) = source, block
-    down = find_taps(rows, CONFIG.rows, plane.rows_over, plane.rows_under, filter)
-    across = find_taps(cols, width, plane.cols_over, plane.cols_under, filter)
-    corner = start + down.first * plane.row + across.first * (PIXEL * plane.step)
-    source = corner, plane, channels
-    # Both ways are in one kernel, so that a new size of frame compiles nothing.
-    if plane.is_aligned:
-        VECTOR: tl.constexpr = 128 // start.dtype.element_ty.primitive_bitwidth
-        means = _resample_tiles(
-            source, down, across, lanes, CONFIG, PIXEL, VECTOR, CONFIG.tile_cols
+    plane = strip.plane
+    down = find_taps(axis, index, CONFIG.rows, plane.rows_over, plane.rows_under, CONFIG)
+    corner, centres = strip.start + down.first * plane.row, _row_centres(down, CONFIG)
+    PER_WORD: tl.constexpr = 1 if FORMAT.is_paired else 2
+    done = plane.is_aligned * (FORMAT.words * PER_WORD)
+    tiles = plane.is_aligned + tl.cdiv(tl.maximum(strip.end - done, 0), CONFIG.gather_cols)
+    middle = MIDDLE / tiles.to(tl.float32)  # each tile takes its share
+    zero = tl.zeros((CONFIG.rows, CONFIG.lanes), tl.float32)
+    sums = (zero,) if CONFIG.in_halves and not FORMAT.is_paired else (zero, zero)
+
+    if CONFIG.in_halves:
+        words = tl.multiple_of((corner.to(tl.int64) & -16).to(tl.pointer_type(tl.uint16)), 16)
+        pitch, cols = whole_vectors(plane.row // PER_WORD, 8), tl.arange(0, FORMAT.words)
+        is_needed = cols < whole_vectors((strip.end + 8 * PER_WORD - 1) // PER_WORD, 8)
+        for top in tl.range(
+            0, down.count * plane.is_aligned, CONFIG.tile_rows, num_stages=CONFIG.stages
+        ):
+            rows = top + tl.arange(0, CONFIG.tile_rows)
+            is_read = (rows < down.count)[:, None] & is_needed[None, :]
+            pixels = tl.load(words + rows[:, None] * pitch + cols[None, :], is_read, other=0)
+            weights = _row_weights(down, centres, top, CONFIG), strip.weights
+            sums = _add_bytes(sums, pixels, weights, strip.gains, middle, CONFIG)
+
+    for left in tl.range(done, strip.end, CONFIG.gather_cols, num_stages=1, disable_licm=True):
+        elements = left + tl.arange(0, CONFIG.gather_cols)
+        x_weights = lane_weights(
+            strip.taps, elements, strip.centres, strip.origins, FORMAT.pixel, CONFIG
         )
+        for row in tl.range(0, down.count, CONFIG.tile_rows, num_stages=1):
+            ys = row + tl.arange(0, CONFIG.tile_rows)
+            offsets = side_by_side(ys[:, None] * plane.row, elements[None, :] * plane.step)
+            exists = (ys < down.count)[:, None] & (elements < strip.end)[None, :]
+            values, y_weights = (
+                tl.load(corner + offsets, exists, other=0),
+                _row_weights(down, centres, row, CONFIG),
+            )
+            if CONFIG.in_halves:
+                sums = _add_bytes(
+                    sums, values, (y_weights, (x_weights,)), strip.gains, middle, CONFIG
+                )
+            else:
+                sums = _add_floats(sums, values, (y_weights, x_weights), strip.gains, CONFIG)
+
+    gains = normaliser(down, centres, CONFIG)[:, None]
+    if not CONFIG.in_halves:
+        return (tl.where(sums[1] > 0, float("nan"), sums[0] * gains),)
+    elif FORMAT.is_paired:
+        return sums[0] * gains + MIDDLE, sums[1] * gains + MIDDLE
     else:
-        means = _resample_tiles(source, down, across, lanes, CONFIG, PIXEL, 1, CONFIG.gather_cols)
-    return means
+        return (sums[0] * gains + MIDDLE,)
