@@ -61,7 +61,6 @@ class StagingPool:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._returned: dict[int, list[StagingBuffer]] = defaultdict(list)  # by size, oldest first
-        self.leased = 0
 
     def _take(self, size: int, spare: int = 1) -> StagingBuffer | None:
         """Take a free buffer of this size, or wait for the oldest. None with fewer than `spare`."""
@@ -89,7 +88,7 @@ class StagingPool:
 
     def _new(self, size: int) -> StagingBuffer | None:
         if ledger.used + size > ledger.limit:
-            # Only as a last resort, since this would spoil another thread's graph capture.
+            # Unpin only when there is no room, since it fails another thread's CUDA graph capture.
             ledger.collect()
         if ledger.used + size > ledger.limit:
             return None
@@ -104,7 +103,14 @@ class StagingPool:
             ledger.unlock(buffer.region)
         return buffer is not None
 
-    def _find(self, wanted: int) -> StagingBuffer:
+    def trim(self) -> None:
+        """Unpin idle buffers while more is pinned than the limit allows."""
+        while ledger.used > ledger.limit and self.free_one():
+            pass
+
+    def lease(self, wanted: int) -> StagingBuffer:
+        """A free buffer of at least a page, which may be smaller than `wanted`."""
+        # Sizes are powers of two, so that buffers can be reused.
         most = min(LARGEST_BUFFER, 1 << max(1, ledger.limit // LIMIT_SHARE).bit_length() - 1)
         size = first = max(mmap.PAGESIZE, min(most, 1 << (wanted - 1).bit_length()))
         while size >= max(mmap.PAGESIZE, first // SMALLEST_SHARE):
@@ -123,21 +129,12 @@ class StagingPool:
         with torch.inference_mode(False):
             return StagingBuffer(torch.empty(size, dtype=torch.uint8, device="cpu"), size, None)
 
-    def lease(self, wanted: int) -> StagingBuffer:
-        """A free buffer of at least a page, which may be smaller than `wanted`."""
-        buffer = self._find(wanted)
-        with self._lock:
-            self.leased += 1
-        return buffer
-
     def release(self, buffer: StagingBuffer, free_after: Event | None) -> None:
         buffer.free_after = free_after
-        with self._lock:
-            self.leased -= 1
-            if buffer.region is not None:
+        if buffer.region is not None:
+            with self._lock:
                 self._returned[buffer.size].append(buffer)
-        while ledger.used > ledger.limit and self.free_one():  # The limit has been lowered.
-            pass
+        self.trim()  # in case the limit was lowered while the buffer was in use
 
 
 pool = StagingPool()
