@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from numba.core import types
 
 from ...core.preprocessing import Preprocessing
 from ..common.compiler import Callback, Constants, inline
-from ..common.dtypes import PixelType, decode, encode, pixel_of
+from ..common.dtypes import PixelType, decode, encode
 from ..common.pointers import load, store
 from ..common.vectors import convert, full, lane_numbers, minimum, multiply_add, where
 from .resampling import BAND, Band
@@ -19,7 +18,7 @@ from .taps import Axis, window
 class ResultConfig(Constants):
     result: PixelType
     is_bfloat16: bool
-    single: PixelType = pixel_of(torch.float32)
+    single: PixelType  # float32, to reach the bits of a value
 
 
 class Channel(NamedTuple):
@@ -58,7 +57,7 @@ def _to_16_bits(config: ResultConfig, values: Any) -> Any:
         rounded = (size + 0x7FFF + (size >> 16 & 1)) >> 16
     else:
         normal = (size + (0xFFF - (112 << 23)) + (size >> 13 & 1)) >> 13
-        # Floats above 0.5 are as far apart as the subnormals of float16.
+        # Floats from 0.5 to 1 are as far apart as the subnormals of float16.
         tiny = encode(config.single, decode(config.single, size, types.float32) + 0.5) - 0x3F000000
         rounded = where(size < 113 << 23, tiny, minimum(normal, 0x7C00))
     return convert(where(values == values, rounded | bits >> 16 & 0x8000, 0x7FFF), types.int16)
@@ -90,7 +89,7 @@ def finish_band(
 
     for index in range(size):
         value = multiply_add(load(sums, index * BAND, types.float32, BAND), channel.gain, offset)
-        if channel.u_gain != 0:
+        if channel.u_gain != 0:  # so that a NaN in U does not spoil red
             u = load(sums, (size + index) * BAND, types.float32, BAND)
             value = multiply_add(u, channel.u_gain, value)
         if channel.v_gain != 0:

@@ -147,7 +147,9 @@ def _find_steps(
     source: torch.dtype, result: torch.dtype, plane: Plane, buffers: Buffers, channel: Channel
 ) -> _Steps:
     band, axes = Band(0, 0, 0, 0), (plane.down, plane.across)
-    result_config = ResultConfig(pixel_of(result), result is torch.bfloat16)
+    result_config = ResultConfig(
+        pixel_of(result), result is torch.bfloat16, pixel_of(torch.float32)
+    )
     return _Steps(
         find_taps.address(NoConstants(), plane.down, 0, Span(0, 0), (0, 0), (0, 0)),
         sum_rows.address(pixel_of(source), 0, (0, 0, 0, 0), 0, 0),

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from numba.core import types
 
-from ..common.compiler import Callback, Constants, inline
+from ..common.compiler import Callback, Constants
 from ..common.dtypes import PixelType, decode
 from ..common.pointers import call, fill_bytes, load, prefetch, read, store, take, transpose
 from ..common.vectors import convert, full, lane_numbers, minimum, multiply_add
@@ -76,6 +76,8 @@ def sum_rows(
             at = min(slot, length - _WIDE)  # the last vector overlaps the one before
             wide = full(0, types.float32, _WIDE)
             for tap in range(taps):
+                # The next result needs the rows below, and the CPU does not foresee so many.
+                prefetch(corner + (tap + taps) * pitch, at, pixel.bits)
                 weight = read(weights, tap, types.float32)
                 if not pixel.floating or weight != 0:
                     bits = load(corner + tap * pitch, at, pixel.bits, _WIDE)
@@ -122,6 +124,7 @@ def resample_band(
                 target = columns + at * COLUMN_BYTES + 4 * lane
                 transpose(rows, lane * pitch + at, pitch, target, BAND, types.float32, SQUARE)
 
+        # A window may reach into several chunks, each of which adds its part.
         while window(plane.across, scratch, unfinished)[1] <= left:
             unfinished += 1
         for index in range(unfinished, size):
