@@ -43,7 +43,7 @@ def _check_last(means: torch.Tensor, count: int, frame: Any) -> None:
     np.testing.assert_allclose((len(means), means[-1, 0, 0].item()), (count, corner), rtol=1e-6)
 
 
-def _encode(path: Path, count: int, height: int, width: int) -> None:
+def encode(path: Path, count: int, height: int, width: int) -> None:
     """A camera that pans over a texture, in H.264."""
     coarse = np.random.default_rng(0).integers(256, size=(height // 4, width // 4, 3), dtype="u1")
     scene = cv2.resize(coarse, (2 * width, 2 * height), interpolation=cv2.INTER_CUBIC)
@@ -77,7 +77,7 @@ def _opencv_loop(path: Path) -> list[Any]:
 
 def _video_row(name: str, path: Path, device: str, peers: bool) -> Row:
     count, height, width = VIDEOS[name]
-    _encode(path, count, height, width)
+    encode(path, count, height, width)
     _check_last(_means(device, path), count, _decode(path).to_ndarray()[:height])
     ours = functools.partial(_means, device, path)
     row = _row(f"H.264, {name}", count * height * width, ours, lambda: _decode(path))

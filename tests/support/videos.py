@@ -169,3 +169,22 @@ def read_all(path, **options):
 
 def reader_of(path, **options):
     return VideoReader(path, 2**30, **options)
+
+
+def colorful(count, height=48, width=64, format="yuv420p"):
+    """PyAV's frames of moving noise in every colour."""
+    rgb = np.stack([scenes(count, height, width, seed) for seed in range(3)], -1)
+    return [av.VideoFrame.from_ndarray(frame, "rgb24").reformat(format=format) for frame in rgb]
+
+
+def planes_of(frame):
+    dtype = "u1" if frame.format.components[0].bits == 8 else "u2"
+    return [rows_of(plane).view(dtype)[:, : plane.width] for plane in frame.planes]
+
+
+def plain_planes(path):
+    """The luma `(T, H, W)` and the chroma `(T, 2, h, w)` that PyAV gives on one thread."""
+    with av.open(str(path)) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        frames = [planes_of(frame) for frame in container.decode(video=0)]
+    return np.stack([planes[0] for planes in frames]), np.stack([planes[1:] for planes in frames])

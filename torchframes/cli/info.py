@@ -85,6 +85,7 @@ def _contents(frames: FrameFile, step: int) -> dict[str, object]:
         "duration": seconds and f"{seconds:.6g} s",
         "pixel format": frames.pixel_format,
         "color range": frames.color_range,
+        "decoder": "{} ({})".format(*frames.choose_decoder()) if frames.format == "video" else None,
         **{k: v for k, v in frames.details.items() if k != "duration" or not seconds},
     }
 

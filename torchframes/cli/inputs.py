@@ -14,7 +14,7 @@ PIXEL_FORMATS = "nv12, i420, yuyv, uyvy, p010, gray8, gray16"
 # The flags that are passed to `open_frames` unchanged.
 OPTIONS = (
     *("start", "stop", "step", "format", "max_frame_bytes", "stream", "color", "dtype", "pitch"),
-    *("pixel_format", "offset", "rate", "dataset", "axis", "layout"),
+    *("pixel_format", "offset", "rate", "dataset", "axis", "layout", "decoder"),
 )
 
 
@@ -49,6 +49,12 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("video").add_argument
     add("--stream", type=natural, metavar="N", help="which video stream (default: the first)")
     add("--color", type=str.lower, choices=["luma", "rgb"], help="default: luma")
+    add(
+        "--decoder",
+        type=str.lower,
+        choices=["auto", "gpu", "cpu"],
+        help="what decodes for a GPU (default: auto, the faster one that can)",
+    )
 
     add = parser.add_argument_group("raw frames, in a file or a pipe").add_argument
     add("--width", type=positive, metavar="N", help="pixels in a row")

@@ -75,7 +75,7 @@ def as_frames(
         raise TypeError(
             "data is an opened file, which may not fit in memory. Stream it with map_chunks, "
             "FrameAccumulator.extend or a chunked_ function, or read all its frames with "
-            "torch.stack(list(data))."
+            "data.read()."
         )
     frames = to_tensor(data)
     if is_pil_image(data):

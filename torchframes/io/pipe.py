@@ -86,12 +86,17 @@ class PipeReader(RawReader):
             filled += count or 0
         return filled
 
-    def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
+    def read_planes(self, numbers: Any) -> Generator[Frame, None, None]:
+        return self.read(numbers.start, numbers[-1] + 1, numbers.step, as_planes=True)
+
+    def read(
+        self, start: int, stop: int | None, step: int, as_planes: bool = False
+    ) -> Generator[Frame, None, None]:
         if self._is_spent:
             raise self.error("a pipe can be read only once")
         self._is_spent = True
         data = np.empty(self._extent.frame_bytes, np.uint8)
-        frame = Frame(self._cut(data[None])[0])
+        frame = Frame(data if as_planes else self._cut(data[None])[0])
         with self._open() as stream, contextlib.ExitStack() as self._on_close:
             self._stream = stream
             self._on_close.callback(setattr, self, "_stream", None)

@@ -1,8 +1,9 @@
 """Headerless frames in a file, memory-mapped."""
 
+import functools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 import torch
 
 from ..core.arguments import at_least
+from ..core.frames import as_frames
 from ..core.interop import Encoding
 from ..core.raw_layout import measure, parse_bytes, parse_options, parse_shape
 from .axes import COLOR_COUNTS
-from .reader import Array, Reader
+from .reader import Array, Frame, PlaneLayout, Reader, frames_from_map
 
 SLOWEST, FASTEST = 1e-18, 1e18  # frames a second, so that every frame has a finite time
 
@@ -59,6 +61,14 @@ class RawReader(Reader):
         *rest, last = self._stored_shape
         self.describe((last, *rest) if self._layout == "HWC" else (*rest, last), self._stored_dtype)
         self.is_color = len(self.shape) > 2 and self.shape[-3] in COLOR_COUNTS
+        if self._luma and self._luma.chroma != "none":
+            options = {
+                "shape": self._stored_shape,
+                "pitch": pitch,
+                "pixel_format": self.pixel_format,
+            }
+            split = functools.partial(_split_planes, options)
+            self.planes = PlaneLayout(stored, np.dtype("u1"), split, {})
 
     def _locate(self, path: Any) -> Path:
         return Path(path)
@@ -85,10 +95,21 @@ class RawReader(Reader):
         frames: Array = samples.reshape(len(data), *self._stored_shape)
         return np.moveaxis(frames, -1, 1) if self._layout == "HWC" else frames
 
-    def mapped(self) -> Array | None:
+    def _mapped_bytes(self) -> Array:
         shape = self.count or 0, self._extent.frame_bytes
         self.check_holds(self._offset + math.prod(shape))
-        return self._cut(np.memmap(self.path, np.uint8, "r", self._offset, shape))
+        return np.memmap(self.path, np.uint8, "r", self._offset, shape)
+
+    def mapped(self) -> Array | None:
+        return self._cut(self._mapped_bytes())
+
+    def read_planes(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
+        return frames_from_map(self._mapped_bytes(), numbers)
+
+
+def _split_planes(options: dict[str, Any], data: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    flat = data.reshape(-1)
+    return as_frames(flat, **options), as_frames(flat, plane="uv", **options)
 
 
 def _numpy_dtype(encoding: Encoding) -> np.dtype[Any]:

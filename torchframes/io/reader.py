@@ -2,12 +2,13 @@
 
 import math
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+from torch import Tensor
 
 from ..core.host_memory import release_pages
 from ..core.interop import DTYPES
@@ -23,6 +24,17 @@ MAX_FRAME_BYTES = 2**30
 class Frame(NamedTuple):
     pixels: Array  # in any strides and byte order, valid until the next frame, and never written
     time: float | None = None  # in seconds
+
+
+class PlaneLayout(NamedTuple):
+    """How a frame's luma and chroma lie in the flat array that `read_planes` gives."""
+
+    length: int
+    dtype: np.dtype[Any]
+    split: Callable[
+        [Tensor], tuple[Tensor, Tensor]
+    ]  # `(T, length)` to views that `preprocess` takes
+    tags: dict[str, Any]  # the other arguments of `preprocess` that the file states
 
 
 def frames_from_map(mapped: Array, numbers: Sequence[int]) -> Generator[Frame, None, None]:
@@ -52,9 +64,11 @@ class Reader:
     rate: float | None = None
     color_range: str | None = None  # "limited" or "full"
     pixel_format: str | None = None
+    planes: PlaneLayout | None = None  # if the frames are YUV, and `read_planes` gives them
     is_color = False  # the third axis from last holds each pixel's colour, not slices or stains
     may_be_channels_last = False  # see `Axes`
     applies_palette = False  # the file stores indices, and the frames hold their colours
+    decoder = "auto"  # as `open_frames` was given it
     is_repeatable = True
     keeps_header = True  # so that it would misread a file that is written anew
 
@@ -129,3 +143,11 @@ class Reader:
         if frames is None:
             raise NotImplementedError
         yield from frames_from_map(frames, numbers)
+
+    def read_planes(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
+        """As `read_at`, but each frame is all its planes, as `planes` describes them."""
+        raise NotImplementedError
+
+    def as_shown(self) -> tuple["Reader", dict[str, Any]]:
+        """A reader of the colours that a viewer shows, and the arguments that `preprocess` needs."""
+        return self, {}

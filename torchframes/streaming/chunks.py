@@ -167,7 +167,7 @@ def _arrivals(
         stream.hold(chunk.frames)
         return chunk
 
-    with contextlib.closing(uploads):
+    with contextlib.closing(source), contextlib.closing(uploads):
         yield from map(arrive, uploads)
 
 
@@ -251,4 +251,5 @@ def chunks(
         [4, 4, 2]
     """
     sizing, transfer = ChunkSizing(chunk_frames, overlap, memory_limit), open_transfer(device)
-    return frames_of(stream_chunks(open_source(source, copied=True), transfer, sizing))
+    opened = open_source(source, True, transfer, memory_limit)
+    return frames_of(stream_chunks(opened, transfer, sizing))

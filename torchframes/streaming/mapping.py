@@ -201,4 +201,5 @@ def map_chunks(
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}; the source comes second")
     sizing, transfer = ChunkSizing(chunk_frames, overlap, memory_limit), open_transfer(device)
-    return map_source(fn, open_source(source, copied=True), transfer, sizing, out, progress, retry)
+    opened = open_source(source, True, transfer, memory_limit)
+    return map_source(fn, opened, transfer, sizing, out, progress, retry)

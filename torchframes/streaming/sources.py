@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,6 +93,9 @@ class FrameSource:
 
     def release(self, start: int, stop: int) -> None:
         """Hint that these frames will not be needed soon."""
+
+    def close(self) -> None:
+        """End any threads that make the frames."""
 
     def would_change(self, start: int, target: Tensor) -> bool:
         """Whether a write to `target` reaches the frames from `start` on."""
@@ -231,17 +234,77 @@ class IterableSource(FrameSource):
         return self.position - first
 
 
+class ChunkedFrames:
+    """Frames that are made on their device, a chunk at a time.
+
+    Each chunk is ready for the current stream, and valid until the next. The length is an estimate.
+    """
+
+    def __init__(
+        self, chunks: Callable[[], Generator[Tensor, None, None]], length: int | None
+    ) -> None:
+        self.chunks, self.length = chunks, length
+
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("the frames have not been counted")
+        return self.length
+
+    def __iter__(self) -> Iterator[Tensor]:
+        with contextlib.closing(self.chunks()) as chunks:
+            for chunk in chunks:
+                yield from chunk
+
+
+class ChunkedSource(FrameSource):
+    """Regroups chunks of any length, with one copy for each and not for each frame."""
+
+    def __init__(self, frames: ChunkedFrames) -> None:
+        self.length, self._chunks = frames.length, frames.chunks()
+        self._rest = next(self._chunks, None)
+        self.spec = None if self._rest is None else FrameSpec.of(self._rest[0])
+        self.order = [] if self._rest is None else list(range(self._rest.dim()))
+
+    def close(self) -> None:
+        # A thread that is still reading, as from a stalled camera, cannot be interrupted.
+        with contextlib.suppress(ValueError):
+            self._chunks.close()
+
+    def most_left(self) -> float:
+        if self.spec is not None and self._rest is not None and len(self._rest) == 0:
+            self._rest = None  # so that the next can take its memory
+            self._rest = next(self._chunks, None)
+            if self._rest is not None:
+                self.spec.check(FrameSpec.of(self._rest[0]), f"frame {self.position}")
+        return 0 if self._rest is None else math.inf
+
+    def read(
+        self, transfer: DeviceTransfer, stream: Stream, target: Tensor, stop: threading.Event
+    ) -> None:
+        while len(target) and not stop.is_set() and self.most_left() and self._rest is not None:
+            count = min(len(target), len(self._rest))
+            stream.hold(self._rest)
+            stream.copy(target[:count], self._rest[:count])
+            target, self._rest = target[count:], self._rest[count:]
+            self.position += count
+
+
 def refuse_image(source: object) -> None:
     """A single PIL image looks like an array, and would be cut into rows."""
     if is_pil_image(source):
         raise TypeError("source is one image, not a stack of frames; pass a list of images")
 
 
-def open_source(source: Any, copied: bool = False) -> FrameSource:
-    """With `copied`, no chunk is a view of the source. Use it for code that may write to them."""
+def open_source(source: Any, copied: bool = False, *reading: Any) -> FrameSource:
+    """With `copied`, no chunk is a view of the source. Use it for code that may write to them.
+
+    `reading` is the device's transfer and any memory limit, for which an opened file may decode.
+    """
     refuse_image(source)
     if hasattr(source, "_lend"):  # an opened file
-        source = source._lend()
+        source = source._lend(*reading)
+        if isinstance(source, ChunkedFrames):
+            return ChunkedSource(source)
     if is_array(source):
         return ArraySource(source, copied)
     is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")

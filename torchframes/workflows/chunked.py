@@ -22,7 +22,7 @@ from ..ops.tiles.tile_ops import Sizes
 from ..ops.tiles.tiling import Pair, as_pair
 from ..streaming import sources
 from ..streaming.chunks import stream_chunks, tune_for_kernels
-from ..streaming.device_transfer import open_transfer
+from ..streaming.device_transfer import DeviceTransfer, open_transfer
 from ..streaming.mapping import map_source
 from ..streaming.sizing import ChunkSizing
 from ..streaming.sources import is_array
@@ -52,8 +52,8 @@ def _is_stack(frames: object) -> bool:
     return is_array(frames) and is_viewable(frames) and not isinstance(frames, np.memmap)
 
 
-def _open(source: Any) -> sources.FrameSource:
-    opened = sources.open_source(source)
+def _open(source: Any, transfer: DeviceTransfer) -> sources.FrameSource:
+    opened = sources.open_source(source, False, transfer)
     checks.refuse_gradient(opened.requires_grad, "an iterable has", ", or stack them")
     return opened
 
@@ -85,7 +85,8 @@ def _source_means(
     narrow: bool,
     out: Any = None,
 ) -> Tensor:
-    transfer, opened = open_transfer(device), _open(source)
+    transfer = open_transfer(device)
+    opened = _open(source, transfer)
     sizing = ChunkSizing(chunk_frames, 0, None)
     if opened.spec is None and isinstance(source, FrameFile):
         nothing = torch.empty(0, *source.shape, dtype=source.dtype, device="cpu")
@@ -178,7 +179,8 @@ def _add_chunks(total: Tensor, source: Any, chunk_frames: int | None, overflow: 
     A float32 total is copied as float64, or it would be rounded again for every chunk.
     """
     sums = total.to(torch.float64 if total.dtype is torch.float32 else total.dtype, copy=True)
-    transfer, opened = open_transfer(total.device), _open(source)
+    transfer = open_transfer(total.device)
+    opened = _open(source, transfer)
     sizing = ChunkSizing(chunk_frames, 0, None)
     tune_for_kernels(sizing, opened, transfer)
     with contextlib.closing(stream_chunks(opened, transfer, sizing)) as arrivals:

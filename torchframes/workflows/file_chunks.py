@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import sys
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
@@ -11,15 +10,10 @@ import torch
 from torch import Tensor
 
 from ..core.arguments import at_least
-from ..streaming.chunks import frames_of, stream_chunks, tune_for_kernels
 from ..streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer
-from ..streaming.sizing import ChunkSizing
-from ..streaming.sources import open_source
 from .collectives import WorkGroup
+from .file_reading import Reading, read_chunks
 from .frame_file import FrameFile
-
-# Chunks of a pipe are small, so that results follow a camera closely.
-PIPE_CHUNK_BYTES, PIPE_CHUNK_FRAMES = 2**22, 16
 
 
 def frame_bar(files: Sequence[FrameFile], is_shown: bool) -> Any:
@@ -39,34 +33,6 @@ def check_memory_limit(file: FrameFile, memory_limit: int | None) -> None:
         )
 
 
-def read_chunks(
-    file: FrameFile,
-    transfer: DeviceTransfer,
-    memory_limit: int | None,
-    *,
-    by_frame: bool,
-    copy: bool = False,
-    on_time: Callable[[float], None] | None = None,
-) -> Generator[Tensor, None, None]:
-    """The file as chunks on the device. Without `copy`, each is read-only and is reused.
-
-    Args:
-        by_frame: Whether the consumer is as fast on single frames as on large chunks.
-        on_time: Is called with the time of each frame, if the file stores one.
-    """
-    chunk_frames = None
-    if file.is_pipe:
-        room = min(PIPE_CHUNK_BYTES, (memory_limit or sys.maxsize) // 2)
-        chunk_frames = max(1, min(PIPE_CHUNK_FRAMES, room // file._frame_bytes))
-    sizing = ChunkSizing(chunk_frames, 0, memory_limit)
-    source = open_source(file._lend(on_time), copy)
-    if file.is_pipe:
-        sizing.ahead = False  # read in this thread, where a signal can end the read
-    elif not copy:
-        tune_for_kernels(sizing, source, transfer, by_frame)
-    yield from frames_of(stream_chunks(source, transfer, sizing))
-
-
 def _timed_results(
     fn: Callable[[Tensor], Tensor],
     file: FrameFile,
@@ -77,9 +43,8 @@ def _timed_results(
 ) -> Generator[tuple[Tensor, Tensor], None, None]:
     """For each chunk, the times that the file stores, or else NaN, and `fn`'s result."""
     stored: collections.deque[float] = collections.deque()
-    chunks = read_chunks(
-        file, transfer, memory_limit, by_frame=True, copy=copy, on_time=stored.append
-    )
+    reading = Reading(transfer, memory_limit, stored.append)
+    chunks = read_chunks(file, reading, by_frame=True, copy=copy)
     with frame_bar([file], progress) as bar, contextlib.closing(chunks):
         for chunk in chunks:
             result, times = fn(chunk), np.full(len(chunk), np.nan)
@@ -106,7 +71,7 @@ def imap_chunks(
     copy: bool = True,
     progress: bool = False,
     group: Any = None,
-) -> Generator[tuple[range, Tensor, Tensor], None, None]:
+) -> Generator[tuple[Sequence[int], Tensor, Tensor], None, None]:
     """Call `fn` on each chunk of a file, and yield each result as soon as it is on the host.
 
     `map_chunks` joins all the results. This keeps none, so it suits a live pipe, and results that
@@ -125,8 +90,9 @@ def imap_chunks(
             keep theirs in a temporary file until their turn. By default this process does it all.
 
     Yields:
-        `(numbers, times, result)` for each chunk, in order. `numbers` is a range of the frames'
-        numbers in the file. `times` is their float64 seconds, or NaN if the file has no times.
+        `(numbers, times, result)` for each chunk, in order. `numbers` are the frames' numbers in
+        the file: a range, or for `file[indices]` a tuple. `times` is their float64 seconds, or NaN
+        if the file has no times.
 
     Example:
         >>> import io, torchframes
@@ -144,15 +110,14 @@ def imap_chunks(
     check_memory_limit(file, limit)
     transfer, ranks = open_transfer(device), WorkGroup(group)
 
-    def numbered() -> Generator[tuple[range, Tensor, Tensor], None, None]:
+    def numbered() -> Generator[tuple[Sequence[int], Tensor, Tensor], None, None]:
         left, is_shown = file._numbers, progress and ranks.rank == 0
         own = _timed_results(fn, ranks.shard(file), transfer, limit, copy, is_shown)
         with contextlib.closing(own):
             for times, result in ranks.in_order(own):
                 numbers, left = left[: len(times)], left[len(times) :]
                 if file.rate and np.isnan(times.numpy()).all():
-                    counted = np.arange(numbers.start, numbers.stop, numbers.step)
-                    times = torch.from_numpy(counted / file.rate)
+                    times = torch.from_numpy(np.array(numbers) / file.rate)
                 yield numbers, times, result
 
     return numbered()

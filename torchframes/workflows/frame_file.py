@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import math
+import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -14,6 +14,12 @@ from ..core.arguments import at_least
 from ..core.interop import DTYPES
 from ..io.errors import FileError, blaming
 from ..io.reader import Array, Frame, Reader
+from ..ops.preprocess.function import Crop, Numbers, Size
+from ..streaming.chunks import frames_of, stream_chunks
+from ..streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer
+from ..streaming.sizing import ChunkSizing
+from ..streaming.sources import ChunkedFrames, FrameSpec, open_source
+from .file_reading import REORDER_BYTES, Chunks, Reading, choose_plan, read_file
 
 ENDLESS = 2**62  # Stands in for the length of a file whose frames have not been counted
 
@@ -22,12 +28,12 @@ class FrameFile:
     """The frames of a file, read lazily. Only `open_frames` makes one.
 
     Each loop over it reads the file anew, and each tensor is the caller's to keep or change.
-    `file[i]` is one frame, and `file[start:stop:step]` another `FrameFile`.
+    `file[i]` is one frame. `file[start:stop:step]` is another `FrameFile`, and so is `file[indices]`
+    for a list, array or tensor of frame numbers in any order.
 
     Attributes:
         name: The path, as it was given.
         format: "video", "raw", "npy", "tiff", "fits", "mrc", "hdf5", "image" or "folder".
-        shape, dtype: Those of one frame.
         rate: Frames a second in the file, before any `step`, or None.
         color_range: "limited" or "full", or None where the file does not say.
         pixel_format: How the pixels are stored, or None.
@@ -39,15 +45,31 @@ class FrameFile:
         [(6, 8), (6, 8)]
     """
 
-    def __init__(self, reader: Reader, numbers: range | None = None) -> None:
+    def __init__(self, reader: Reader, numbers: range | tuple[int, ...] | None = None) -> None:
         if not isinstance(reader, Reader):
             raise TypeError("only open_frames makes a FrameFile; call open_frames(path)")
         self._reader = reader
         self._numbers = range(reader.count or ENDLESS) if numbers is None else numbers
         self.name, self.format, self.rate = reader.name, reader.format, reader.rate
-        self.shape, self.dtype = reader.shape, DTYPES[reader.dtype.name]
         self.color_range, self.pixel_format = reader.color_range, reader.pixel_format
-        self._frame_bytes = math.prod(self.shape) * self.dtype.itemsize
+
+    @functools.cached_property
+    def _spec(self) -> FrameSpec:
+        return FrameSpec(self._reader.shape, DTYPES[self._reader.dtype.name], torch.device("cpu"))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of one frame."""
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the frames."""
+        return self._spec.dtype
+
+    @property
+    def _frame_bytes(self) -> int:
+        return self._spec.nbytes
 
     @property
     def is_color(self) -> bool:
@@ -56,7 +78,7 @@ class FrameFile:
 
     @property
     def is_pipe(self) -> bool:
-        """Whether the frames can be read only once, as from a pipe, a device or an open file."""
+        """Whether the frames can be read only once, as from a pipe, a device or an open raw file."""
         return not self._reader.is_repeatable
 
     @property
@@ -72,7 +94,7 @@ class FrameFile:
             )
 
     def _no_frames_error(self) -> FileError:
-        is_cut = self._numbers.start > 0 or self._numbers.stop < (self._reader.count or ENDLESS)
+        is_cut = self._numbers != range(self._reader.count or ENDLESS)
         return self._reader.error(f"it has no frames{' from start to stop' * is_cut}")
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
@@ -80,12 +102,14 @@ class FrameFile:
         self._reader.check_unchanged()
         return blaming(self.name, self._reader.kind)
 
-    def _within(self, count: int) -> range:
+    def _within(self, count: int) -> range | tuple[int, ...]:
         """The selected frames' numbers, if the whole file has `count` frames."""
+        if isinstance(self._numbers, tuple):
+            return self._numbers
         return range(self._numbers.start, min(self._numbers.stop, count), self._numbers.step)
 
     @functools.cached_property
-    def _counted(self) -> range | None:
+    def _counted(self) -> range | tuple[int, ...] | None:
         """The frames' numbers in the file. For a video this reads all its packets."""
         with self._reading():
             count = self._reader.find_count()
@@ -94,6 +118,8 @@ class FrameFile:
     @property
     def estimated_length(self) -> int | None:
         """The number of frames by the header, or None. It is free, but a video's may be wrong."""
+        if isinstance(self._numbers, tuple):
+            return len(self._numbers)
         count = self._reader.count or self._reader.count_hint
         return None if count is None else len(self._within(count))
 
@@ -116,7 +142,29 @@ class FrameFile:
             return None
         return torch.tensor(self._counted, dtype=torch.float64) / self.rate
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def _pick(self, numbers: range | tuple[int, ...]) -> "FrameFile":
+        return FrameFile(self._reader, numbers)
+
+    def _numbers_at(self, indices: Any) -> tuple[int, ...]:
+        """The numbers in the whole file of the frames that a list, array or tensor picks."""
+        places = indices.cpu().numpy() if isinstance(indices, Tensor) else np.asarray(indices)
+        if self._counted is None:
+            raise self._reader.error("a pipe gives its frames only in order, so take a slice")
+        if places.dtype == bool and places.shape == (len(self),):
+            places = np.flatnonzero(places)
+        if places.ndim != 1 or (places.size and places.dtype.kind not in "iu"):
+            raise TypeError(
+                "indices must be a flat list of whole numbers, or a bool for each frame; got "
+                f"{places.dtype} of the shape {places.shape}"
+            )
+        for place in places.tolist():
+            if not -len(self) <= place < len(self):
+                raise IndexError(f"{self.name}: it has no frame {place}, only {len(self)} frames")
+        return tuple(map(self._counted.__getitem__, places.tolist()))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, (list, range)) or getattr(index, "ndim", 0):
+            return self._pick(self._numbers_at(index))
         if not isinstance(index, slice):
             number = at_least(-ENDLESS, "a frame's number", index)
             with contextlib.closing(iter(self[number : number + 1 or None])) as frames:
@@ -130,45 +178,153 @@ class FrameFile:
         numbers = self._numbers if lowest >= 0 else self._counted
         if numbers is None:
             raise self._reader.error("its length is not known, so start and stop must be 0 or more")
-        return FrameFile(self._reader, numbers[index])
+        return self._pick(numbers[index])
 
-    def _read(self) -> Generator[Frame, None, None]:
+    def read(self, device: DeviceLike = "cpu") -> Tensor:
+        """Return all the frames as one contiguous tensor `(T, ...)` on the device."""
+        transfer = open_transfer(device)
+        source = open_source(self, True, transfer, None, None, torch.inf)
+        if source.spec is None or source.length == 0:
+            return torch.empty(0, *self.shape, dtype=self.dtype, device=transfer.device)
+        source.order = sorted(source.order)
+        sizing = ChunkSizing(source.length, 0, None)  # one chunk, unless a header is wrong
+        sizing.ahead = False
+        parts = list(frames_of(stream_chunks(source, transfer, sizing)))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def map(self, fn: Callable[[Tensor], Tensor]) -> "FrameFile":
+        """Return a `FrameFile` that applies `fn` to each chunk, whenever it is read.
+
+        `fn` runs without gradients on the device that the frames are read to, and on the CPU for a
+        plain loop. It gets a copy `(T, ...)` of any length, and must return T frames. Asking for the
+        result's `shape` or `dtype` calls it once on a frame of zeros.
+        """
+        from .mapped_file import MappedFile  # which builds on this class
+
+        if not callable(fn):
+            raise TypeError(f"fn must be a function, got {type(fn).__name__}")
+        return MappedFile(self, fn, None, on_planes=False)
+
+    def preprocess(
+        self,
+        size: Size,
+        crop: Crop = None,
+        flip: bool | None = None,
+        fit: str = "stretch",
+        filter: str = "bilinear",
+        mean: Numbers = None,
+        std: Numbers = None,
+        dtype: torch.dtype = torch.float32,
+        bit_depth: int | None = None,
+        matrix: str | None = None,
+        color_range: str | None = None,
+        fill: float = 0.0,
+        narrow: bool = False,
+    ) -> "FrameFile":
+        """Return a `FrameFile` of frames that are ready for a model: RGB for any colour video.
+
+        The arguments are those of `torchframes.preprocess`, with one box and one flip for all frames.
+        A video's YUV planes go to the op as they are, so no RGB frame of full size is made.
+        `bit_depth`, `matrix` and `color_range` replace what it states. Raw YUV needs the last two.
+        """
+        options = {name: value for name, value in locals().items() if name != "self"}
+        from .mapped_file import preprocessed
+
+        return preprocessed(self, options)
+
+    def choose_decoder(self, device: DeviceLike = None) -> tuple[str, str]:
+        """Tell what would decode these frames for a device: "gpu" or "cpu", and a note for people."""
+        return self._choose_decoder(device, wants_planes=False)
+
+    def _choose_decoder(self, device: DeviceLike, wants_planes: bool) -> tuple[str, str]:
+        rising = self if self._is_in_order else self._pick(tuple(sorted(set(self._numbers))))
+        plan = choose_plan(rising, Reading(open_transfer(device)), wants_planes)
+        return (
+            ("cpu", plan)
+            if isinstance(plan, str)
+            else ("gpu", f"on {plan.decoders} of its decoders")
+        )
+
+    @functools.cached_property
+    def _is_in_order(self) -> bool:
+        pairs = () if isinstance(self._numbers, range) else itertools.pairwise(self._numbers)
+        return all(number < following for number, following in pairs)
+
+    @property
+    def _is_mapped(self) -> bool:
+        """Whether a function stands between the reader's frames and these."""
+        return False
+
+    def _read(self, as_planes: bool = False) -> Generator[Frame, None, None]:
+        """The reader's own frames, which must be in order."""
         reader, numbers = self._reader, self._numbers
         if not numbers:
             return
-        stop = None if numbers[-1] + numbers.step >= ENDLESS else numbers[-1] + 1
-        with (
-            self._reading(),
-            contextlib.closing(reader.read(numbers.start, stop, numbers.step)) as frames,
-        ):
-            for number, frame in zip(numbers, frames, strict=False):
-                pixels = frame.pixels
-                if pixels.shape != self.shape or pixels.dtype.newbyteorder("=") != reader.dtype:
-                    raise reader.error(
-                        f"frame {number} is {pixels.dtype.name} of the shape {pixels.shape}, but "
-                        f"those before are {reader.dtype} of the shape {self.shape}"
-                    )
-                try:
-                    yield frame
-                except GeneratorExit:  # In Python 3.10 its traceback would keep the file open.
-                    return
-            next(frames, None)  # lets the reader check how the file ends
+        with self._reading():
+            if as_planes or isinstance(numbers, tuple):
+                frames = (reader.read_planes if as_planes else reader.read_at)(numbers)
+            else:
+                stop = None if numbers[-1] + numbers.step >= ENDLESS else numbers[-1] + 1
+                frames = reader.read(numbers.start, stop, numbers.step)
+            with contextlib.closing(frames):
+                for number, frame in zip(numbers, frames, strict=False):
+                    if not as_planes:
+                        self._check_frame(number, frame.pixels)
+                    try:
+                        yield frame
+                    except GeneratorExit:  # In Python 3.10 its traceback would keep the file open.
+                        return
+                next(frames, None)  # lets the reader check how the file ends
+
+    def _check_frame(self, number: int, pixels: Array) -> None:
+        reader = self._reader
+        if pixels.shape != reader.shape or pixels.dtype.newbyteorder("=") != reader.dtype:
+            raise reader.error(
+                f"frame {number} is {pixels.dtype.name} of the shape {pixels.shape}, but those "
+                f"before are {reader.dtype} of the shape {reader.shape}"
+            )
+
+    def _chunks(self, reading: Reading) -> Chunks:
+        return read_file(self, reading)
 
     def __iter__(self) -> Generator[Tensor, None, None]:
+        if self._is_mapped or not self._is_in_order:
+            with contextlib.closing(self._chunks(Reading(open_transfer("cpu")))) as chunks:
+                for frame in itertools.chain.from_iterable(chunks):
+                    yield frame.clone(memory_format=torch.contiguous_format)
+            return
         with contextlib.closing(self._read()) as frames:
-            for frame in frames:
-                yield torch.from_numpy(np.array(frame.pixels, self._reader.dtype, order="C"))
+            for pixels, _ in frames:
+                yield torch.from_numpy(np.array(pixels, self._reader.dtype, order="C"))
 
-    def _lend(self, on_time: Callable[[float], None] | None = None) -> "Array | BorrowedFrames":
-        """The frames without a copy, for streaming: a memory map, or else an iterable.
+    def _lend(
+        self,
+        transfer: DeviceTransfer | None = None,
+        memory_limit: int | None = None,
+        on_time: Callable[[float], None] | None = None,
+        reorder_bytes: float = REORDER_BYTES,
+    ) -> "Array | BorrowedFrames | ChunkedFrames":
+        """The frames without a copy, for streaming. The arguments are those of a `Reading`."""
+        reading = Reading(transfer or open_transfer("cpu"), memory_limit, on_time, reorder_bytes)
+        if self._is_mapped or not self._is_in_order:
+            return ChunkedFrames(functools.partial(self._chunks, reading), self.estimated_length)
+        plan = choose_plan(self, reading, wants_planes=False)
+        if isinstance(plan, str):
+            return self._lend_from_cpu(on_time)
+        return ChunkedFrames(lambda: read_file(self, reading, None, plan), self.estimated_length)
 
-        `on_time` is called with the time of each frame that is decoded, if the file stores one.
-        """
-        with self._reading():
-            mapped = self._reader.mapped()
-        if mapped is None:
-            return BorrowedFrames(self._read, self.estimated_length, on_time)
-        return mapped[self._numbers.start : self._numbers.stop : self._numbers.step]
+    def _lend_from_cpu(
+        self, on_time: Callable[[float], None] | None, as_planes: bool = False
+    ) -> "Array | BorrowedFrames":
+        """The reader's own frames: a memory map, or else an iterable."""
+        numbers, mapped = self._numbers, None
+        if isinstance(numbers, range) and not as_planes:
+            with self._reading():
+                mapped = self._reader.mapped()
+            if mapped is not None:
+                return mapped[numbers.start : numbers.stop : numbers.step]
+        read = functools.partial(self._read, as_planes)
+        return BorrowedFrames(read, self.estimated_length, on_time)
 
     def __repr__(self) -> str:
         return f"FrameFile({self.name!r}, {self.format}, shape={self.shape}, dtype={self.dtype})"

@@ -36,7 +36,7 @@ class LiveFrames(FrameFile):
     """
 
     def __init__(self, pipe: FrameFile) -> None:
-        reader = pipe._reader if isinstance(pipe, FrameFile) else None
+        reader = pipe._reader if type(pipe) in (FrameFile, LiveFrames) else None
         if not isinstance(reader, PipeReader):
             raise TypeError(f"pipe must be a pipe that open_frames has opened, got {pipe!r}")
         super().__init__(reader, pipe._numbers)
@@ -67,8 +67,8 @@ class LiveFrames(FrameFile):
         finally:
             self._reading_thread = None
 
-    def _read(self) -> Generator[Frame, None, None]:
-        frames = super()._read()
+    def _read(self, as_planes: bool = False) -> Generator[Frame, None, None]:
+        frames = super()._read(as_planes)
         try:
             while (frame := self._next(frames)) is not None:
                 if not self._has_room():

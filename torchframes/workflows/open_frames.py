@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ..core.arguments import at_least
 from ..io.opening import EXTENSIONS, open_reader
 from ..io.palettes import PALETTES
@@ -18,6 +20,7 @@ def open_frames(
     format: str | None = None,
     max_frame_bytes: int = MAX_FRAME_BYTES,
     palette: str | None = None,
+    decoder: str = "auto",
     **options: Any,
 ) -> FrameFile:
     """Open a video, an image stack or raw frames, to be read lazily and at full bit depth.
@@ -31,6 +34,8 @@ def open_frames(
         max_frame_bytes: A larger frame is refused before anything is allocated for it.
         palette: "colors" or "indices". A PNG, GIF, BMP or video whose palette is not plain grey
             needs it. It has no effect on other files, or on an animated PNG or GIF.
+        decoder: What decodes a video that is streamed or read to a CUDA device: "gpu", "cpu", or
+            "auto" for the GPU where it can and is faster. "gpu" raises where it cannot.
         options: Those of the format, which docs/files.md lists. None leaves one at its default.
 
     Returns:
@@ -54,8 +59,15 @@ def open_frames(
         raise ValueError(f"format must be one of {', '.join(EXTENSIONS)}, got {format!r}")
     if palette is not None and palette not in PALETTES:
         raise ValueError(f"palette must be 'colors' or 'indices', got {palette!r}")
+    if decoder not in ("auto", "gpu", "cpu"):
+        raise ValueError(f"decoder must be 'auto', 'gpu' or 'cpu', got {decoder!r}")
     options["palette"] = palette
     limit = at_least(1, "max_frame_bytes", max_frame_bytes)
     given = {name: value for name, value in options.items() if value is not None}
-    frames: FrameFile = FrameFile(open_reader(path, format, limit, **given))[start:stop:step]
+    reader = open_reader(path, format, limit, **given)
+    if decoder == "gpu" and not (reader.format == "video" and torch.cuda.device_count()):
+        cause = "torch finds no CUDA GPU" if reader.format == "video" else "it is not a video"
+        raise reader.error(f'the GPU cannot decode it: {cause}; decoder="auto" would use the CPU')
+    reader.decoder = decoder
+    frames: FrameFile = FrameFile(reader)[start:stop:step]
     return frames

@@ -26,7 +26,8 @@ from . import fill_values
 from .accumulator.frame_accumulator import FrameAccumulator
 from .accumulator.saved import STATISTICS
 from .collectives import WorkGroup, check_shareable
-from .file_chunks import check_memory_limit, frame_bar, read_chunks
+from .file_chunks import check_memory_limit, frame_bar
+from .file_reading import Reading, read_chunks
 from .frame_file import FrameFile
 from .live_frames import LiveFrames
 from .strips.buffer import FramePlacement
@@ -92,6 +93,7 @@ class _Stacker:
 
     def __post_init__(self) -> None:
         self.fill = fill_values.as_fill(self.ignore, self.files[0].dtype)
+        self.reading = Reading(self.transfer, self.memory_limit)
 
     def _mask(self, frames: Tensor) -> Tensor | None:
         return None if self.fill is None else fill_values.differs(frames, self.fill)
@@ -127,7 +129,7 @@ class _Stacker:
         with frame_bar([file for share in shares for file in share], self.progress) as bar:
             for share in shares:
                 for file in share:
-                    chunks = read_chunks(file, self.transfer, self.memory_limit, by_frame=False)
+                    chunks = read_chunks(file, self.reading, by_frame=False)
                     with contextlib.closing(chunks):
                         count += sum(map(process, chunks))
                 if aligner is not None:
@@ -164,7 +166,7 @@ class _Stacker:
     def reduce_in_strips(self, reduce: ReduceFunction) -> StackResult:
         ranks, has_pipe = self.ranks, any(file.is_pipe for file in self.files)
         shifts = self._read_once(None)[1] if self.align and not has_pipe else None
-        frames = JoinedSources(self.files)
+        frames = JoinedSources(self.files, self.reading)
         if frames.spec is None:
             raise self.files[0]._no_frames_error()
         # Rounded up, so that rank 0 always has a row, and so always counts the frames.

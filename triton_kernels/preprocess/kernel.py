@@ -240,7 +240,11 @@ def preprocess_strips(
     out += image * (3 if chroma is not None else strips.groups * plane.channels) * plane_size
     across, has_col, is_bar_col = _place(cols, left + lanes[0])
     for index in tl.range(
-        top, tl.minimum(top + strips.height, rows.size), CONFIG.rows, num_stages=1, disable_licm=True
+        top,
+        tl.minimum(top + strips.height, rows.size),
+        CONFIG.rows,
+        num_stages=1,
+        disable_licm=True,
     ):
         values = resample(strip, rows, index, FORMAT, CONFIG)[0]
         values = values * _float(floats.gain) + _float(floats.offset)

@@ -144,7 +144,9 @@ def _add_floats(
 def _row_centres(down: Taps, CONFIG: tl.constexpr) -> tl.tensor:
     # Adding a product of zeros gives the centres, and so the weights, the layout of a product's
     # rows. The weights then reach the tensor cores without passing through shared memory.
-    zeros = tl.dot(tl.zeros((CONFIG.rows, 16), tl.float16), tl.zeros((16, CONFIG.lanes), tl.float16))
+    zeros = tl.dot(
+        tl.zeros((CONFIG.rows, 16), tl.float16), tl.zeros((16, CONFIG.lanes), tl.float16)
+    )
     return down.centre + tl.arange(0, CONFIG.rows) * down.scale + tl.sum(zeros, 1)
 
 

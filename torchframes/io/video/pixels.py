@@ -31,7 +31,7 @@ WIDEST_VECTOR = 64  # pixels that swscale writes at once, at most
 UNSPECIFIED = 2  # of a transfer function, or of primaries
 
 
-def _depth(format: Any) -> int:
+def bit_depth(format: Any) -> int:
     if format.name.startswith("bayer"):
         return int(format.bits_per_pixel)
     return int(max(component.bits for component in format.components))
@@ -39,7 +39,7 @@ def _depth(format: Any) -> int:
 
 def _stored_dtype(format: Any) -> np.dtype[Any]:
     kind = "f" if re.search("f(16|32)", format.name) else "u"
-    size = next(size for size in (1, 2, 4) if _depth(format) <= 8 * size)
+    size = next(size for size in (1, 2, 4) if bit_depth(format) <= 8 * size)
     return np.dtype(f"{'>' if format.is_big_endian else '<'}{kind}{size}")
 
 
@@ -47,11 +47,15 @@ def _is_rgb_coded(format: Any) -> bool:
     return bool(format.is_rgb and not format.has_palette and not format.name.startswith("bayer"))
 
 
+def is_gray(format: Any) -> bool:
+    return bool(format.name.startswith(("gray", "ya")))
+
+
 def bytes_per_sample(format: Any) -> int:
     return _stored_dtype(format).itemsize
 
 
-def _stored_range(frame: Any) -> str | None:
+def stored_range(frame: Any) -> str | None:
     name = frame.format.name
     if frame.format.has_palette:
         return None
@@ -66,7 +70,7 @@ def _stored_range(frame: Any) -> str | None:
 def color_range(frame: Any, color: str) -> str | None:
     """Of the pixels that `pixel_reader` gives."""
     is_converted = color == "rgb" and not _is_rgb_coded(frame.format)
-    return "full" if is_converted else _stored_range(frame)
+    return "full" if is_converted else stored_range(frame)
 
 
 def _bottom_up_memory(plane: Any) -> Any:
@@ -83,10 +87,10 @@ def _samples(
     index: int = 0,
     skip: int = 0,
     step: int = 1,
-    width: int | None = None,
+    shape: tuple[int, int] | None = None,
 ) -> Convert:
     """A view of every `step`-th sample of a plane's rows, from sample `skip` on."""
-    shape = first.height, width or first.width
+    shape = shape or (first.height, first.width)
     offset, stride = skip * dtype.itemsize, step * dtype.itemsize
     plane_of, ndarray = type(first.planes[0]), np.ndarray  # `planes` would make all of them
 
@@ -101,9 +105,17 @@ def _samples(
     return view
 
 
+def plane_view(frame: Any, index: int) -> Array:
+    """One plane of a planar frame."""
+    plane = frame.planes[index]
+    return _samples(frame, _stored_dtype(frame.format), index, shape=(plane.height, plane.width))(
+        frame
+    )
+
+
 def _component(first: Any, index: int = 0, skip: int = 0, step: int = 1) -> Convert:
     view = _samples(first, _stored_dtype(first.format), index, skip, step)
-    if re.match(HIGH_BITS, first.format.name) and (shift := 16 - _depth(first.format)):
+    if re.match(HIGH_BITS, first.format.name) and (shift := 16 - bit_depth(first.format)):
         return lambda frame: view(frame) >> shift
     return view
 
@@ -119,12 +131,12 @@ def _stored_components(first: Any) -> list[Convert]:
     if shifts := TEN_BIT_FIELDS.get(name[:-2]):
         return [_ten_bit_field(first, shift) for shift in shifts]
     if name.startswith("mono"):
-        packed = _samples(first, np.dtype("u1"), width=-(-width // 8))
+        packed = _samples(first, np.dtype("u1"), shape=(first.height, -(-width // 8)))
         flip = np.uint8(255 if name == "monow" else 0)
         return [lambda frame: np.unpackbits(packed(frame) ^ flip, axis=1, count=width)]
     if name == "uyyvyy411":
         columns = np.arange(width) * 3 // 2 + 1
-        rows = _samples(first, np.dtype("u1"), width=int(columns[-1]) + 1)
+        rows = _samples(first, np.dtype("u1"), shape=(first.height, int(columns[-1]) + 1))
         return [lambda frame: rows(frame)[:, columns]]
     if not _is_rgb_coded(format):
         places = (place for names, place in PACKED_LUMA.items() if re.match(names, name))
@@ -137,7 +149,7 @@ def _stored_components(first: Any) -> list[Convert]:
 
 def _converter(av: Any, first: Any) -> Callable[[Any], Any]:
     """Converts to RGB of the same depth, or of 8 bits if it has fewer."""
-    depth = _depth(first.format)
+    depth = bit_depth(first.format)
     target = "rgb24" if depth <= 8 else f"gbrp{depth}le"
     matrix = MATRICES.get(first.colorspace, BT601)
     # Older PyAV pads rows so little that one thread's last vector may land in another's row.
@@ -146,7 +158,7 @@ def _converter(av: Any, first: Any) -> Callable[[Any], Any]:
         format=target,
         src_colorspace=matrix,
         dst_colorspace=matrix,
-        src_color_range=LIMITED_RANGE if _stored_range(first) == "limited" else FULL_RANGE,
+        src_color_range=LIMITED_RANGE if stored_range(first) == "limited" else FULL_RANGE,
         dst_color_range=FULL_RANGE,
         threads=1 if may_spill else 0,  # 0 is all cores
     )
@@ -194,12 +206,15 @@ def _stretched(gray: Convert, depth: int) -> Convert:
 
 def _needs_swscale(format: Any, color: str) -> bool:
     if _is_rgb_coded(format):
-        return _depth(format) < 8
-    return color == "rgb" and not format.name.startswith(("gray", "ya"))
+        return bit_depth(format) < 8
+    return color == "rgb" and not is_gray(format)
 
 
 def pixel_reader(av: Any, first: Any, color: str) -> Convert:
-    """What gives the pixels of frames that are laid out as `first` is."""
+    """What gives the pixels of frames that are laid out as `first` is.
+
+    `color` is "luma", "rgb", or for a grey video "gray", which is one channel of "rgb".
+    """
     if _needs_swscale(first.format, color):
         to_rgb = _converter(av, first)
         read = pixel_reader(av, to_rgb(first), color)
@@ -211,11 +226,13 @@ def pixel_reader(av: Any, first: Any, color: str) -> Convert:
             return components[0]
         return lambda frame: _weigh(*(component(frame) for component in components))
     if first.format.name == "rgb24":
-        rows = _samples(first, np.dtype("u1"), width=3 * width)
+        rows = _samples(first, np.dtype("u1"), shape=(height, 3 * width))
         return lambda frame: rows(frame).reshape(height, width, 3).transpose(2, 0, 1)
     if len(components) == 3:
         return lambda frame: np.stack([component(frame) for component in components])
     gray, dtype = components[0], _stored_dtype(first.format)
-    if _stored_range(first) == "limited" and dtype.kind == "u" and dtype.itemsize <= 2:
-        gray = _stretched(gray, _depth(first.format))
-    return lambda frame: np.broadcast_to(gray(frame), (3, height, width))
+    if stored_range(first) == "limited" and dtype.kind == "u" and dtype.itemsize <= 2:
+        gray = _stretched(gray, bit_depth(first.format))
+    return (
+        gray if color == "gray" else lambda frame: np.broadcast_to(gray(frame), (3, height, width))
+    )

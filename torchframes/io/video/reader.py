@@ -1,6 +1,7 @@
 """Video files, decoded by PyAV."""
 
 import contextlib
+import copy
 import functools
 import math
 import sys
@@ -8,6 +9,8 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ...core.arguments import at_least
 from ..errors import FileError, require
@@ -21,12 +24,15 @@ from .orientation import UPRIGHT, Orientation
 from .packets import Index, Keyframe, make_index
 from .pixels import (
     Convert,
+    bit_depth,
     bytes_per_sample,
     color_range,
+    is_gray,
     palette_entries,
     palette_luma,
     pixel_reader,
 )
+from .planes import describe_planes, pack_planes
 from .track import Track, container_name, summary, video_streams
 
 COLORS = ("luma", "rgb")
@@ -78,17 +84,17 @@ class VideoReader(Reader):
         except (TypeError, ValueError) as error:
             raise self.error(str(error)) from error
         self._color, self._palette, self.is_color = color, palette, color == "rgb"
-        self._track = Track(source, self.name, number, max_frame_bytes)
+        self.track = Track(source, self.name, number, max_frame_bytes)
         self.check_holds(stated_size(source), size_of(source))
         try:
-            self._track.skip_probe_if_stated()
+            self.track.skip_probe_if_stated()
             self._read_first_frame()
         except FileError:
             # A decoder that refuses a size forgets it, so ask the container alone.
             with contextlib.ExitStack() as stack:
                 undecoded = None
                 with contextlib.suppress(FileError):
-                    undecoded = stack.enter_context(self._track.open(may_decode=False))
+                    undecoded = stack.enter_context(self.track.open(may_decode=False))
                 if undecoded is not None:
                     self._check_stated_size(undecoded.codec_context)
             raise
@@ -113,25 +119,27 @@ class VideoReader(Reader):
         return read_palette_frame
 
     def _read_first_frame(self) -> None:
-        with self._track.open("SLICE") as stream:
+        with self.track.open("SLICE") as stream:
             self._check_stated_size(stream.codec_context)
-            decoding = Decoding(self._track, stream)
+            decoding = Decoding(self.track, stream)
             first = next(iter(decoding), None)
             if first is None:
                 decoding.finish()
                 raise self.error("damaged, or empty: none of its frames can be decoded")
             if decoding.packets.container == "avi" and first.pict_type == PREDICTED:
                 raise self.error("damaged: its first frame is predicted from one that is missing")
-            self._track.first_pts = first.pts
-            self._track.has_frame_per_packet = has_frame_per_packet(decoding.packets, first)
+            self.track.first_pts = first.pts
+            self.track.has_frame_per_packet = has_frame_per_packet(decoding.packets, first)
             av = require("av", self.name)
-            self._layout, self.orientation = _layout(first), Orientation.of(av, first)
+            self.layout, self.orientation = _layout(first), Orientation.of(av, first)
             self.pixel_format = first.format.name
             self.color_range = color_range(first, self._color)
             pixels = self._pixel_reader(first)(first)
             self.describe(self.orientation.apply(pixels).shape, pixels.dtype)
+            self.planes = describe_planes(first, self.orientation)
+            self._depth, self._is_gray = bit_depth(first.format), is_gray(first.format)
             self._note_header(stream, decoding.packets.is_timed)
-            self._track.remember_probe(stream)
+            self.track.remember_probe(stream)
 
     def _note_header(self, stream: Any, is_timed: bool) -> None:
         container = stream.container
@@ -146,16 +154,16 @@ class VideoReader(Reader):
             else (container.duration or 0) / 1e6
         )
         hint = stream.frames or round(seconds * (self.rate or 0))
-        if 0 < hint < size_of(self._track.source):  # a header never filled in claims more
+        if 0 < hint < size_of(self.track.source):  # a header never filled in claims more
             self.count_hint = hint
         else:
             seconds = 0
         streams = enumerate(video_streams(container))
-        others = [f"{n} ({summary(s)})" for n, s in streams if n != self._track.number]
+        others = [f"{n} ({summary(s)})" for n, s in streams if n != self.track.number]
         details = {
             "codec": stream.codec_context.codec.canonical_name,
             "container": container.format.long_name,
-            "stream": str(self._track.number),
+            "stream": str(self.track.number),
             "other video streams": ", ".join(others),
             "rotation": "" if self.orientation == UPRIGHT else str(self.orientation),
             "duration": f"{seconds:.3f} s" if seconds > 0 else "",
@@ -163,21 +171,21 @@ class VideoReader(Reader):
         self.details.update({name: text for name, text in details.items() if text})
 
     @functools.cached_property
-    def _index(self) -> Index | None:
-        return make_index(self._track)
+    def index(self) -> Index | None:
+        return make_index(self.track)
 
     @functools.cached_property
     def _decoded_count(self) -> int:
         return sum(1 for _ in self._decode(EVERY_FRAME, threading.Event()))
 
     def find_count(self) -> int:
-        return self._decoded_count if self._index is None else self._index.count_of_frames
+        return self._decoded_count if self.index is None else self.index.count_of_frames
 
     def find_times(self) -> list[float]:
-        if self._index is None or self._index.pts is None:
+        if self.index is None or self.index.pts is None:
             return [time for _, time in self._decode(EVERY_FRAME, threading.Event())]
         numerator, denominator = self._time_base
-        return [pts * numerator / denominator for pts in self._index.pts.tolist()]
+        return [pts * numerator / denominator for pts in self.index.pts.tolist()]
 
     def read_at(
         self, numbers: Sequence[int], convert: Callable[[Any], Any] | None = None
@@ -198,6 +206,22 @@ class VideoReader(Reader):
         """As `read_at`, but PyAV's frames with their times. `orientation` is not applied."""
         return self.read_at(numbers, lambda frame: frame)
 
+    def read_planes(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
+        layout: Any = self.planes
+        buffer = np.empty(layout.length, layout.dtype)
+        with contextlib.closing(self.decoded(numbers)) as frames:
+            for frame, time in frames:
+                pack_planes(frame, self.orientation, buffer)
+                yield Frame(buffer, time)
+
+    def as_shown(self) -> tuple[Reader, dict[str, Any]]:
+        shown = copy.copy(self)
+        shown.is_color = self.is_color or not self._is_gray
+        shown._color = "rgb" if shown.is_color else "gray"
+        shown.describe((*[3] * shown.is_color, *self.shape[-2:]), self.dtype)
+        is_deep = self.dtype.kind == "u" and self._depth > 8
+        return shown, {"bit_depth": self._depth} if is_deep else {}
+
     def _upright_pixels(self, first: Any) -> Convert:
         read, turn = self._pixel_reader(first), self.orientation.apply
         return read if self.orientation == UPRIGHT else lambda frame: turn(read(frame))
@@ -211,8 +235,8 @@ class VideoReader(Reader):
 
     def _keyframe_ahead(self, number: int, wanted: int) -> Start | None:
         """A keyframe and its number, from which `wanted` is nearer than from the frame `number`."""
-        is_indexed = "_index" in vars(self)  # as after `len`, and then even a short seek pays
-        index = self._index if is_indexed or wanted - number >= FAR_START else None
+        is_indexed = "index" in vars(self)  # as after `len`, and then even a short seek pays
+        index = self.index if is_indexed or wanted - number >= FAR_START else None
         found = None if index is None else index.keyframe_for(wanted)
         return found if found and found[0] > number else None
 
@@ -223,7 +247,7 @@ class VideoReader(Reader):
         wanted = _Wanted(numbers, ended)
         start = self._keyframe_ahead(0, wanted.number)
         try:
-            with self._track.open() as stream:
+            with self.track.open() as stream:
                 while start := (yield from self._stretch(stream, wanted, start)):
                     pass
             return
@@ -231,26 +255,26 @@ class VideoReader(Reader):
             if start is None:
                 raise
         # Not every packet marked as a keyframe is one. Real damage is met again from the start.
-        with self._track.open() as stream:
+        with self.track.open() as stream:
             yield from self._stretch(stream, wanted, None, may_seek=False)
 
     def _stretch(
         self, stream: Any, wanted: _Wanted, start: Start | None, may_seek: bool = True
     ) -> Generator[tuple[Any, float], None, Start | None]:
         """Decodes from `start` or the first frame, and returns where to seek to next, if at all."""
-        width, height, format = self._layout
+        width, height, format = self.layout
         numerator, denominator = self._time_base
         number, keyframe = start or (0, None)
-        indexed_pts = self._index.pts if start and self._index else None
+        indexed_pts = self.index.pts if start and self.index else None
         rate, first_number = self.rate or DEFAULT_RATE, number
         last_timed, last_time, following = 0, 0.0, None
-        decoding = Decoding(self._track, stream, keyframe)
+        decoding = Decoding(self.track, stream, keyframe)
         is_timed = decoding.packets.is_timed
         for frame in decoding:
             if frame.width != width or frame.height != height or frame.format.name != format:
                 raise self.error(
                     "its frames change from {}x{} {} to {}x{} {} at frame {}".format(
-                        *self._layout, *_layout(frame), number
+                        *self.layout, *_layout(frame), number
                     )
                 )
             pts = frame.pts

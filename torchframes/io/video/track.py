@@ -32,13 +32,16 @@ SELF_DESCRIBED = {(box, codec) for box in ("mov", "matroska") for codec in ("h26
 COVER_ART = 0x400 | 0x800  # AV_DISPOSITION_ATTACHED_PIC and AV_DISPOSITION_TIMED_THUMBNAILS
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _thread_count() -> int:
     """More than FFmpeg's choice, so that no core idles while the caller works on a frame."""
     if torch.utils.data.get_worker_info() is not None:
         # The other workers fill the cores, and each thread decodes a frame past the last wanted.
         return min(MOST_THREADS, torch.get_num_threads())
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(MOST_THREADS, 2 * (cores or 1) + 1)
+    return min(MOST_THREADS, 2 * usable_cores() + 1)
 
 
 def av_version(av: Any) -> tuple[int, ...]:

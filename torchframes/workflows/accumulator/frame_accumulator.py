@@ -162,7 +162,7 @@ class FrameAccumulator:
         Returns:
             This accumulator.
         """
-        opened = open_source(source)
+        opened = open_source(source, False, self._transfer)
         if opened.spec is not None:
             stacks.check_stack_shape((opened.length or 1, *opened.spec.shape), opened.spec.dtype)
             self._check_alike(*opened.spec)

@@ -21,6 +21,7 @@ from ...streaming.device_transfer import DeviceLike, DeviceTransfer, open_transf
 from ...streaming.sizing import LARGE_CHUNK_BYTES
 from ...streaming.sources import FrameSpec
 from ...streaming.staging import to_device
+from ..file_reading import Reading
 from .buffer import FramePlacement, StripBuffer, StripSlices
 from .sources import FrameBlock, JoinedSources, keep
 
@@ -203,7 +204,7 @@ def _in_strips(
     limit = None if memory_limit is None else at_least(1, "memory_limit", memory_limit)
     transfer = open_transfer(device)
     refuse_capture(transfer, "work in strips")
-    stack = JoinedSources([source])
+    stack = JoinedSources([source], Reading(transfer, limit))
     if stack.spec is None:
         raise ValueError("statistics need at least one frame, but the source has none")
     return StripReducer(stack, transfer, limit).reduce(

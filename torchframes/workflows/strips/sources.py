@@ -1,6 +1,7 @@
 """Joins sources into one stack of frames that can be read again for each strip."""
 
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from ...core.interop import is_viewable, to_tensor
 from ...ops.common import checks, stacks
 from ...streaming.device_transfer import open_transfer
 from ...streaming.sources import FrameSpec, is_array, open_source, refuse_image
+from ..file_reading import Reading
 from ..frame_file import FrameFile
 
 # Consecutive frames in a tensor or an array. Converting an array may copy it, so slice it first.
@@ -21,10 +23,10 @@ FrameBlock = Any
 BLOCK_BYTES = 2**24  # How much of a file is mapped at once, and the size of a block that is kept
 
 
-def _open(source: Any) -> Any:
+def _open(source: Any, reading: Reading | None) -> Any:
     """A source's frames, opened anew for each pass since thousands of files cannot stay mapped."""
     refuse_image(source)
-    source = source._lend() if isinstance(source, FrameFile) else source
+    source = source._lend(*reading or ()) if isinstance(source, FrameFile) else source
     return to_tensor(source) if is_array(source) and not isinstance(source, np.ndarray) else source
 
 
@@ -61,10 +63,11 @@ class JoinedSources:
         is_sliceable: Whether a part of each frame can be read without the rest.
     """
 
-    def __init__(self, sources: Sequence[Any]) -> None:
+    def __init__(self, sources: Sequence[Any], reading: Reading | None = None) -> None:
+        self._open = functools.partial(_open, reading=reading)
         self.sources, self.is_repeatable = sources, all(map(_is_repeatable, sources))
         lengths, self.is_sliceable = [], True
-        for frames in map(_open, sources):
+        for frames in map(self._open, sources):
             lengths.append(_length(frames))
             self.is_sliceable &= is_array(frames)
         self.length = None if None in lengths else sum(filter(None, lengths))
@@ -85,7 +88,7 @@ class JoinedSources:
 
     def _read(self) -> Generator[FrameBlock, None, None]:
         count = 0
-        for frames in map(_open, self.sources):
+        for frames in map(self._open, self.sources):
             if not is_array(frames):
                 opened: Any = open_source(frames)
                 _check_gradient(opened.requires_grad)
