@@ -3,6 +3,7 @@
 import mode_oracle
 import numpy as np
 import oracle
+import preprocess_oracle
 import pytest
 import scripting
 import stack_oracle
@@ -39,6 +40,11 @@ def moved_or_nan(frame):
     return np.where(use, values, np.nan)[0]
 
 
+def prepared(frame):
+    planes = frame.reshape(-1, *frame.shape[-2:])
+    return preprocess_oracle.preprocess_frame(planes, 2).view(*frame.shape[:-2], 2, 2)
+
+
 # Each call, and its oracle.
 CALLS = {
     "tile_means": (lambda x, **k: tf.tile_means(x, tile=2, **k), tile_means),
@@ -48,6 +54,7 @@ CALLS = {
     "chunked": (lambda x, **k: tf.chunked_tile_means(x, tile=2, **k), tile_means),
     "list": (lambda x, **k: tf.chunked_tile_means([x], tile=2, **k)[0], tile_means),
     "mode_filter": (tf.mode_filter, lambda x: mode_oracle.mode_filter(x, 1)),
+    "preprocess": (lambda x, **k: tf.preprocess(x, 2, dtype=torch.float64, **k), prepared),
     "estimate_shifts": (
         lambda x, **k: tf.estimate_shifts(x.roll(3, -2), x, **k),
         lambda _: [-3, 0],
@@ -64,6 +71,7 @@ OPS = [
     "tile_stats",
     "chunked",
     "mode_filter",
+    "preprocess",
     "estimate_shifts",
     "accumulate_",
 ]

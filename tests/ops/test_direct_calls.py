@@ -18,6 +18,7 @@ ARGUMENTS = {
     "frame_median": lambda frames: (frames,),
     "clipped_mean": lambda frames: (frames,),
     "mode_filter": lambda frames: (frames,),
+    "preprocess": lambda frames: (frames, (3, 2)),
 }
 every_op = pytest.mark.parametrize("name", ARGUMENTS)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import oracle
+import preprocess_oracle
 import pytest
 import stack_oracle
 import torch
@@ -114,13 +115,19 @@ def as_onnx(function, shape, path):
             [(2, 5, 9)],
         ),
         (
+            lambda x: tf.preprocess(x, 5, crop=(1, 2, 8, 7)),
+            lambda x: preprocess_oracle.preprocess_frame(x, 5, (1, 2, 8, 7)),
+            (2, 7, 8),
+            [(2, 6, 8), (2, 7, 7)],
+        ),
+        (
             lambda x: tf.window_mean(x, 5),
             lambda x: stack_oracle.window_mean(x, 5),
             (5, 6, 8),
             [(4, 6, 8), (3, 6, 8)],
         ),
     ],
-    ids=["means", "stats", "window"],
+    ids=["means", "stats", "crop", "window"],
 )
 def test_onnx_fails_on_frames_that_are_too_small(function, expect, least, too_small, tmp_path):
     run, frames = as_onnx(function, (9, 24, 32), tmp_path / "m.onnx"), oracle.random_frames(least)

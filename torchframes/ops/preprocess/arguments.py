@@ -15,6 +15,7 @@ from ..common.checks import known, shown
 RESULT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 BOX_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 LONGEST_SIDE = 2**23  # float32 tells the pixels of such a side apart
+LARGEST_ON_UNIT_SCALE = 2  # of a mean, std or fill: the width of the range -1 to 1
 # The shares of red and blue in the luma.
 MATRICES = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
 COLOR_RANGES = ("limited", "full")
@@ -100,6 +101,10 @@ def check_options(given: Arguments) -> None:
             )
     if min(given.std or [1]) <= 0:
         raise ValueError(f"std must be above 0, got {given.std}")
+    if given.matrix is not None:
+        checks.check_choice("matrix", given.matrix, list(MATRICES))
+    if given.color_range is not None:
+        checks.check_choice("color_range", given.color_range, COLOR_RANGES)
 
 
 def _check_depth(dtype: torch.dtype, depth: int | None) -> None:
@@ -127,7 +132,10 @@ def _check_chroma(given: Arguments) -> None:
     checks.check_strided("chroma", chroma)
     checks.check_device("chroma", chroma, frames)
     if chroma.dtype != frames.dtype:
-        raise TypeError(f"chroma is {chroma.dtype}, but the luma in frames is {frames.dtype}")
+        raise TypeError(
+            f"chroma is {chroma.dtype}, but the luma in frames is {frames.dtype}; give both the "
+            "same dtype and scale"
+        )
     if (
         chroma.dim() != frames.dim() + 1
         or any(known(m != n) for m, n in zip(chroma.shape, (*frames.shape[:-2], 2), strict=False))
@@ -146,10 +154,26 @@ def _check_chroma(given: Arguments) -> None:
             "chroma needs matrix and color_range, which the pixels do not show; most HD video is "
             'matrix="bt709", color_range="limited", and JPEG is matrix="bt601", color_range="full"'
         )
-    checks.check_choice("matrix", given.matrix, list(MATRICES))
-    checks.check_choice("color_range", given.color_range, COLOR_RANGES)
     if frames.dtype.is_signed and not frames.is_floating_point() and given.bit_depth is None:
         raise ValueError(f"YUV frames of {frames.dtype} need bit_depth, which says where grey lies")
+
+
+def _check_scale(given: Arguments) -> None:
+    """Refuse numbers on the scale of the pixels, such as mean=127.5, where those become 0 to 1."""
+    dtype = given.frames.dtype
+    if dtype.is_floating_point:
+        highest = None if given.chroma is None else 255
+    else:
+        highest = int(value_range(dtype)[1]) if given.bit_depth is None else 2**given.bit_depth - 1
+    if highest in (None, 1):  # the values keep their scale
+        return
+    for name, values in ("mean", given.mean), ("std", given.std), ("fill", [given.fill]):
+        if values is not None and max(map(abs, values)) > LARGEST_ON_UNIT_SCALE:
+            raise ValueError(
+                f"{name}={values[0] if len(values) == 1 else list(values)} is too large for "
+                f"{dtype} frames, which are scaled to the range 0 to 1 first; divide mean, std "
+                f"and fill by {highest}"
+            )
 
 
 def _check_per_frame(name: str, values: Tensor, shape: Sequence[int], frames: Tensor) -> None:
@@ -159,8 +183,8 @@ def _check_per_frame(name: str, values: Tensor, shape: Sequence[int], frames: Te
     pairs = zip(shape, frames.shape, strict=False)
     if len(shape) > frames.dim() - 2 or any(known(m != 1) and known(m != n) for m, n in pairs):
         raise ValueError(
-            f"{name} has the shape {shown(values.shape)}, but needs one entry for each of the first "
-            f"dimensions of the frames, whose shape is {shown(frames.shape)}"
+            f"{name} has the shape {shown(values.shape)}, but needs one entry for each of the "
+            f"first dimensions of the frames, whose shape is {shown(frames.shape)}"
         )
 
 
@@ -170,7 +194,8 @@ def _check_crop_and_flip(given: Arguments) -> None:
         raise ValueError("box stands in for crop, and mirror for flip; pass one of each pair")
     if crop is not None:
         if crop.dtype not in BOX_DTYPES:
-            raise TypeError(f"crop must hold integers, got {crop.dtype}; pass crop.round().long()")
+            fix = "crop.round().long()" if crop.is_floating_point() else "crop.long()"
+            raise TypeError(f"crop must hold integers such as int64, got {crop.dtype}; pass {fix}")
         if crop.dim() == 0 or known(crop.shape[-1] != 4):
             raise ValueError(
                 f"crop must hold boxes (x1, y1, x2, y2) in its last dimension, got the shape "
@@ -206,6 +231,7 @@ def check(given: Arguments) -> None:
     check_options(given)
     _check_depth(frames.dtype, given.bit_depth)
     _check_chroma(given)
+    _check_scale(given)
     _check_crop_and_flip(given)
     _check_channels(given)
 

@@ -18,7 +18,24 @@ Flip = Tensor | bool | None
 Numbers = float | tuple[float, float, float] | list[float] | None
 
 
+def as_size(size: Size) -> list[int]:
+    sizes = as_pair("size", size)
+    if sizes is None:
+        raise TypeError("size must be one integer or (rows, columns), got None")
+    return sizes
+
+
+def check_dtype(dtype: object) -> None:
+    if not isinstance(dtype, (torch.dtype, Proxy)):
+        raise TypeError(f"dtype must be a torch dtype, such as torch.float16; got {dtype!r}")
+
+
 def _python_numbers(name: str, value: Any) -> list[float]:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError(
+            f"{name} needs a gradient, but preprocess takes it as plain numbers; pass "
+            f"{name}.detach(), or leave it out and normalise the result yourself"
+        )
     items = value.reshape(-1).tolist() if isinstance(value, (Tensor, np.ndarray)) else value
     items = items if isinstance(items, (tuple, list)) else [items]
     return [checks.as_real(name, item, "a number, or one for each channel") for item in items]
@@ -112,13 +129,15 @@ def preprocess(
             frames: `(N, 4)` gives each of N images, or of N clips, its own. Boxes on the GPU are
             clamped to the frame, and others must lie within it.
         flip: Whether to mirror left and right: a bool, or a tensor of bools laid out as the boxes.
-        fit: "stretch" fills the size. "crop" keeps the aspect and takes the centre, as torchvision's
-            `Resize` and `CenterCrop` do. "pad" keeps the aspect and adds bars.
+        fit: "stretch" fills the size. "crop" keeps the aspect and takes the centre, as
+            torchvision's `Resize` and `CenterCrop` do. "pad" keeps the aspect and adds bars.
         filter: "bilinear" or "bicubic", as in `F.interpolate(antialias=True)`, or "area", which
             weighs each pixel by the share that is covered.
-        mean, std: One number, or one for each channel.
+        mean, std: One number, or one for each channel. For integer frames they are on the scale
+            of 0 to 1, so `mean=127.5` is refused.
         dtype: float16, bfloat16, float32 or float64.
-        bit_depth: Integers are divided by `2**bit_depth - 1`. The default is the dtype's highest value.
+        bit_depth: Integers are divided by `2**bit_depth - 1`. The default is the dtype's highest
+            value. With 1, they keep their scale.
         chroma: The U and V planes, `(..., 2, h, w)`, of any subsampling. The result is then RGB.
         matrix: "bt601", "bt709" or "bt2020". `chroma` needs it.
         color_range: "limited" or "full". `chroma` needs it.
@@ -134,22 +153,20 @@ def preprocess(
         >>> batch.shape, round(batch.mean().item(), 3)
         (torch.Size([8, 3, 224, 224]), 2.0)
     """
-    sizes, means, stds = as_pair("size", size), as_numbers("mean", mean), as_numbers("std", std)
-    if sizes is None:
-        raise TypeError("size must be one integer or (rows, columns), got None")
+    sizes, means, stds = as_size(size), as_numbers("mean", mean), as_numbers("std", std)
     (boxes, box), (flips, mirror) = split_crop(crop), split_flip(flip)
     if not torch.jit.is_scripting():
         checks.check_tensors(frames=frames, chroma=chroma)
         checks.check_flag("narrow", narrow)
-        if not isinstance(dtype, (torch.dtype, Proxy)):
-            raise TypeError(f"dtype must be a torch dtype, such as torch.float16; got {dtype!r}")
+        check_dtype(dtype)
         bit_depth = None if bit_depth is None else checks.as_integer("bit_depth", bit_depth)
         fill = checks.as_real("fill", fill)
     # fmt: off
     args = (frames, sizes, boxes, flips, fit, filter, means, stds, dtype, bit_depth, chroma, matrix,
             color_range, fill, narrow, box, mirror)
     # fmt: on
-    if not torch.jit.is_scripting() and can_skip_dispatch(*args):
-        return op.compute(*args)
+    if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript would compile both sides
+        if can_skip_dispatch(*args):
+            return op.compute(*args)
     result: Tensor = torch.ops.torchframes.preprocess(*args)
     return result

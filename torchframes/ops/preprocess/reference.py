@@ -1,13 +1,13 @@
 """`preprocess` in plain torch: a matrix of weights for each axis, and two matrix products."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...core.preprocessing import Colors
-from ...core.torch_private import may_be_in_torch_func
-from ..common import stats
+from ..common import checks, stats
 from . import arguments
 from .arguments import Arguments, for_each_frame
 
@@ -57,6 +57,8 @@ def _fitted_axes(given: Arguments) -> tuple[FittedAxis, FittedAxis]:
         return start, torch.minimum(torch.maximum(zero + stop, start + 1), zero + length)
 
     (x1, x2), (y1, y2) = clamped(box[0], box[2], width), clamped(box[1], box[3], height)
+    if given.box is not None:  # an exported program learns the frames' size only when it runs
+        x2 = checks.fail_unless(((x2 == zero + box[2]) & (y2 == zero + box[3]))[0, 0], x2)
     across = _fit(given.fit, (x1, x2), y2 - y1, (cols, rows))
     places = across.places.flip(-2) if given.mirror else across.places
     if given.flip is not None:
@@ -108,15 +110,21 @@ def _to_rgb(luma: Tensor, chroma: Tensor, colors: Colors) -> Tensor:
     return luma + torch.cat([colors.red_v * v, green, colors.blue_u * u], -3)
 
 
+def _check_boxes(given: Arguments) -> None:
+    """Check the boxes whose values are at hand. The others are clamped."""
+    boxes, crop = [] if given.box is None else [given.box], given.crop
+    if type(crop) is Tensor and crop.is_cpu and not torch.compiler.is_compiling():
+        with contextlib.suppress(RuntimeError):  # boxes that `vmap` maps over cannot be read
+            boxes = crop.reshape(-1, 4).tolist()
+    for box in boxes:
+        arguments.check_box(box, *given.frames.shape[-2:])
+
+
 def reference(*args: Any) -> Tensor:
     given = Arguments(*args)
     arguments.check(given)
-    frames, crop, settings = given.frames, given.crop, arguments.settings(given)
-    if given.box is not None:
-        arguments.check_box(given.box, *frames.shape[-2:])
-    if crop is not None and type(crop) is Tensor and crop.is_cpu and not may_be_in_torch_func():
-        arguments.check_boxes(crop, *frames.shape[-2:])
-
+    _check_boxes(given)
+    frames, settings = given.frames, arguments.settings(given)
     axes, colors = _fitted_axes(given), settings.colors
     has_channels = given.batch_dims < frames.dim() - 2
     planes = frames if has_channels else frames.unsqueeze(-3)
@@ -125,8 +133,8 @@ def reference(*args: Any) -> Tensor:
         values = _to_rgb(values, _resample(given.chroma, axes, given), colors)
     is_inside = axes[0].is_inside & axes[1].is_inside.mT
     values = torch.where(is_inside, values.clamp(colors.low, colors.high), settings.fill)
-    scales, shifts = (
-        values.new_tensor(numbers[: given.channels])[:, None, None]
+    scales, shifts = (  # export cannot decompose `new_tensor`
+        torch.cat([values.new_full((1, 1, 1), number) for number in numbers[: given.channels]])
         for numbers in (settings.scales, settings.shifts)
     )
     result = (values * scales + shifts).to(given.result_dtype)
