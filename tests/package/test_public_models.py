@@ -10,6 +10,7 @@ from pathlib import Path
 import mode_oracle
 import numpy as np
 import oracle
+import preprocess_oracle
 import pytest
 import robust_oracle
 import scripting
@@ -20,6 +21,10 @@ import torchframes
 
 STORED = Path(__file__).parents[1] / "stored"
 SHIFTS = torch.tensor([[0, 0], [1, -2], [-3, 1], [2, 2], [0, -1]])
+RGB_OPTIONS = dict(
+    crop=(1, 2, 31, 15), flip=True, fit="pad", filter="bicubic", mean=(0.4, 0.5, 0.6), std=0.25,
+    bit_depth=8, fill=0.5,
+)  # fmt: skip
 
 
 class EveryOp(torch.nn.Module):
@@ -53,6 +58,22 @@ def make_inputs():
     return frames, oracle.random_frames((24, 32), torch.bool, seed=1), *totals
 
 
+class Preprocessing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.prepare = torchframes.transforms.Preprocess((7, 9), **RGB_OPTIONS)
+
+    def forward(self, frames, boxes, flips, chroma):
+        return self.prepare(frames), torchframes.preprocess(
+            frames[:, 0], 6, boxes, flips, chroma=chroma, matrix="bt709", color_range="limited"
+        )
+
+
+def make_preprocess_inputs():
+    boxes, flips = torch.tensor([[0, 2, 20, 24], [4, 6, 30, 12]]), torch.tensor([True, False])
+    return oracle.random_frames((2, 3, 24, 32)), boxes, flips, oracle.random_frames((2, 2, 12, 16))
+
+
 def _write_small(saved, path):
     """Compressed, and without the source's paths and lines."""
     with zipfile.ZipFile(saved) as old, zipfile.ZipFile(path, "x", zipfile.ZIP_DEFLATED) as new:
@@ -76,10 +97,30 @@ def store(model, inputs, name):
         _write_small(saved, STORED / f"{name}_{form}.pt2")
 
 
-@pytest.mark.parametrize("form", [scripting.case("scripted.pt"), "exported.pt2", "functional.pt2"])
+def load(name):
+    path = STORED / name
+    return torch.export.load(path).module() if path.suffix == ".pt2" else torch.jit.load(path)
+
+
+every_form = pytest.mark.parametrize(
+    "form", [scripting.case("scripted.pt"), "exported.pt2", "functional.pt2"]
+)
+
+
+@every_form
+def test_a_stored_model_of_preprocess(form):
+    frames, boxes, flips, chroma = inputs = make_preprocess_inputs()
+    rgb, from_yuv = load(f"preprocess_v1_{form}")(*inputs)
+    wanted = preprocess_oracle.preprocess(frames, (7, 9), **RGB_OPTIONS)
+    preprocess_oracle.assert_close(rgb, wanted, torch.uint8, std=0.25)
+    tags = {"matrix": "bt709", "color_range": "limited"}
+    wanted = preprocess_oracle.preprocess(frames[:, 0], 6, boxes, flips, chroma, **tags)
+    preprocess_oracle.assert_close(from_yuv, wanted, torch.uint8)
+
+
+@every_form
 def test_a_stored_model_of_every_op(form):
-    path = STORED / f"every_op_v1_{form}"
-    model = torch.export.load(path).module() if path.suffix == ".pt2" else torch.jit.load(path)
+    model = load(f"every_op_v1_{form}")
     frames, mask, total, streamed_total, average = inputs = make_inputs()
     shifts, means, out, streamed, tiles, pixels, windows, median, clipped, modes = model(*inputs)
 

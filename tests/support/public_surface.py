@@ -69,6 +69,7 @@ def examples(folder):
         torchframes.FrameFile: lambda: torchframes.open_frames(folder / "frames.npy"),
         torchframes.FrameRing: lambda: torchframes.FrameRing(2, device="cpu"),
         torchframes.Pipeline: lambda: torchframes.Pipeline(torch.neg, device="cpu"),
+        torchframes.transforms.Preprocess: lambda: torchframes.transforms.Preprocess(2),
         torchframes.transforms.WindowMean: lambda: torchframes.transforms.WindowMean(2),
     }
 

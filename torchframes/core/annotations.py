@@ -1,14 +1,16 @@
-"""Resizes torchvision's masks, boxes and key points to match a resized image.
+"""Moves torchvision's masks, boxes and key points to match a resized or preprocessed image.
 
 A resize is described by the `Edges` of its rows and of its columns. Torchvision is imported only
 when one of its tensors is given, so it stays optional.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from .preprocessing import fit_axis
 
 # Pixel i of the result covers the input from edges[i] up to edges[i + 1]. They must increase.
 Edges = Sequence[float]
@@ -90,3 +92,63 @@ def _move_rotated_boxes(boxes: Tensor, like: Any, rows: Edges, cols: Edges) -> T
         clamping_mode=like.clamping_mode,
     )
     return _convert(fitted, "XYXYXYXY", like.format)
+
+
+# Following `preprocess`
+
+
+class _Axis(NamedTuple):
+    """`length` pixels from `start` become `resized` pixels, of which `size` from `first` show."""
+
+    start: int
+    length: int
+    resized: int
+    first: int  # negative if a bar comes first
+    size: int
+
+    @property
+    def edges(self) -> Edges:
+        return [i * self.length / self.resized for i in range(self.resized + 1)]
+
+
+def preprocess(
+    annotation: Any,
+    image: Sequence[int],
+    size: Sequence[int],
+    box: Sequence[int] | None,
+    flip: bool,
+    fit: str,
+) -> Any:
+    """Crop, fit and flip an annotation as `preprocess` does an image of the size `image`."""
+    from torchvision import tv_tensors
+    from torchvision.transforms.v2 import functional
+
+    x1, y1, x2, y2 = box or (0, 0, image[1], image[0])
+    height, width = y2 - y1, x2 - x1
+    rows = _Axis(y1, height, *fit_axis(fit, height, width, size[0], size[1]), size[0])
+    cols = _Axis(x1, width, *fit_axis(fit, width, height, size[1], size[0]), size[1])
+    if isinstance(annotation, tv_tensors.Mask):
+        labels = _fit_labels(annotation.view_as(annotation), -2, rows, False)
+        return _fit_labels(labels, -1, cols, flip).as_subclass(type(annotation))
+
+    # Narrow dtypes would wrap around or lose precision between the steps.
+    wide = torch.float32 if annotation.is_mps else torch.float64
+    moved = annotation.to(wide if annotation.is_floating_point() else torch.int64)
+    if box is not None:
+        moved = functional.crop(moved, y1, x1, height, width)
+    moved = resize(moved, rows.edges, cols.edges)
+    if fit != "stretch":
+        moved = functional.crop(moved, rows.first, cols.first, rows.size, cols.size)  # or pad
+    return (functional.horizontal_flip(moved) if flip else moved).to(annotation.dtype)
+
+
+def _fit_labels(labels: Tensor, dim: int, axis: _Axis, flip: bool) -> Tensor:
+    """Each new pixel takes the label at its centre, and bars take 0."""
+    start, stop = max(0, axis.first), min(axis.resized, axis.first + axis.size)
+    places = torch.arange(start, stop, device=labels.device)
+    centres = axis.start + (2 * places + 1) * axis.length // (2 * axis.resized)
+    bars = [start - axis.first, axis.first + axis.size - stop]
+    if flip:
+        centres, bars = centres.flip(0), bars[::-1]
+    labels = labels.index_select(dim, centres)
+    return torch.nn.functional.pad(labels, [0, 0] * (-1 - dim) + bars) if any(bars) else labels

@@ -12,8 +12,6 @@ import numpy as np
 from torch import Tensor
 from torch.fx import Proxy
 
-from . import annotations
-from .annotations import Edges
 from .frames import as_frames
 from .interop import is_pil_image
 from .torch_private import tree_map
@@ -47,6 +45,15 @@ def as_tensor(value: Any) -> Any:
         # A plain view. torch.compile can trace neither a subclass's dtype nor as_subclass(Tensor).
         return value.view_as(value)
     return value if isinstance(value, (Tensor, Proxy)) else as_frames(value)
+
+
+def picture_as_tensor(image: Any, needs_rgb: bool) -> Tensor:
+    """A PIL image's grey levels or RGB colours, and any alpha unless just RGB is needed."""
+    is_plain = image.mode in ("1", "L", "LA", "RGB", "RGBA", "F") or image.mode.startswith("I")
+    bands: Tensor = as_tensor(image if is_plain else image.convert("RGB"))
+    if not needs_rgb:
+        return bands
+    return bands[:3] if len(bands) >= 3 else bands[:1].expand(3, -1, -1)
 
 
 def _shape(array: Any) -> tuple[int, ...]:
@@ -132,10 +139,8 @@ def map_labels(function: Callable[[Any], Any], sample: Any) -> Any:
 # Updating annotations
 
 
-def follow_resize(
-    value: Any, frames: list[Any], edges: Callable[[Sequence[int]], Sequence[Edges]]
-) -> Any:
-    """Resize an annotation like its image. `edges` gives the tile edges for an image size."""
+def follow_image(value: Any, frames: list[Any], move: Callable[[Any, Sequence[int]], Any]) -> Any:
+    """If `value` is an annotation, return `move(value, size)` with the size of its image."""
     _refuse_possible_labels(value, frames)
     size = _size(value)
     if size is None or not is_annotation(value):
@@ -146,7 +151,7 @@ def follow_resize(
             f"the sample's {type(value).__name__} is for an image of the size {size}, but its "
             f"image has the size {sizes[0]}; give both the same height and width"
         )
-    return annotations.resize(value, *edges(size))
+    return move(value, size)
 
 
 def follow_windows(value: Any, clips: list[Any], size: int) -> Any:
