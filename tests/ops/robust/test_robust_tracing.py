@@ -2,15 +2,14 @@
 
 import mode_oracle
 import numpy as np
-import onnxruntime
 import pytest
 import robust_oracle
 import scripting
 import torch
+from front_ends import DYNAMIC, FrontEnds
 from oracle import random_frames
 from PIL import Image
-from processes import run_python, run_saved_model
-from torch._dynamo.testing import CompileCounterWithBackend
+from processes import run_python
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -51,14 +50,25 @@ def check_model(results, *example):
         np.testing.assert_array_equal(torch.as_tensor(result).cpu().numpy(), wanted, strict=True)
 
 
-def export(example):
-    shapes = [[torch.export.Dim.DYNAMIC] * 3] * 2
-    return torch.export.export(Model(), example, dynamic_shapes=shapes)
-
-
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+
+
+class TestFrontEnds(FrontEnds):
+    model, inputs, check = Model, staticmethod(inputs), staticmethod(check_model)
+    dynamic_shapes = ([DYNAMIC] * 3,) * 2
+    other_shapes = (9, 6, 11), (6, 8, 8)
+    graph_lengths = 6, 70
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
+    def test_onnx_runs_without_us(self, dtype, tmp_path):
+        self.check_onnx(dtype, tmp_path)
+
+    @pytest.mark.parametrize("dims", [(0, 0), (2, None), (None, 3)], ids=str)
+    def test_vmap(self, device, dims):
+        self.check_vmap(device, dims)
 
 
 def test_opcheck(device):
@@ -67,75 +77,6 @@ def test_opcheck(device):
     frames, mask[0] = frames.float().requires_grad_(), True
     torch.library.opcheck(ops.frame_median.default, (frames.mT, mask.mT))
     torch.library.opcheck(ops.clipped_mean.default, (frames.mT, 2.0, 2, mask.mT))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("how", scripting.WAYS_TO_SAVE)
-def test_saved_model_runs_in_a_new_process(device, how, tmp_path):
-    example = inputs(device=device)
-    path = tmp_path / ("model.pt2" if how == "export" else "model.pt")
-    if how == "export":
-        torch.export.save(export(example).run_decompositions(), path)
-    else:
-        model = torch.jit.script(Model()) if how == "script" else torch.jit.trace(Model(), example)
-        torch.jit.save(model, path)
-    other = inputs((9, 6, 11), device=device, seed=5)
-    check_model(run_saved_model(path, other), *other)
-
-
-def test_symbolic_tracing_and_functionalization():
-    example = inputs()
-    check_model(torch.fx.symbolic_trace(Model())(*example), *example)
-    check_model(torch.func.functionalize(Model())(*example), *example)
-
-
-def test_one_compile_serves_every_size(device):
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(Model(), backend=counter, fullgraph=True, dynamic=True)
-    for shape in (6, 5, 7), (9, 6, 11), (6, 8, 8):
-        example = inputs(shape, device=device)
-        check_model(compiled(*example), *example)
-    assert counter.frame_count == 1
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("count", [6, 70])
-def test_capture_in_a_cuda_graph(count):
-    buffers, graph = inputs((count, 5, 7), device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = Model()(*buffers)
-    for seed in range(3):
-        for buffer, fresh in zip(buffers, inputs((count, 5, 7), seed=seed), strict=True):
-            buffer.copy_(fresh)
-        graph.replay()
-        check_model(results, *buffers)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
-def test_onnx_runs_without_us(dtype, tmp_path):
-    program = export(inputs(dtype=dtype)).run_decompositions(torchframes.export.decompositions())
-    assert "torchframes" not in program.graph_module.code
-    torch.onnx.export(program, f=tmp_path / "model.onnx", verbose=False)
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    for shape in (6, 5, 7), (3, 4, 11):
-        frames, mask = inputs(shape, dtype, seed=5)
-        check_model(
-            session.run(None, {"frames": frames.numpy(), "mask": mask.numpy()}), frames, mask
-        )
-
-
-@pytest.mark.parametrize("dims", [(0, 0), (2, None), (None, 3)], ids=str)
-def test_vmap(device, dims):
-    samples = [inputs(device=device, seed=seed) for seed in range(3)]
-    samples = [[(s if dims[i] is not None else samples[0])[i] for i in range(2)] for s in samples]
-    stacked = [
-        tensors[0] if dim is None else torch.stack(tensors, dim)
-        for tensors, dim in zip(zip(*samples, strict=True), dims, strict=True)
-    ]
-    results = torch.vmap(Model(), dims)(*stacked)
-    for i, sample in enumerate(samples):
-        check_model([result[i] for result in results], *sample)
 
 
 @pytest.mark.parametrize(

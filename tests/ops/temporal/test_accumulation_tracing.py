@@ -3,14 +3,13 @@
 import contextlib
 
 import numpy as np
-import onnxruntime
 import oracle
 import pytest
 import scripting
 import stack_oracle
 import torch
+from front_ends import DYNAMIC, FrontEnds
 from oracle import random_frames
-from processes import run_saved_model
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 from torchvision import tv_tensors
@@ -56,15 +55,29 @@ def check_model(results, *example):
     oracle.assert_stats(torchframes.Stats(*stats), expected, frames)
 
 
-def export(example):
-    dynamic = torch.export.Dim.DYNAMIC
-    shapes = [[dynamic] * 3, [dynamic] * 3, [dynamic, None]]
-    return torch.export.export(Model(), example, dynamic_shapes=shapes)
-
-
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+
+
+class TestFrontEnds(FrontEnds):
+    model, inputs, check = Model, staticmethod(inputs), staticmethod(check_model)
+    dynamic_shapes = [DYNAMIC] * 3, [DYNAMIC] * 3, [DYNAMIC, None]
+    other_shapes = (9, 4, 11), (12, 8, 8)
+    graph_lengths = 6, 700
+
+    @pytest.mark.each_value(dtype=[torch.uint8])
+    @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
+    def test_onnx_runs_without_us(self, dtype, tmp_path):
+        self.check_onnx(dtype, tmp_path)
+
+    @pytest.mark.each_value
+    @pytest.mark.parametrize(
+        "dims", [(0, 0, 0), (2, None, None), (3, 1, None), (1, None, 2)], ids=str
+    )
+    @pytest.mark.parametrize("compiled", [False, True])
+    def test_vmap(self, device, dims, compiled):
+        self.check_vmap(device, dims, compiled)
 
 
 @pytest.mark.each_value(dtype=[torch.float32])
@@ -79,35 +92,6 @@ def test_opcheck(device, dtype):
     frames.requires_grad_(dtype.is_floating_point)
     torch.library.opcheck(ops.frame_stats.default, (frames.mT,))
     torch.library.opcheck(ops.window_mean.default, (frames.mT, 2))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("how", scripting.WAYS_TO_SAVE)
-def test_saved_model_runs_in_a_new_process(device, how, tmp_path):
-    example = inputs(device=device)
-    path = tmp_path / ("model.pt2" if how == "export" else "model.pt")
-    if how == "export":
-        torch.export.save(export(example).run_decompositions(), path)
-    else:
-        model = torch.jit.script(Model()) if how == "script" else torch.jit.trace(Model(), example)
-        torch.jit.save(model, path)
-    other = inputs((9, 4, 11), device=device, seed=5)
-    check_model(run_saved_model(path, other), *other)
-
-
-def test_symbolic_tracing_and_functionalization():
-    example = inputs()
-    check_model(torch.fx.symbolic_trace(Model())(*example), *example)
-    check_model(torch.func.functionalize(Model())(*example), *example)
-
-
-def test_one_compile_serves_every_size(device):
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(Model(), backend=counter, fullgraph=True, dynamic=True)
-    for shape in (6, 5, 7), (9, 4, 11), (12, 8, 8):
-        example = inputs(shape, device=device)
-        check_model(compiled(*example), *example)
-    assert counter.frame_count == 1
 
 
 @pytest.mark.each_value
@@ -129,28 +113,6 @@ def test_compiled_in_place_ops_copy_nothing(device, mode, dynamic):
     assert not any(word in code for word in ("empty_strided_cpu(", "empty_strided_cuda(", "copy_("))
 
 
-@pytest.mark.cuda
-def test_reduce_overhead_mode():
-    compiled = torch.compile(Model(), mode="reduce-overhead", fullgraph=True)
-    for seed in range(5):
-        example = inputs(device="cuda", seed=seed)
-        check_model(compiled(*example), *example)
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("count", [6, 700])
-def test_capture_in_a_cuda_graph(count):
-    buffers, graph = inputs((count, 5, 7), device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = Model()(*buffers)
-    for seed in range(3):
-        for buffer, fresh in zip(buffers, inputs((count, 5, 7), seed=seed), strict=True):
-            buffer.copy_(fresh)
-        graph.replay()
-        check_model(results, *buffers)
-
-
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_model_changes_its_buffer(strict):
     class Exposure(torch.nn.Module):
@@ -168,35 +130,6 @@ def test_an_exported_model_changes_its_buffer(strict):
     module = program.module()
     for calls in 1, 2:
         np.testing.assert_array_equal(module(frames), calls * oracle.widened(frames).sum(0))
-
-
-@pytest.mark.each_value(dtype=[torch.uint8])
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
-def test_onnx_runs_without_us(dtype, tmp_path):
-    program = export(inputs(dtype=dtype)).run_decompositions(torchframes.export.decompositions())
-    assert "torchframes" not in program.graph_module.code
-    torch.onnx.export(program, f=tmp_path / "model.onnx", verbose=False)
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    for shape in (6, 5, 7), (3, 4, 11):
-        example = inputs(shape, dtype, seed=5)
-        feed = dict(zip(("frames", "mask", "shifts"), (x.numpy() for x in example), strict=True))
-        check_model(session.run(None, feed), *example)
-
-
-@pytest.mark.each_value
-@pytest.mark.parametrize("dims", [(0, 0, 0), (2, None, None), (3, 1, None), (1, None, 2)], ids=str)
-@pytest.mark.parametrize("compiled", [False, True])
-def test_vmap(device, dims, compiled):
-    samples = [inputs(device=device, seed=seed) for seed in range(3)]
-    samples = [[(s if dims[i] is not None else samples[0])[i] for i in range(3)] for s in samples]
-    stacked = [
-        tensors[0] if dim is None else torch.stack(tensors, dim)
-        for tensors, dim in zip(zip(*samples, strict=True), dims, strict=True)
-    ]
-    mapped = torch.vmap(Model(), dims)
-    results = (torch.compile(mapped, backend="aot_eager") if compiled else mapped)(*stacked)
-    for i, sample in enumerate(samples):
-        check_model([result[i] for result in results], *sample)
 
 
 def test_vmap_of_totals_over_shared_frames():
