@@ -31,6 +31,8 @@ class Op:
     # For checking a part of a big result: the pixels down and across that one result stands for,
     # and the results around it whose pixels it also reads.
     footprint: Callable = lambda arguments: ((1, 1), 0)
+    # For an op without a footprint: indices into a big result, each with what `expect` gives there.
+    expect_parts: Callable | None = None
     # Gives the arguments for a device, and the names of the tensors that stay on the host.
     send: Callable = lambda arguments, device, draw: (arguments, ())
 

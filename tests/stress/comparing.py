@@ -42,6 +42,8 @@ def expectations(case):
     """Indices into the results, each with what it should give. A big case has a few windows."""
     if not case.draw.is_big:
         return [(..., case.op.expect(**case.arguments))]
+    if case.op.expect_parts:
+        return list(case.op.expect_parts(**case.arguments))
     steps, _ = case.op.footprint(case.arguments)
     sides = zip(case.arguments["frames"].shape[-2:], steps, WINDOW, strict=True)
     spans = [_spans(-(-size // step), length, case.draw) for size, step, length in sides]

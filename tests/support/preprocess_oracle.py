@@ -12,6 +12,8 @@ RED_AND_BLUE = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0
 
 
 def _resize(planes, size, filter):
+    if size[1] == 1 < size[0]:  # torch 2.14 repeats the first row of a result of one column
+        return _resize(planes.mT, size[::-1], filter).mT
     if filter != "area":
         return F.interpolate(planes[None], size, mode=filter, antialias=True)[0]
     for dim, count in zip((1, 2), size, strict=True):
@@ -90,17 +92,17 @@ def preprocess(frames, size, crop=None, flip=False, chroma=None, **options):
     def own(value, i):
         return value[i].tolist() if isinstance(value, torch.Tensor) else value
 
+    planes = [None] * len(frames) if chroma is None else chroma
     return torch.stack([
-        preprocess_frame(frame, size, own(crop, i), own(flip, i), chroma=None if chroma is None else chroma[i], **options)
+        preprocess_frame(frame, size, own(crop, i), own(flip, i), chroma=planes[i], **options)
         for i, frame in enumerate(frames)
     ])  # fmt: skip
 
 
 def assert_close(result, expected, source_dtype, std=1.0):
-    """Bytes are within a quarter of a level. Other dtypes are close to float32's precision."""
-    error = (
-        QUARTER_LEVEL if source_dtype is torch.uint8 else 3e-5 * max(1, expected.abs().max().item())
-    )
+    """A GPU weighs uint8 and uint16 in float16. Other dtypes are close to float32's precision."""
+    in_halves = {torch.uint8: QUARTER_LEVEL, torch.uint16: QUARTER_LEVEL / 2}
+    error = in_halves.get(source_dtype) or 3e-5 * max(1, expected.abs().max().item())
     rounding = torch.finfo(result.dtype).eps
     torch.testing.assert_close(
         result.cpu().double(), expected, rtol=rounding, atol=error / np.min(std)
