@@ -14,7 +14,7 @@ from torchframes.core.preprocessing import FITS
 
 from ..common.launch import await_earlier_kernels, kernel, side_by_side
 from .resampling import Plane, open_strip, resample
-from .weights import find_taps
+from .weights import find_taps, make_filter
 
 CROP, PAD = tl.constexpr(FITS.index("crop")), tl.constexpr(FITS.index("pad"))
 
@@ -24,7 +24,7 @@ class PlaneFormat:
     """How the kernel reads the frames, or the chroma."""
 
     pixel: int  # elements from one pixel to the next that are read, gaps included
-    is_paired: bool  # whether each element is a 16-bit word that holds U and V, as in NV12
+    kind: str  # "bytes", "words" (uint16), "pairs" (NV12's U and V as one word) or "floats"
     words: int  # of 16 bits, in a row of a strip's first tile
 
 
@@ -160,22 +160,26 @@ def _choose(swapped: tl.tensor, plain: tl.tuple, other: tl.tuple) -> Axis:
 @triton.jit
 def _place(axis: Axis, indices: tl.tensor) -> tl.tuple:
     """For pixels of the result: where they are stored, whether they exist, and whether in a bar."""
-    offsets = tl.where(axis.is_flipped, axis.size - 1 - indices, indices) * axis.stride.to(tl.int64)
+    offsets = tl.where(axis.is_flipped, axis.size - 1 - indices, indices) * axis.stride
     bar = tl.maximum(-axis.first, 0).to(tl.int32)
     is_bar = (indices < bar) | (indices >= bar + tl.minimum(axis.resized, axis.size).to(tl.int32))
     return offsets, indices < axis.size, is_bar
 
 
 @triton.jit
-def _store(values: tl.tensor, channel: tl.tensor, target: tl.tuple, floats: FloatBits) -> None:
-    """Clamp, fill the bars, normalise and store. `channel` is one number, or one for each lane."""
+def _store(
+    values: tl.tensor, first: tl.tensor, channel: tl.tensor, target: tl.tuple, floats: FloatBits
+) -> None:
+    """Clamp, fill the bars, normalise and store. `channel` counts from the program's `first`."""
     out, down, across, plane_size, exists, is_bar = target
-    # Comparisons keep NaN, which `tl.clamp` would drop.
-    values = tl.where(values < _float(floats.low), _float(floats.low), values)
-    values = tl.where(values > _float(floats.high), _float(floats.high), values)
+    values = tl.clamp(values, _float(floats.low), _float(floats.high), tl.PropagateNan.ALL)
     values = tl.where(is_bar, _float(floats.fill), values)
-    scale = _by_channel(channel, (floats.scale0, floats.scale1, floats.scale2, floats.scale3))
-    shift = _by_channel(channel, (floats.shift0, floats.shift1, floats.shift2, floats.shift3))
+    scale = _by_channel(
+        first + channel, (floats.scale0, floats.scale1, floats.scale2, floats.scale3)
+    )
+    shift = _by_channel(
+        first + channel, (floats.shift0, floats.shift1, floats.shift2, floats.shift3)
+    )
     places = out + side_by_side(down[:, None], across[None, :] + channel * plane_size)
     tl.store(places, values * scale + shift, exists)
 
@@ -223,21 +227,25 @@ def preprocess_strips(
 
     channels = tl.arange(0, CONFIG.lanes) // strips.width
     lanes = tl.arange(0, CONFIG.lanes) - channels * strips.width, channels
-    taps = find_taps(cols, left, strips.width, 1, 1, CONFIG)
+    taps = find_taps(make_filter(cols, 1, 1, CONFIG), cols, left, strips.width)
     strip = open_strip(
         frames + image * plane.image + group * plane.group, plane, taps, lanes, FORMAT, CONFIG
     )
     if chroma is not None:
-        uv_taps = find_taps(cols, left, strips.width, uv.cols_over, uv.cols_under, CONFIG)
+        uv_filter = make_filter(rows, uv.rows_over, uv.rows_under, CONFIG)
+        uv_taps = find_taps(
+            make_filter(cols, uv.cols_over, uv.cols_under, CONFIG), cols, left, strips.width
+        )
         start = (
-            chroma.to(tl.pointer_type(tl.uint16)) if UV_FORMAT.is_paired else chroma
+            chroma.to(tl.pointer_type(tl.uint16)) if UV_FORMAT.kind == "pairs" else chroma
         ) + image * uv.image
         u_strip = open_strip(start, uv, uv_taps, lanes, UV_FORMAT, CONFIG)
-        if not UV_FORMAT.is_paired:
+        if UV_FORMAT.kind != "pairs":
             v_strip = open_strip(start + uv.group, uv, uv_taps, lanes, UV_FORMAT, CONFIG)
 
-    plane_size = geometry.rows.to(tl.int64) * geometry.cols
-    out += image * (3 if chroma is not None else strips.groups * plane.channels) * plane_size
+    filter = make_filter(rows, 1, 1, CONFIG)
+    plane_size = geometry.rows * geometry.cols
+    out += (3 * image if chroma is not None else sheet.to(tl.int64) * plane.channels) * plane_size
     across, has_col, is_bar_col = _place(cols, left + lanes[0])
     for index in tl.range(
         top,
@@ -246,21 +254,22 @@ def preprocess_strips(
         num_stages=1,
         disable_licm=True,
     ):
-        values = resample(strip, rows, index, FORMAT, CONFIG)[0]
+        values = resample(strip, find_taps(filter, rows, index, CONFIG.rows), FORMAT, CONFIG)[0]
         values = values * _float(floats.gain) + _float(floats.offset)
         if chroma is not None:
-            planes = resample(u_strip, rows, index, UV_FORMAT, CONFIG)
-            if not UV_FORMAT.is_paired:
-                planes += resample(v_strip, rows, index, UV_FORMAT, CONFIG)
+            uv_down = find_taps(uv_filter, rows, index, CONFIG.rows)
+            planes = resample(u_strip, uv_down, UV_FORMAT, CONFIG)
+            if UV_FORMAT.kind != "pairs":
+                planes += resample(v_strip, uv_down, UV_FORMAT, CONFIG)
         down, has_row, is_bar_row = _place(rows, index + tl.arange(0, CONFIG.rows))
         exists = has_row[:, None] & (has_col & (channels < plane.channels))[None, :]
         target = out, down, across, plane_size, exists, is_bar_row[:, None] | is_bar_col[None, :]
         if chroma is None:
-            _store(values, (group * plane.channels + channels)[None, :], target, floats)
+            _store(values, group.to(tl.int32) * plane.channels, channels[None, :], target, floats)
         else:
             u = planes[0] * _float(floats.chroma_gain) + _float(floats.chroma_offset)
             v = planes[1] * _float(floats.chroma_gain) + _float(floats.chroma_offset)
             green = values + _float(floats.green_u) * u + _float(floats.green_v) * v
-            _store(values + _float(floats.red_v) * v, group, target, floats)
-            _store(green, group + 1, target, floats)
-            _store(values + _float(floats.blue_u) * u, group + 2, target, floats)
+            _store(values + _float(floats.red_v) * v, 0, 0, target, floats)
+            _store(green, 0, 1, target, floats)
+            _store(values + _float(floats.blue_u) * u, 0, 2, target, floats)

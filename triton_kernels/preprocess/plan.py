@@ -23,7 +23,8 @@ from .kernel import (
 from .resampling import Plane
 
 TENSOR_CORE_ARCH = 80  # Triton uses them from here on
-PROGRAMS_WANTED = 12  # for each SM. With fewer, strips are cut into parts
+LONGEST_PITCH = 2**24  # bytes, so that offsets within a tile fit 32 bits
+PROGRAMS_WANTED = 4  # for each SM. With fewer, strips are cut into parts
 
 
 class PreprocessTuning(NamedTuple):
@@ -34,7 +35,7 @@ class PreprocessTuning(NamedTuple):
     tile_rows: int
     gather_cols: int
     stages: int
-    words: int
+    words: int  # 0 if there are to be no wide loads
     warps: int = 4
     registers: int | None = None
 
@@ -44,31 +45,35 @@ def choose_tuning(in_halves: bool, arch: int) -> PreprocessTuning:
         return PreprocessTuning(16, 16, 16, 32, 1, 32)
     if in_halves:
         return PreprocessTuning(64, 32, 64, 32, 3, 128, registers=168)
-    return PreprocessTuning(64, 16, 64, 32, 1, 0)
+    return PreprocessTuning(64, 16, 64, 32, 3, 0)
 
 
 def _describe(
-    spec: TensorSpec, luma: TensorSpec, is_transposed: bool, words: int
+    spec: TensorSpec, luma: TensorSpec, is_transposed: bool, tuning: PreprocessTuning
 ) -> tuple[Plane, PlaneFormat]:
-    """The frames, or the chroma. `words` is 0 if there are to be no wide loads."""
+    """The frames, or the chroma."""
     (_, channels, *sizes), (image, channel, *strides) = spec.shape, spec.strides
     order, is_chroma = -1 if is_transposed else 1, spec is not luma
     row, col = strides[::order]
     down, across = list(map(chroma_spacing, luma.shape[2:], sizes))[::order]
     is_dense = 1 <= col <= MAX_PIXEL_STRIDE
-    is_aligned = int(words > 0 and is_dense and not spec.ragged and row % WIDEST_LOAD == 0)
-    is_even = (image | row | spec.address) % 2 == 0
-    is_paired = is_chroma and words > 0 and (channel, col) == (1, 2) and is_even
+    words, pitch = tuning.words, row * spec.itemsize
+    fills_a_tile = words > 0 and is_dense and sizes[::order][0] >= tuning.tile_rows
+    is_aligned = int(
+        fills_a_tile and not spec.ragged and pitch % WIDEST_LOAD == 0 and pitch < LONGEST_PITCH
+    )
+    kind = "floats" if not words else "bytes" if spec.itemsize == 1 else "words"
     if is_chroma and col == 1 and across[0] >= 2 * across[1]:  # its rows are half as long
         words //= 2
-    if is_paired:
-        image, row, col = image // 2, row // 2, 1
+    is_even = (image | row | spec.address) % 2 == 0
+    if is_chroma and kind == "bytes" and (channel, col) == (1, 2) and is_even:
+        kind, image, row, col = "pairs", image // 2, row // 2, 1
     is_interleaved = not is_chroma and is_dense and 0 < (channels - 1) * channel < col
     interleaved = (channel, channels) if is_interleaved else (0, 1)
     plane = Plane(
         image, channel, row, 1 if is_dense else col, *interleaved, is_aligned, *down, *across
     )
-    return plane, PlaneFormat(col if is_dense else 1, is_paired, words)
+    return plane, PlaneFormat(col if is_dense else 1, kind, words)
 
 
 def _strip_width(size: int, scale: float, radius: float, most: int, room: float) -> int:
@@ -89,7 +94,7 @@ def plan_preprocess(
     is_transposed = height > 1 and 0 < frames.strides[2] < frames.strides[3]
     device, is_cubic = describe_device(frames.device), settings.filter == "bicubic"
     # Some AMD matrix units flush subnormal halves to 0.
-    in_halves = frames.dtype is torch.uint8 and not torch.version.hip
+    in_halves = frames.dtype in (torch.uint8, torch.uint16) and not torch.version.hip
     tuning = choose_tuning(in_halves, device.arch)
     config = PreprocessKernelConfig(
         *tuning[:5],
@@ -99,19 +104,16 @@ def plan_preprocess(
         precision="tf32x3" if device.arch >= TENSOR_CORE_ARCH else "ieee",
         has_ptx=device.arch > 0,
     )
-    plane, format = _describe(frames, frames, is_transposed, tuning.words)
-    uv, uv_format = _describe(chroma or frames, frames, is_transposed, tuning.words)
+    plane, format = _describe(frames, frames, is_transposed, tuning)
+    uv, uv_format = _describe(chroma or frames, frames, is_transposed, tuning)
 
     # Strips are planned for the whole frame. A smaller box needs no more of a tile.
     (other, other_size), (length, size) = [(height, rows), (width, cols)][
         :: -1 if is_transposed else 1
     ]
     scale = length / fit_axis(settings.fit, length, other, size, other_size)[0]
-    room = (
-        (2 * tuning.words - WIDEST_LOAD * (1 if chroma is None else 2)) / format.pixel
-        if plane.is_aligned
-        else 0
-    )
+    skipped = WIDEST_LOAD * (1 if chroma is None else 2)  # bytes before a strip's first pixel
+    room = (2 * tuning.words - skipped) * plane.is_aligned / (format.pixel * frames.itemsize)
     radius = (1 + is_cubic) * max(1, scale)
     strip_width = _strip_width(size, scale, radius, tuning.lanes // plane.channels, room)
     across, groups = ceil_div(size, strip_width), channels // plane.channels

@@ -8,7 +8,7 @@ give the result. Most weights are 0, yet this is far cheaper than reading each t
 A lane is one column of the result, in one of the channels that are interleaved in the plane. A
 program goes down a strip of columns, a block of rows at a time.
 
-Aligned bytes take the fast way: the strip's first tile is read in wide loads, with weights that are
+Aligned uint8 and uint16 take the fast way: the strip's first tile is read in wide loads, with weights that are
 worked out once. The plan makes strips no wider than that. All else is read an element at a time.
 Both ways are in one kernel, so that a new size of frame compiles nothing.
 """
@@ -18,8 +18,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.launch import side_by_side, whole_vectors
-from .weights import Taps, find_taps, if_tap, lane_weights, normaliser, weigh
+from ..common.launch import align_down, side_by_side, whole_vectors
+from .weights import Taps, lane_weights, normaliser, weigh
 
 MIDDLE = tl.constexpr(128.0)  # bytes are centred on this, which halves float16's rounding
 
@@ -64,30 +64,22 @@ def open_strip(
 ) -> Strip:
     """`lanes` are each lane's column within the strip, and its channel."""
     start += taps.first * (plane.step * FORMAT.pixel)
-    skipped = (
-        (start.to(tl.int64) & 15).to(tl.int32) // (2 if FORMAT.is_paired else 1) * plane.is_aligned
+    PER_WORD: tl.constexpr = 2 if FORMAT.kind == "bytes" else 1
+    skipped = (start.to(tl.int64) & 15).to(tl.int32) * PER_WORD // 2 * plane.is_aligned
+    end = skipped + (taps.length - 1) * FORMAT.pixel + (plane.channels - 1) * plane.channel + 1
+    centres, origins = (
+        taps.centre + lanes[0] * taps.filter.scale,
+        skipped + lanes[1] * plane.channel,
     )
-    end = skipped + (taps.count - 1) * FORMAT.pixel + (plane.channels - 1) * plane.channel + 1
-    centres, origins = taps.centre + lanes[0] * taps.scale, skipped + lanes[1] * plane.channel
     weights = ()
     if CONFIG.in_halves:
         # Tensor cores take their operands from shared memory in 16-bit words. So bytes are read two
         # at a time, and the first and the second each have a matrix of weights.
-        COUNT: tl.constexpr = 1 if FORMAT.is_paired else 2
-        for i in tl.static_range(COUNT):
-            elements = tl.arange(0, FORMAT.words) * COUNT + i
+        for i in tl.static_range(PER_WORD):
+            elements = tl.arange(0, FORMAT.words) * PER_WORD + i
             weights += (lane_weights(taps, elements, centres, origins, FORMAT.pixel, CONFIG),)
-    gains = normaliser(taps, centres, CONFIG)
-    return Strip(
-        start - skipped,
-        tl.where(taps.count > 0, end, 0),
-        plane,
-        taps,
-        centres,
-        origins,
-        gains,
-        weights,
-    )
+    end, gains = tl.where(taps.length > 0, end, 0), normaliser(taps, centres, CONFIG)
+    return Strip(start - skipped, end, plane, taps, centres, origins, gains, weights)
 
 
 @triton.jit
@@ -103,114 +95,152 @@ def _as_half(values: tl.tensor, BYTE: tl.constexpr, CONFIG: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _add_bytes(
-    sums: tl.tuple,
+def _to_tf32(values: tl.tensor) -> tl.tensor:
+    """Keep the 10 bits of fraction that tensor cores use."""
+    return (values.to(tl.int32, bitcast=True) & -(2**13)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _narrow(
+    narrow: tl.tuple,
     pixels: tl.tensor,
     weights: tl.tuple,
-    gains: tl.tensor,
-    middle: tl.tensor,
+    FORMAT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> tl.tuple:
-    """There are two sums where the bytes of a word are U and V."""
-    y_weights, x_weights = weights
-    added = ()
-    for i in tl.static_range(len(sums)):
-        narrow = tl.dot(_as_half(pixels, i, CONFIG), x_weights[0])
-        if len(x_weights) == 2:
-            narrow = tl.dot(_as_half(pixels, 1, CONFIG), x_weights[1], narrow)
-        narrow = narrow * (gains * 16777216.0)[None, :] - middle
-        added += (tl.dot(y_weights, narrow.to(tl.float16), sums[i]),)
-    return added
+    """Add a tile times its columns' weights.
+
+    The two sums are of each word's two bytes. For floats the second counts what is not finite.
+    """
+    first, second = narrow
+    if CONFIG.in_halves:
+        first = tl.dot(_as_half(pixels, 0, CONFIG), weights[0], first)
+        if FORMAT.kind != "bytes":
+            second = tl.dot(_as_half(pixels, 1, CONFIG), weights[0], second)
+        elif len(weights) == 2:
+            first = tl.dot(_as_half(pixels, 1, CONFIG), weights[1], first)
+    else:
+        values = (pixels != 0 if CONFIG.is_bool else pixels).to(tl.float32)
+        if pixels.dtype.is_floating():  # a weight of 0 times NaN would spoil the whole block
+            is_finite = tl.abs(values) < float("inf")
+            values = tl.where(is_finite, values, 0.0)
+            second = tl.dot((~is_finite).to(tl.float16), (weights[0] != 0).to(tl.float16), second)
+        if CONFIG.precision == "ieee":
+            first = tl.dot(values, weights[0], first, input_precision="ieee")
+        else:  # as "tf32x3", but without its checks for infinities, which take most of its time
+            coarse, coarse_weights = _to_tf32(values), _to_tf32(weights[0])
+            first = tl.dot(values - coarse, coarse_weights, first, input_precision="tf32")
+            first = tl.dot(coarse, weights[0] - coarse_weights, first, input_precision="tf32")
+            first = tl.dot(coarse, coarse_weights, first, input_precision="tf32")
+    return first, second
 
 
 @triton.jit
-def _add_floats(
-    sums: tl.tuple, pixels: tl.tensor, weights: tl.tuple, gains: tl.tensor, CONFIG: tl.constexpr
+def _add_rows(
+    sums: tl.tuple,
+    narrow: tl.tuple,
+    rows: tl.tuple,
+    gains: tl.tensor,
+    FORMAT: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> tl.tuple:
-    """The second sum counts the taps that are not finite."""
-    total, spoiled = sums
-    y_weights, x_weights = weights
-    values = (pixels != 0 if CONFIG.is_bool else pixels).to(tl.float32)
-    if pixels.dtype.is_floating():  # a weight of 0 times NaN would spoil the whole block
-        is_finite = tl.abs(values) < float("inf")
-        values = tl.where(is_finite, values, 0.0)
-        hits = tl.dot((~is_finite).to(tl.float16), (x_weights != 0).to(tl.float16))
-        spoiled = tl.dot((y_weights != 0).to(tl.float16), hits.to(tl.float16), spoiled)
-    narrow = tl.dot(values, x_weights, input_precision=CONFIG.precision) * gains[None, :]
-    return tl.dot(y_weights, narrow, total, input_precision=CONFIG.precision), spoiled
+    """Add the rows' weights times those narrow rows that are new. `centres` count from the tile."""
+    first, second = sums
+    down, centres, is_new, middle = rows
+    indices = tl.arange(0, CONFIG.tile_rows).to(tl.float32)
+    weights = weigh(down.filter, indices[None, :], centres[:, None], CONFIG)
+    used = is_new.to(tl.float32)[:, None]
+    gains = (gains * (16777216.0 if CONFIG.in_halves else 1.0))[None, :] * used
+    if FORMAT.kind == "floats":
+        first = tl.dot(weights, narrow[0] * gains, first, input_precision=CONFIG.precision)
+        second = tl.dot((weights != 0).to(tl.float16), (narrow[1] > 0).to(tl.float16), second)
+    elif FORMAT.kind == "words":  # two halves hold the value between them
+        values = (narrow[0] / 256 + narrow[1]) * gains
+        coarse = values.to(tl.float16)
+        first = tl.dot(weights, coarse, first)
+        first = tl.dot(weights, (values - coarse).to(tl.float16), first)
+    else:
+        middles = used * middle
+        first = tl.dot(weights, (narrow[0] * gains - middles).to(tl.float16), first)
+        if FORMAT.kind == "pairs":
+            second = tl.dot(weights, (narrow[1] * gains - middles).to(tl.float16), second)
+    return first, second
 
 
 @triton.jit
-def _row_centres(down: Taps, CONFIG: tl.constexpr) -> tl.tensor:
+def resample(strip: Strip, down: Taps, FORMAT: tl.constexpr, CONFIG: tl.constexpr) -> tl.tuple:
+    """One block `(CONFIG.rows, lanes)`, or for pairs U and V. Values in a bar mean nothing."""
+    plane = strip.plane
+    corner = strip.start + down.first * plane.row
+    PER_WORD: tl.constexpr = 2 if FORMAT.kind == "bytes" else 1
+    done = plane.is_aligned * (FORMAT.words * PER_WORD)  # elements that the wide loads take
+    middle = tl.where((done > 0) & (done < strip.end), MIDDLE / 2, MIDDLE)
     # Adding a product of zeros gives the centres, and so the weights, the layout of a product's
     # rows. The weights then reach the tensor cores without passing through shared memory.
     zeros = tl.dot(
         tl.zeros((CONFIG.rows, 16), tl.float16), tl.zeros((16, CONFIG.lanes), tl.float16)
     )
-    return down.centre + tl.arange(0, CONFIG.rows) * down.scale + tl.sum(zeros, 1)
-
-
-@triton.jit
-def _row_weights(down: Taps, centres: tl.tensor, top: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
-    rows = if_tap(down, tl.arange(0, CONFIG.tile_rows).to(tl.float32) + top)
-    return weigh(down, rows[None, :], centres[:, None], CONFIG)
-
-
-@triton.jit
-def resample(
-    strip: Strip, axis: tl.tuple, index: tl.tensor, FORMAT: tl.constexpr, CONFIG: tl.constexpr
-) -> tl.tuple:
-    """The block whose first row is `index`: one `(CONFIG.rows, lanes)`, or U and V if they are paired.
-
-    Values that lie in a bar mean nothing.
-    """
-    plane = strip.plane
-    down = find_taps(axis, index, CONFIG.rows, plane.rows_over, plane.rows_under, CONFIG)
-    corner, centres = strip.start + down.first * plane.row, _row_centres(down, CONFIG)
-    PER_WORD: tl.constexpr = 1 if FORMAT.is_paired else 2
-    done = plane.is_aligned * (FORMAT.words * PER_WORD)
-    tiles = plane.is_aligned + tl.cdiv(tl.maximum(strip.end - done, 0), CONFIG.gather_cols)
-    middle = MIDDLE / tiles.to(tl.float32)  # each tile takes its share
-    zero = tl.zeros((CONFIG.rows, CONFIG.lanes), tl.float32)
-    sums = (zero,) if CONFIG.in_halves and not FORMAT.is_paired else (zero, zero)
+    centres = down.centre + tl.arange(0, CONFIG.rows) * down.filter.scale + tl.sum(zeros, 1)
+    nothing, rows = (
+        tl.zeros((CONFIG.tile_rows, CONFIG.lanes), tl.float32),
+        tl.arange(0, CONFIG.tile_rows),
+    )
+    sums = zeros, zeros
 
     if CONFIG.in_halves:
-        words = tl.multiple_of((corner.to(tl.int64) & -16).to(tl.pointer_type(tl.uint16)), 16)
-        pitch, cols = whole_vectors(plane.row // PER_WORD, 8), tl.arange(0, FORMAT.words)
-        is_needed = cols < whole_vectors((strip.end + 8 * PER_WORD - 1) // PER_WORD, 8)
-        for top in tl.range(
-            0, down.count * plane.is_aligned, CONFIG.tile_rows, num_stages=CONFIG.stages
-        ):
-            rows = top + tl.arange(0, CONFIG.tile_rows)
-            is_read = (rows < down.count)[:, None] & is_needed[None, :]
-            pixels = tl.load(words + rows[:, None] * pitch + cols[None, :], is_read, other=0)
-            weights = _row_weights(down, centres, top, CONFIG), strip.weights
-            sums = _add_bytes(sums, pixels, weights, strip.gains, middle, CONFIG)
-
-    for left in tl.range(done, strip.end, CONFIG.gather_cols, num_stages=1, disable_licm=True):
-        elements = left + tl.arange(0, CONFIG.gather_cols)
-        x_weights = lane_weights(
-            strip.taps, elements, strip.centres, strip.origins, FORMAT.pixel, CONFIG
+        # Masks would cost more than the loads. So columns past the strip repeat its last ones, and
+        # a tile that would pass the last tap moves up, as far as the plane allows.
+        cols = tl.arange(0, FORMAT.words)
+        last = tl.maximum(strip.end - 1, 0) // (8 * PER_WORD)
+        pitch = whole_vectors(plane.row.to(tl.int32) // PER_WORD, 8)
+        places = (rows[:, None] * pitch + (tl.minimum(cols // 8, last) * 8 + cols % 8)[None, :]).to(
+            tl.uint32
         )
-        for row in tl.range(0, down.count, CONFIG.tile_rows, num_stages=1):
-            ys = row + tl.arange(0, CONFIG.tile_rows)
-            offsets = side_by_side(ys[:, None] * plane.row, elements[None, :] * plane.step)
-            exists = (ys < down.count)[:, None] & (elements < strip.end)[None, :]
-            values, y_weights = (
-                tl.load(corner + offsets, exists, other=0),
-                _row_weights(down, centres, row, CONFIG),
+        lowest = tl.maximum(down.length - CONFIG.tile_rows, -down.first)
+        count = tl.where(strip.end > 0, down.length * plane.is_aligned, 0)
+        for next_row in tl.range(0, count, CONFIG.tile_rows, num_stages=CONFIG.stages):
+            top = tl.minimum(next_row, lowest)
+            words, _ = align_down(corner + top * plane.row, tl.uint16)
+            narrow = _narrow(
+                (nothing, nothing), tl.load(words + places), strip.weights, FORMAT, CONFIG
             )
-            if CONFIG.in_halves:
-                sums = _add_bytes(
-                    sums, values, (y_weights, (x_weights,)), strip.gains, middle, CONFIG
-                )
-            else:
-                sums = _add_floats(sums, values, (y_weights, x_weights), strip.gains, CONFIG)
+            is_new = (rows >= next_row - top) & (rows < down.length - top)
+            sums = _add_rows(
+                sums, narrow, (down, centres - top, is_new, middle), strip.gains, FORMAT, CONFIG
+            )
+
+    for row in tl.range(
+        0, tl.where(done < strip.end, down.length, 0), CONFIG.tile_rows, disable_licm=True
+    ):
+        rest = nothing, nothing
+        STAGES: tl.constexpr = 1 if CONFIG.in_halves else CONFIG.stages
+        for left in tl.range(done, strip.end, CONFIG.gather_cols, num_stages=STAGES):
+            elements = left + tl.arange(0, CONFIG.gather_cols)
+            offsets = side_by_side(
+                (row + rows)[:, None] * plane.row, elements[None, :] * plane.step
+            )
+            exists = (rows < down.length - row)[:, None] & (elements < strip.end)[None, :]
+            values = tl.load(corner + offsets, exists, other=0)
+            weights = lane_weights(
+                strip.taps, elements, strip.centres, strip.origins, FORMAT.pixel, CONFIG
+            )
+            rest = _narrow(rest, values, (weights,), FORMAT, CONFIG)
+        sums = _add_rows(
+            sums,
+            rest,
+            (down, centres - row, rows < down.length - row, middle),
+            strip.gains,
+            FORMAT,
+            CONFIG,
+        )
 
     gains = normaliser(down, centres, CONFIG)[:, None]
-    if not CONFIG.in_halves:
-        return (tl.where(sums[1] > 0, float("nan"), sums[0] * gains),)
-    elif FORMAT.is_paired:
-        return sums[0] * gains + MIDDLE, sums[1] * gains + MIDDLE
+    if FORMAT.kind == "floats":
+        means = (tl.where(sums[1] > 0, float("nan"), sums[0] * gains),)
+    elif FORMAT.kind == "words":
+        means = (sums[0] * (gains * 256),)
+    elif FORMAT.kind == "pairs":
+        means = sums[0] * gains + MIDDLE, sums[1] * gains + MIDDLE
     else:
-        return (sums[0] * gains + MIDDLE,)
+        means = (sums[0] * gains + MIDDLE,)
+    return means

@@ -386,7 +386,7 @@ os.wait()
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
 def test_passes_with_no_probe_reorder_as_far_as_it_found(tmp_path, name):
     path = write(tmp_path / name, scenes(30), options=videos.B_FRAMES)
-    with av.open(str(path)) as probed, reader_of(path)._track.open() as stream:
+    with av.open(str(path)) as probed, reader_of(path).track.open() as stream:
         assert stream.codec_context.format is None
         assert (
             stream.codec_context.reorder_depth == probed.streams[0].codec_context.reorder_depth > 0

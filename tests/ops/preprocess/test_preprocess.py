@@ -61,9 +61,9 @@ LAYOUTS = {
         ((150, 592), (20, 33)),
         ((37, 53), (70, 75)),
         ((131, 32), (17, 40)),
-        ((300, 700), 1),
+        ((300, 704), 1),
         ((1, 1), (3, 2)),
-        ((24, 48), (24, 48)),
+        ((66, 48), (66, 48)),
     ],
     ids=str,
 )
@@ -75,7 +75,7 @@ def test_sizes(backend, shape, size, fit, filter):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float32], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(backend, layout, dtype):
-    frames = LAYOUTS[layout](random_frames((2, 3, 48, 112), dtype))
+    frames = LAYOUTS[layout](random_frames((2, 3, 72, 112), dtype))
     options = {"crop": (3, 1, 50, 22), "flip": True, "fit": "crop", "mean": MEAN, "std": STD}
     check(backend, frames, (11, 14), **options)
 
@@ -85,7 +85,7 @@ def test_layouts(backend, layout, dtype):
 @pytest.mark.parametrize("filter", ["bilinear", "bicubic"])
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 def test_dtypes(backend, dtype, filter):
-    check(backend, random_frames((1, 2, 30, 80), dtype), (37, 9), filter=filter)
+    check(backend, random_frames((1, 2, 70, 80), dtype), (37, 9), filter=filter)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
@@ -109,8 +109,8 @@ def test_the_same_size_gives_the_pixels_themselves(backend):
 @pytest.mark.parametrize("fit", FITS)
 @pytest.mark.parametrize("layout", ["channels-last", "transposed"])
 def test_each_frame_has_its_own_box_and_flip(backend, layout, fit):
-    frames = LAYOUTS[layout](random_frames((4, 3, 48, 80)))
-    boxes = torch.tensor([[0, 0, 80, 48], [79, 47, 80, 48], [17, 5, 40, 46], [3, 20, 77, 29]])
+    frames = LAYOUTS[layout](random_frames((4, 3, 80, 80)))
+    boxes = torch.tensor([[0, 0, 80, 80], [79, 79, 80, 80], [17, 5, 40, 46], [3, 20, 77, 29]])
     flips = torch.tensor([True, False, False, True])
     check(backend, frames, (9, 12), crop=boxes.int(), flip=flips, fit=fit, mean=MEAN, std=STD)
 
@@ -191,7 +191,7 @@ YUV_LAYOUTS = {
 }
 
 
-def yuv(layout, dtype=torch.uint8, shape=(2, 40, 96)):
+def yuv(layout, dtype=torch.uint8, shape=(2, 128, 128)):
     (down, across), arrange = YUV_LAYOUTS[layout]
     shapes = shape, (shape[0], 2, shape[1] // down, shape[2] // across)
     planes = [
@@ -206,7 +206,7 @@ def yuv(layout, dtype=torch.uint8, shape=(2, 40, 96)):
 @pytest.mark.parametrize("layout", YUV_LAYOUTS)
 def test_yuv_layouts(backend, layout, dtype):
     luma, chroma = yuv(layout, dtype)
-    boxes, flips = torch.tensor([[0, 0, 96, 40], [12, 6, 88, 30]]), torch.tensor([False, True])
+    boxes, flips = torch.tensor([[0, 0, 128, 128], [12, 6, 88, 30]]), torch.tensor([False, True])
     options = {"crop": boxes, "flip": flips, "fit": "pad", "mean": MEAN, "std": STD, **BT709}
     check(backend, luma, (21, 37), chroma=chroma, **options)
 
