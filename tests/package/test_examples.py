@@ -1,5 +1,7 @@
 """Runs each program in `examples/` as a user would, and gives its output to `check_NAME`."""
 
+import copy
+import itertools
 import re
 import sys
 
@@ -13,11 +15,20 @@ import tifffile
 import torch
 from processes import ROOT, run_interpreter
 
+import torchframes
+
 pytestmark = pytest.mark.slow
 
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.py"))
-SHORTER = {"camera_for_hours": ["--minutes", 8], "long_exposure": ["--frames", 100]}
-NEEDS = {"classify_clips": ["timm", "onnxruntime", "onnxscript"]}
+SHORTER = {
+    "camera_for_hours": ["--minutes", 8],
+    "classify_video": ["--untrained"],
+    "long_exposure": ["--frames", 100],
+    "train_on_clips": ["--epochs", 5],
+}
+NEEDS = {"classify_clips": ["timm", "onnxruntime", "onnxscript"], "classify_video": ["timm"]}
+TIMM_MODEL = "resnet18.a1_in1k"
+CAMERA_VIDEOS = ["flipping_a_pancake.mkv", "nasa_13013.mp4", "video_90.mov"]
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +66,11 @@ def check_classify_clips(output, device):
     for form in "eager", *scripted, "compiled", "exported", "ONNX":
         [error] = numbers(f"{form}: differs by #", output)
         assert error < 1e-4, output
+
+
+def check_classify_video(output, device):
+    assert f"10 frames on {device}" in output
+    assert len(numbers("class #:", output)) == 3
 
 
 def check_data_loader(output, device):
@@ -105,6 +121,13 @@ def check_stack_projection(output, device):
     assert np.abs(noise - 3).max() < 1
 
 
+def check_train_on_clips(output, device):
+    assert "8 videos of the classes falling, rising" in output
+    losses = numbers(f"on {device}: loss #", output)
+    assert losses[0] > 0.5
+    assert losses[-1] < 0.1
+
+
 def check_zone_brightness(output, device):
     assert "200 frames" in output
     assert "in row 1 and column 3, at 5.00 s" in output
@@ -145,3 +168,68 @@ def test_the_pretrained_model_sees_a_cat_through_specks():
     clip = torch.from_numpy(skimage.data.chelsea()).permute(2, 0, 1).repeat(5, 1, 1, 1)
     clip[torch.rand(clip.shape, generator=torch.Generator().manual_seed(0)) < 0.1] = 255
     assert model(clip[None]).argmax() in range(281, 286)  # ImageNet's house cats
+
+
+def test_training_from_bytes(device):
+    arguments = *SHORTER["train_on_clips"], "--in-memory"
+    check_train_on_clips(run("train_on_clips", *arguments, device=device), device)
+
+
+@pytest.fixture(scope="module")
+def timm():
+    return pytest.importorskip("timm")
+
+
+@pytest.fixture(scope="module")
+def pretrained(timm):
+    try:
+        return timm.create_model(TIMM_MODEL, pretrained=True).eval()
+    except OSError as error:
+        pytest.skip(f"the weights cannot be downloaded: {error}")
+
+
+@pytest.fixture
+def config(timm):
+    stated = timm.models.get_pretrained_cfg(TIMM_MODEL).to_dict()
+    return timm.data.resolve_data_config(pretrained_cfg=stated)
+
+
+@pytest.fixture(params=[*CAMERA_VIDEOS, "portrait"])
+def video_and_timms_inputs(request, timm, config, shared_data, tmp_path):
+    """Every 20th frame, as a `FrameFile` and after timm's own transform of PyAV's RGB."""
+    from examples.classify_video import film_a_photograph
+
+    is_real = request.param in CAMERA_VIDEOS
+    path = shared_data(request.param) if is_real else film_a_photograph(tmp_path / "portrait.mp4")
+    with av.open(str(path)) as file:
+        frames = itertools.islice(file.decode(video=0), 0, None, 20)
+        images = [frame.to_image().rotate(frame.rotation, expand=True) for frame in frames]
+    inputs = torch.stack(list(map(timm.data.create_transform(**config), images)))
+    return torchframes.open_frames(path, color="rgb", step=20), inputs
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_video_gives_timms_inputs(video_and_timms_inputs, config, device, dtype):
+    """It needs no weights. A crop that is off by one pixel differs by over 3 levels."""
+    from examples.classify_video import model_inputs
+
+    video, expected = video_and_timms_inputs
+    found = model_inputs(video, config, dtype).read(device)
+    assert (found.shape, found.dtype, found.device.type) == (expected.shape, dtype, device)
+    levels = (found.cpu() - expected) * 255 * torch.tensor(config["std"]).view(3, 1, 1)
+    assert levels.abs().mean() < 2
+
+
+def test_a_video_gets_timms_top_class(video_and_timms_inputs, pretrained, device):
+    from examples.classify_video import classify
+
+    video, inputs = video_and_timms_inputs
+    with torch.no_grad():
+        expected = pretrained(inputs).softmax(1)
+    found = classify(copy.deepcopy(pretrained), video, device)
+    overall = expected.mean(0)  # near ties may fall either way, here and in single frames
+    assert overall[found.mean(0).argmax()] > overall.max() - 0.01
+    first, second = expected.topk(2).values.T
+    is_clear = first - second > 0.1
+    assert is_clear.any()
+    assert torch.equal(found.argmax(1)[is_clear], expected.argmax(1)[is_clear])
