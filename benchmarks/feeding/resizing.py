@@ -1,4 +1,4 @@
-"""`preprocess` of frames in memory to 224×224, beside torchvision, torch.compile, NPP and OpenCV."""
+"""`preprocess` of frames to 224×224, beside torchvision, torch.compile, NPP and OpenCV."""
 
 import contextlib
 import functools

@@ -16,7 +16,6 @@ import torchframes
 from torchframes import open_frames
 from torchframes.io import FileError
 from torchframes.io.video import decoding
-from torchframes.workflows import frame_file
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PICKS = [41, 3, 3, -1, 17, 40, 0]
@@ -71,12 +70,10 @@ def test_times_and_numbers_follow_the_indices(clip, picks):
     np.testing.assert_allclose(torch.cat([times for _, times, _ in results]), numbers / videos.RATE)
 
 
-def test_a_long_shuffle_is_reordered_a_part_at_a_time(stack, monkeypatch):
-    monkeypatch.setattr(frame_file.FrameFile._lend, "__defaults__", (None, None, None, 7 * 96))
+def test_a_long_shuffle_is_reordered_a_part_at_a_time(stack):
     order = np.random.default_rng(0).permutation(60)
-    np.testing.assert_array_equal(
-        torch.cat(list(torchframes.chunks(stack[order]))).cpu(), FRAMES.numpy()[order]
-    )
+    chunks = torchframes.chunks(stack[order], memory_limit=7 * FRAMES[0].nbytes)
+    np.testing.assert_array_equal(torch.cat(list(chunks)).cpu(), FRAMES.numpy()[order])
 
 
 @pytest.mark.parametrize(
@@ -259,9 +256,28 @@ def test_other_files_and_mapped_ones_are_preprocessed_as_they_are(stack, device)
         ({"crop": torch.tensor([[0, 0, 8, 8]] * 60)}, "one for all"),
         ({"flip": [True] * 60}, "one for all"),
         ({"mean": (0.5, 0.5)}, "channels"),
+        ({"bit_depth": 1}, "8 or more"),
         ({"matrix": "srgb"}, "matrix must be"),
     ],
 )
 def test_bad_settings_are_refused_before_reading(clip, options, message):
     with pytest.raises(ValueError, match=message):
         open_frames(clip).preprocess(8, **options)
+
+
+def test_a_box_and_a_flip_may_be_tensors(clip):
+    file = open_frames(clip, stop=2)
+    result = file.preprocess(8, torch.tensor([[2, 4, 30, 40]]), torch.tensor([True])).read()
+    assert torch.equal(result, file.preprocess(8, (2, 4, 30, 40), True).read())
+
+
+def test_a_grey_or_mapped_video_says_what_it_lacks(tmp_path):
+    path = videos.write(tmp_path / "clip.nut", videos.colorful(2, format="gray10le"), "ffv1")
+    with pytest.raises(FileError, match='color="rgb"'):
+        open_frames(path).preprocess(8, mean=MEAN)
+    mapped = open_frames(path).map(torch.clone)
+    with pytest.raises(ValueError, match="has 10 bits"):
+        mapped.preprocess(8)
+    assert torch.equal(
+        mapped.preprocess(8, bit_depth=10).read(), open_frames(path).preprocess(8).read()
+    )

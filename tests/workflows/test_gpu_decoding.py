@@ -1,4 +1,4 @@
-"""The GPU's decoders give what the CPU gives. Without a GPU, software decoders stand in for them."""
+"""The GPU's decoders give what the CPU gives. Without a GPU, software decoders stand in."""
 
 import contextlib
 import signal
@@ -128,7 +128,7 @@ def test_chunks_are_ready_for_another_stream(tmp_path):
         np.testing.assert_array_equal(torch.cat(sums).cpu(), videos.plain_decode(path).sum((1, 2)))
 
 
-@pytest.mark.parametrize("damage", ["cut", "lost packets", "bad header"])
+@pytest.mark.parametrize("damage", ["cut", "lost packets", "bad header", "zeros"])
 def test_damage_raises_the_same_error(tmp_path, gpu, damage):
     path = write(
         tmp_path,
@@ -138,6 +138,8 @@ def test_damage_raises_the_same_error(tmp_path, gpu, damage):
     position, size = videos.packet_places(path)[48]
     if damage == "bad header":
         videos.overwrite(path, position, b"\xff" * 12)
+    elif damage == "zeros":
+        videos.overwrite(path, position + size // 2, bytes(512))
     else:
         data = path.read_bytes()
         path.write_bytes(

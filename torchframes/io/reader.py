@@ -149,5 +149,5 @@ class Reader:
         raise NotImplementedError
 
     def as_shown(self) -> tuple["Reader", dict[str, Any]]:
-        """A reader of the colours that a viewer shows, and the arguments that `preprocess` needs."""
+        """A reader of the colours that a viewer shows, and what to tell `preprocess` of them."""
         return self, {}

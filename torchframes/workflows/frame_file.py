@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core.arguments import at_least
 from ..core.interop import DTYPES
+from ..cpu_kernels.workers import preload_for
 from ..io.errors import FileError, blaming
 from ..io.reader import Array, Frame, Reader
 from ..ops.preprocess.function import Crop, Numbers, Size
@@ -28,8 +29,8 @@ class FrameFile:
     """The frames of a file, read lazily. Only `open_frames` makes one.
 
     Each loop over it reads the file anew, and each tensor is the caller's to keep or change.
-    `file[i]` is one frame. `file[start:stop:step]` is another `FrameFile`, and so is `file[indices]`
-    for a list, array or tensor of frame numbers in any order.
+    `file[i]` is one frame. `file[start:stop:step]` is another `FrameFile`, and so is
+    `file[indices]` for a list, array or tensor of frame numbers in any order.
 
     Attributes:
         name: The path, as it was given.
@@ -52,6 +53,7 @@ class FrameFile:
         self._numbers = range(reader.count or ENDLESS) if numbers is None else numbers
         self.name, self.format, self.rate = reader.name, reader.format, reader.rate
         self.color_range, self.pixel_format = reader.color_range, reader.pixel_format
+        preload_for(self, "preprocess")
 
     @functools.cached_property
     def _spec(self) -> FrameSpec:
@@ -78,7 +80,7 @@ class FrameFile:
 
     @property
     def is_pipe(self) -> bool:
-        """Whether the frames can be read only once, as from a pipe, a device or an open raw file."""
+        """Whether the frames can be read only once, as from a pipe or a device."""
         return not self._reader.is_repeatable
 
     @property
@@ -196,8 +198,8 @@ class FrameFile:
         """Return a `FrameFile` that applies `fn` to each chunk, whenever it is read.
 
         `fn` runs without gradients on the device that the frames are read to, and on the CPU for a
-        plain loop. It gets a copy `(T, ...)` of any length, and must return T frames. Asking for the
-        result's `shape` or `dtype` calls it once on a frame of zeros.
+        plain loop. It gets a copy `(T, ...)` of any length, and must return T frames. Asking for
+        the result's `shape` or `dtype` calls it once on a frame of zeros.
         """
         from .mapped_file import MappedFile  # which builds on this class
 
@@ -223,7 +225,7 @@ class FrameFile:
     ) -> "FrameFile":
         """Return a `FrameFile` of frames that are ready for a model: RGB for any colour video.
 
-        The arguments are those of `torchframes.preprocess`, with one box and one flip for all frames.
+        The arguments are those of `torchframes.preprocess`, with one box and flip for all frames.
         A video's YUV planes go to the op as they are, so no RGB frame of full size is made.
         `bit_depth`, `matrix` and `color_range` replace what it states. Raw YUV needs the last two.
         """
@@ -233,7 +235,7 @@ class FrameFile:
         return preprocessed(self, options)
 
     def choose_decoder(self, device: DeviceLike = None) -> tuple[str, str]:
-        """Tell what would decode these frames for a device: "gpu" or "cpu", and a note for people."""
+        """Tell what would decode the frames for a device, "gpu" or "cpu", with a note."""
         return self._choose_decoder(device, wants_planes=False)
 
     def _choose_decoder(self, device: DeviceLike, wants_planes: bool) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Shares a video among a GPU's decoders, and gives its frames in order and in bounded memory.
 
-Each decoder has a thread, and takes every Nth stretch. It keeps what it has made of its frames, such
-as their preprocessed form, until the consumer has used the stretches before.
+Each decoder has a thread, and takes every Nth stretch. It keeps what it has made of its frames,
+such as their preprocessed form, until the consumer has used the stretches before.
 """
 
 import contextlib

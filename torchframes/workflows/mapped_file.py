@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.interop import DTYPES
 from ..ops.common.checks import check_channels_first
-from ..ops.preprocess.function import preprocess
+from ..ops.preprocess.function import as_numbers, preprocess, split_crop, split_flip
 from ..streaming.device_transfer import open_transfer
 from ..streaming.sources import FrameSpec
 from .file_reading import Chunks, Conversion, Reading, in_parts, read_chunks, read_file
@@ -90,35 +90,56 @@ class MappedFile(FrameFile):
                 )
 
     def __repr__(self) -> str:
-        return f"{self._base!r}.{'preprocess' if self._known else 'map'}(...)"
+        return super().__repr__() if self._known else f"{self._base!r}.map({self._fn!r})"
 
 
 def _preprocess(options: dict[str, Any], frames: Tensor, chroma: Tensor | None = None) -> Tensor:
     return preprocess(frames, chroma=chroma, **options)
 
 
+def _one_for_all(crop: Any, flip: Any) -> dict[str, Any]:
+    """The box and the flip as Python values, which suit a chunk of any length on any device."""
+    (boxes, box), (flips, mirror) = split_crop(crop), split_flip(flip)
+    if (boxes is not None and boxes.numel() > 4) or (flips is not None and flips.numel() != 1):
+        raise ValueError(
+            "crop and flip must be one for all of a file's frames; read the frames, and give "
+            "torchframes.preprocess one for each"
+        )
+    return {
+        "crop": box if boxes is None else boxes.flatten().tolist(),
+        "flip": mirror if flips is None else flips.item(),
+    }
+
+
+def _check_video(file: FrameFile, given: dict[str, Any], tags: dict[str, Any]) -> None:
+    channels = max(len(as_numbers(name, given[name]) or []) for name in ("mean", "std"))
+    if file._is_mapped and file.dtype is torch.uint16 and given["bit_depth"] is None and tags:
+        raise ValueError(
+            f"the video has {tags['bit_depth']} bits, but map may have changed that; pass "
+            "bit_depth, or call preprocess before map"
+        )
+    if not file._is_mapped and not file.is_color and file._reader.planes is None and channels > 1:
+        raise file._reader.error(
+            f'it is grey, but mean and std are for {channels} channels; open it with color="rgb"'
+        )
+
+
 def preprocessed(file: FrameFile, options: dict[str, Any]) -> FrameFile:
     """`options` are the op's. Its checks run now, on frames that hold no pixels."""
     file._check_layout()
-    for name, dims in ("crop", 1), ("flip", 0):
-        if options[name] is not None and torch.as_tensor(options[name]).dim() > dims:
-            raise ValueError(
-                f"{name} must be one for all of a file's frames; read them, and give "
-                "torchframes.preprocess one for each"
-            )
-        if isinstance(options[name], Tensor):
-            options[name] = options[name].tolist()
-    given = {name: value for name, value in options.items() if value is not None}
-    planes = None if file._is_mapped else file._reader.planes
-    if planes is None and file.format == "video" and not file._is_mapped:
-        reader, tags = file._reader.as_shown()
-        file, given = FrameFile(reader, file._numbers), tags | given
+    given = options | _one_for_all(options["crop"], options["flip"])
+    planes, tags = None if file._is_mapped else file._reader.planes, {}
+    if file.format == "video":
+        shown, depth = file._reader.as_shown()
+        if planes is None and not file._is_mapped:
+            file, tags = FrameFile(shown, file._numbers), depth
+        _check_video(file, given, depth)
     check_channels_first(file.shape, given["narrow"])
     blanks: Any = [torch.empty(1, *file.shape, dtype=file.dtype, device="meta")]
     if planes is not None:
         packed = torch.empty(1, planes.length, dtype=DTYPES[planes.dtype.name], device="meta")
-        blanks, given = planes.split(packed), planes.tags | given
-    fn = functools.partial(_preprocess, given | {"narrow": True})
-    result = fn(*blanks)
-    spec = FrameSpec(tuple(result.shape[1:]), result.dtype, torch.device("cpu"))
+        blanks, tags = planes.split(packed), planes.tags
+    stated = {name: value for name, value in tags.items() if given[name] is None}
+    fn = functools.partial(_preprocess, given | stated | {"narrow": True})
+    spec = FrameSpec.of(fn(*blanks)[0])._replace(device=torch.device("cpu"))
     return MappedFile(file, fn, spec, planes is not None)

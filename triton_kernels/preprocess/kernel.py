@@ -13,7 +13,7 @@ import triton.language as tl
 from torchframes.core.preprocessing import FITS
 
 from ..common.launch import await_earlier_kernels, kernel, side_by_side
-from .resampling import Plane, open_strip, resample
+from .resampling import PlaneStrides, open_strip, resample
 from .weights import find_taps, make_filter
 
 CROP, PAD = tl.constexpr(FITS.index("crop")), tl.constexpr(FITS.index("pad"))
@@ -25,6 +25,7 @@ class PlaneFormat:
 
     pixel: int  # elements from one pixel to the next that are read, gaps included
     kind: str  # "bytes", "words" (uint16), "pairs" (NV12's U and V as one word) or "floats"
+    per_word: int  # elements in a 16-bit word
     words: int  # of 16 bits, in a row of a strip's first tile
 
 
@@ -33,13 +34,14 @@ class PreprocessKernelConfig:
     """Everything else that the kernel is compiled for, but the dtypes."""
 
     rows: int  # of a block of the result
-    lanes: int
+    outputs: int
     tile_rows: int  # of the pixels that are read at once
     gather_cols: int  # of a tile that is read an element at a time
     stages: int  # of the pipeline that loads tiles ahead
+    load_words: int  # of a tile's rows that are taken at once, which bounds the registers
     is_cubic: bool
     is_bool: bool  # read as bytes, of which any but 0 is true
-    in_halves: bool  # whether the products are in float16, which is precise enough for bytes
+    in_halves: bool  # whether the products are in float16, as for uint8 and uint16
     precision: str  # of the products otherwise
     has_ptx: bool
 
@@ -54,7 +56,7 @@ class SharedBox(NamedTuple):
     flip: tl.int32
 
 
-class Geometry(NamedTuple):
+class ResizeGeometry(NamedTuple):
     """In the caller's rows and columns."""
 
     height: tl.int32
@@ -66,7 +68,7 @@ class Geometry(NamedTuple):
     is_transposed: tl.int32
 
 
-class Strips(NamedTuple):
+class StripGrid(NamedTuple):
     """How the result is split among programs."""
 
     across: tl.uint32
@@ -76,7 +78,7 @@ class Strips(NamedTuple):
     height: tl.int32
 
 
-class Axis(NamedTuple):
+class BoxAxis(NamedTuple):
     """How a box's rows or columns become those of the result."""
 
     start: tl.tensor
@@ -84,9 +86,10 @@ class Axis(NamedTuple):
     resized: tl.tensor  # these two are the results of `fit_axis`
     first: tl.tensor
     size: tl.tensor  # in the result
-    stride: tl.tensor
-    is_flipped: tl.tensor
-    is_area: tl.tensor
+    origin: tl.tensor  # where its first pixel is stored
+    stride: tl.tensor  # negative if it is flipped
+    shown_start: tl.tensor  # the pixels between the bars
+    shown_stop: tl.tensor
 
 
 class FloatBits(NamedTuple):
@@ -150,38 +153,55 @@ def _fit_axis(
 
 
 @triton.jit
-def _choose(swapped: tl.tensor, plain: tl.tuple, other: tl.tuple) -> Axis:
-    v = ()
+def _choose(swapped: tl.tensor, plain: tl.tuple, other: tl.tuple) -> BoxAxis:
+    chosen = ()
     for i in tl.static_range(len(plain)):
-        v += (tl.where(swapped, other[i], plain[i]),)
-    return Axis(v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7])
+        chosen += (tl.where(swapped, other[i], plain[i]),)
+    start, length, resized, first, size, origin, stride = chosen
+    bar = tl.maximum(-first, 0).to(tl.int32)
+    shown_stop = bar + tl.minimum(resized, size).to(tl.int32)
+    return BoxAxis(start, length, resized, first, size, origin, stride, bar, shown_stop)
 
 
 @triton.jit
-def _place(axis: Axis, indices: tl.tensor) -> tl.tuple:
-    """For pixels of the result: where they are stored, whether they exist, and whether in a bar."""
-    offsets = tl.where(axis.is_flipped, axis.size - 1 - indices, indices) * axis.stride
-    bar = tl.maximum(-axis.first, 0).to(tl.int32)
-    is_bar = (indices < bar) | (indices >= bar + tl.minimum(axis.resized, axis.size).to(tl.int32))
-    return offsets, indices < axis.size, is_bar
+def _fit_box(box: tl.tuple, geometry: ResizeGeometry) -> tl.tuple:
+    """The kernel's rows and columns, each as an `BoxAxis`."""
+    x1, y1, x2, y2, flip = box
+    tall, first_row = _fit_axis(geometry.fit, y2 - y1, x2 - x1, geometry.rows, geometry.cols)
+    wide, first_col = _fit_axis(geometry.fit, x2 - x1, y2 - y1, geometry.cols, geometry.rows)
+    origin, stride = tl.where(flip != 0, geometry.cols - 1, 0), tl.where(flip != 0, -1, 1)
+    y_axis = y1, y2 - y1, tall, first_row, geometry.rows, 0, geometry.cols
+    x_axis = x1, x2 - x1, wide, first_col, geometry.cols, origin, stride
+    is_transposed = geometry.is_transposed != 0
+    return _choose(is_transposed, y_axis, x_axis), _choose(is_transposed, x_axis, y_axis)
 
 
 @triton.jit
-def _store(
-    values: tl.tensor, first: tl.tensor, channel: tl.tensor, target: tl.tuple, floats: FloatBits
-) -> None:
-    """Clamp, fill the bars, normalise and store. `channel` counts from the program's `first`."""
-    out, down, across, plane_size, exists, is_bar = target
+def _is_bar(axis: BoxAxis, indices: tl.tensor) -> tl.tensor:
+    return (indices < axis.shown_start) | (indices >= axis.shown_stop)
+
+
+@triton.jit
+def _finish(
+    values: tl.tensor, channel: tl.tensor, block: tl.tuple, fit: tl.tensor, floats: FloatBits
+) -> tl.tensor:
+    """Clamp, fill the bars and normalise. `channel` is one number, or one for each output."""
+    rows, ys, cols, xs = block
     values = tl.clamp(values, _float(floats.low), _float(floats.high), tl.PropagateNan.ALL)
-    values = tl.where(is_bar, _float(floats.fill), values)
-    scale = _by_channel(
-        first + channel, (floats.scale0, floats.scale1, floats.scale2, floats.scale3)
-    )
-    shift = _by_channel(
-        first + channel, (floats.shift0, floats.shift1, floats.shift2, floats.shift3)
-    )
-    places = out + side_by_side(down[:, None], across[None, :] + channel * plane_size)
-    tl.store(places, values * scale + shift, exists)
+    if fit == PAD:
+        is_bar = _is_bar(rows, ys)[:, None] | _is_bar(cols, xs)[None, :]
+        values = tl.where(is_bar, _float(floats.fill), values)
+    scale = _by_channel(channel, (floats.scale0, floats.scale1, floats.scale2, floats.scale3))
+    shift = _by_channel(channel, (floats.shift0, floats.shift1, floats.shift2, floats.shift3))
+    return values * scale + shift
+
+
+@triton.jit
+def _to_rgb(luma: tl.tensor, chroma: tl.tuple, floats: FloatBits) -> tl.tuple:
+    u = chroma[0] * _float(floats.chroma_gain) + _float(floats.chroma_offset)
+    v = chroma[1] * _float(floats.chroma_gain) + _float(floats.chroma_offset)
+    green = luma + _float(floats.green_u) * u + _float(floats.green_v) * v
+    return luma + _float(floats.red_v) * v, green, luma + _float(floats.blue_u) * u
 
 
 @kernel
@@ -192,10 +212,10 @@ def preprocess_strips(
     boxes: tl.tensor,
     flips: tl.tensor,
     shared: SharedBox,
-    geometry: Geometry,
-    strips: Strips,
-    plane: Plane,
-    uv: Plane,
+    geometry: ResizeGeometry,
+    strips: StripGrid,
+    plane: PlaneStrides,
+    uv: PlaneStrides,
     floats: FloatBits,
     FORMAT: tl.constexpr,
     UV_FORMAT: tl.constexpr,
@@ -217,59 +237,51 @@ def preprocess_strips(
         y1, y2 = _load_span(boxes + 4 * image + 1, geometry.height)
     if flips is not None:
         flip = tl.load(flips + image).to(tl.int32)
-    tall, first_row = _fit_axis(geometry.fit, y2 - y1, x2 - x1, geometry.rows, geometry.cols)
-    wide, first_col = _fit_axis(geometry.fit, x2 - x1, y2 - y1, geometry.cols, geometry.rows)
+    rows, cols = _fit_box((x1, y1, x2, y2, flip), geometry)
     is_area = geometry.is_area != 0
-    y_axis = y1, y2 - y1, tall, first_row, geometry.rows, geometry.cols, False, is_area
-    x_axis = x1, x2 - x1, wide, first_col, geometry.cols, 1, flip != 0, is_area
-    rows = _choose(geometry.is_transposed != 0, y_axis, x_axis)
-    cols = _choose(geometry.is_transposed != 0, x_axis, y_axis)
 
-    channels = tl.arange(0, CONFIG.lanes) // strips.width
-    lanes = tl.arange(0, CONFIG.lanes) - channels * strips.width, channels
-    taps = find_taps(make_filter(cols, 1, 1, CONFIG), cols, left, strips.width)
-    strip = open_strip(
-        frames + image * plane.image + group * plane.group, plane, taps, lanes, FORMAT, CONFIG
-    )
+    # The outputs hold the strip's columns of the first interleaved channel, then of the next.
+    outputs, channels = tl.arange(0, CONFIG.outputs), tl.zeros((1,), tl.int32)
+    for i in tl.static_range(1, FORMAT.pixel):
+        channels = channels + (outputs >= i * strips.width)
+    columns, is_used = outputs - channels * strips.width, outputs < plane.channels * strips.width
+    filter = make_filter(rows, 1, 1, is_area, CONFIG)
+    taps = find_taps(make_filter(cols, 1, 1, is_area, CONFIG), cols, left, strips.width)
+    frames += image * plane.image + group * plane.group
+    strip = open_strip(frames, plane, taps, (columns, channels), FORMAT, CONFIG)
     if chroma is not None:
-        uv_filter = make_filter(rows, uv.rows_over, uv.rows_under, CONFIG)
-        uv_taps = find_taps(
-            make_filter(cols, uv.cols_over, uv.cols_under, CONFIG), cols, left, strips.width
-        )
-        start = (
-            chroma.to(tl.pointer_type(tl.uint16)) if UV_FORMAT.kind == "pairs" else chroma
-        ) + image * uv.image
-        u_strip = open_strip(start, uv, uv_taps, lanes, UV_FORMAT, CONFIG)
-        if UV_FORMAT.kind != "pairs":
-            v_strip = open_strip(start + uv.group, uv, uv_taps, lanes, UV_FORMAT, CONFIG)
-
-    filter = make_filter(rows, 1, 1, CONFIG)
-    plane_size = geometry.rows * geometry.cols
-    out += (3 * image if chroma is not None else sheet.to(tl.int64) * plane.channels) * plane_size
-    across, has_col, is_bar_col = _place(cols, left + lanes[0])
-    for index in tl.range(
-        top,
-        tl.minimum(top + strips.height, rows.size),
-        CONFIG.rows,
-        num_stages=1,
-        disable_licm=True,
-    ):
-        values = resample(strip, find_taps(filter, rows, index, CONFIG.rows), FORMAT, CONFIG)[0]
-        values = values * _float(floats.gain) + _float(floats.offset)
-        if chroma is not None:
-            uv_down = find_taps(uv_filter, rows, index, CONFIG.rows)
-            planes = resample(u_strip, uv_down, UV_FORMAT, CONFIG)
-            if UV_FORMAT.kind != "pairs":
-                planes += resample(v_strip, uv_down, UV_FORMAT, CONFIG)
-        down, has_row, is_bar_row = _place(rows, index + tl.arange(0, CONFIG.rows))
-        exists = has_row[:, None] & (has_col & (channels < plane.channels))[None, :]
-        target = out, down, across, plane_size, exists, is_bar_row[:, None] | is_bar_col[None, :]
-        if chroma is None:
-            _store(values, group.to(tl.int32) * plane.channels, channels[None, :], target, floats)
+        uv_filter = make_filter(rows, uv.rows_over, uv.rows_under, is_area, CONFIG)
+        across = make_filter(cols, uv.cols_over, uv.cols_under, is_area, CONFIG)
+        uv_taps = find_taps(across, cols, left, strips.width)
+        if UV_FORMAT.kind == "pairs":
+            start = chroma.to(tl.pointer_type(tl.uint16)) + image * uv.image
         else:
-            u = planes[0] * _float(floats.chroma_gain) + _float(floats.chroma_offset)
-            v = planes[1] * _float(floats.chroma_gain) + _float(floats.chroma_offset)
-            green = values + _float(floats.green_u) * u + _float(floats.green_v) * v
-            _store(values + _float(floats.red_v) * v, 0, 0, target, floats)
-            _store(green, 0, 1, target, floats)
-            _store(values + _float(floats.blue_u) * u, 0, 2, target, floats)
+            start = chroma + image * uv.image
+            v_strip = open_strip(start + uv.group, uv, uv_taps, (outputs, 0), UV_FORMAT, CONFIG)
+        u_strip = open_strip(start, uv, uv_taps, (outputs, 0), UV_FORMAT, CONFIG)
+
+    plane_size = geometry.rows * geometry.cols
+    out += sheet.to(tl.int64) * (plane.channels if chroma is None else 3) * plane_size
+    xs, bottom = left + columns, tl.minimum(top + strips.height, rows.size)
+    offsets = rows.origin + cols.origin + xs * cols.stride + channels * plane_size
+    # Values that are hoisted out of this loop would take registers from the loops within it.
+    for index in tl.range(top, bottom, CONFIG.rows, num_stages=1, disable_licm=True):
+        luma = resample(strip, find_taps(filter, rows, index, CONFIG.rows), FORMAT, CONFIG)[0]
+        results = (luma * _float(floats.gain) + _float(floats.offset),)
+        if chroma is not None:
+            down = find_taps(uv_filter, rows, index, CONFIG.rows)
+            planes = resample(u_strip, down, UV_FORMAT, CONFIG)
+            if UV_FORMAT.kind != "pairs":
+                planes += resample(v_strip, down, UV_FORMAT, CONFIG)
+            results = _to_rgb(results[0], planes, floats)
+        ys = index + tl.arange(0, CONFIG.rows)
+        exists = (ys < bottom)[:, None] & (is_used & (xs < cols.size))[None, :]
+        for i in tl.static_range(len(results)):
+            channel = (
+                i
+                if chroma is not None
+                else (group.to(tl.int32) * plane.channels + channels)[None, :]
+            )
+            values = _finish(results[i], channel, (rows, ys, cols, xs), geometry.fit, floats)
+            places = side_by_side(ys[:, None] * rows.stride, offsets[None, :] + i * plane_size)
+            tl.store(out + places, values, exists)

@@ -13,16 +13,17 @@ from torchframes.core.preprocessing import FITS, Box, Preprocessing, chroma_spac
 from ..common.launch import Launch, describe_device
 from .kernel import (
     FloatBits,
-    Geometry,
     PlaneFormat,
     PreprocessKernelConfig,
+    ResizeGeometry,
     SharedBox,
-    Strips,
+    StripGrid,
     preprocess_strips,
 )
-from .resampling import Plane
+from .resampling import PlaneStrides
 
 TENSOR_CORE_ARCH = 80  # Triton uses them from here on
+WARPS = 4
 LONGEST_PITCH = 2**24  # bytes, so that offsets within a tile fit 32 bits
 PROGRAMS_WANTED = 4  # for each SM. With fewer, strips are cut into parts
 
@@ -31,26 +32,27 @@ class PreprocessTuning(NamedTuple):
     """The first fields of `PreprocessKernelConfig`, and then the rest."""
 
     rows: int
-    lanes: int
+    outputs: int
     tile_rows: int
     gather_cols: int
     stages: int
+    load_words: int
     words: int  # 0 if there are to be no wide loads
-    warps: int = 4
     registers: int | None = None
 
 
-def choose_tuning(in_halves: bool, arch: int) -> PreprocessTuning:
+def choose_tuning(itemsize: int, in_halves: bool, has_chroma: bool, arch: int) -> PreprocessTuning:
     if 0 < arch < TENSOR_CORE_ARCH:  # larger products would take minutes to compile
-        return PreprocessTuning(16, 16, 16, 32, 1, 32)
-    if in_halves:
-        return PreprocessTuning(64, 32, 64, 32, 3, 128, registers=168)
-    return PreprocessTuning(64, 16, 64, 32, 3, 0)
+        return PreprocessTuning(16, 16, 16, 32, 1, 32, 64 * in_halves)
+    if not in_halves:
+        return PreprocessTuning(64, 16, 64, 32, 1, 0, 0, registers=128)
+    # 168 registers let three programs share an SM, but with chroma they would spill.
+    return PreprocessTuning(64, 32 // itemsize, 64, 32, 3, 64, 128, None if has_chroma else 168)
 
 
 def _describe(
     spec: TensorSpec, luma: TensorSpec, is_transposed: bool, tuning: PreprocessTuning
-) -> tuple[Plane, PlaneFormat]:
+) -> tuple[PlaneStrides, PlaneFormat]:
     """The frames, or the chroma."""
     (_, channels, *sizes), (image, channel, *strides) = spec.shape, spec.strides
     order, is_chroma = -1 if is_transposed else 1, spec is not luma
@@ -70,10 +72,10 @@ def _describe(
         kind, image, row, col = "pairs", image // 2, row // 2, 1
     is_interleaved = not is_chroma and is_dense and 0 < (channels - 1) * channel < col
     interleaved = (channel, channels) if is_interleaved else (0, 1)
-    plane = Plane(
+    plane = PlaneStrides(
         image, channel, row, 1 if is_dense else col, *interleaved, is_aligned, *down, *across
     )
-    return plane, PlaneFormat(col if is_dense else 1, kind, words)
+    return plane, PlaneFormat(col if is_dense else 1, kind, 2 if kind == "bytes" else 1, words)
 
 
 def _strip_width(size: int, scale: float, radius: float, most: int, room: float) -> int:
@@ -95,9 +97,9 @@ def plan_preprocess(
     device, is_cubic = describe_device(frames.device), settings.filter == "bicubic"
     # Some AMD matrix units flush subnormal halves to 0.
     in_halves = frames.dtype in (torch.uint8, torch.uint16) and not torch.version.hip
-    tuning = choose_tuning(in_halves, device.arch)
+    tuning = choose_tuning(frames.itemsize, in_halves, chroma is not None, device.arch)
     config = PreprocessKernelConfig(
-        *tuning[:5],
+        *tuning[:6],
         is_cubic=is_cubic,
         is_bool=frames.dtype is torch.bool,
         in_halves=in_halves,
@@ -107,24 +109,26 @@ def plan_preprocess(
     plane, format = _describe(frames, frames, is_transposed, tuning)
     uv, uv_format = _describe(chroma or frames, frames, is_transposed, tuning)
 
-    # Strips are planned for the whole frame. A smaller box needs no more of a tile.
-    (other, other_size), (length, size) = [(height, rows), (width, cols)][
-        :: -1 if is_transposed else 1
-    ]
+    # StripGrid are planned for the whole frame. A smaller box needs no more of a tile.
+    length, other, size, other_size = (
+        (height, width, rows, cols) if is_transposed else (width, height, cols, rows)
+    )
     scale = length / fit_axis(settings.fit, length, other, size, other_size)[0]
     skipped = WIDEST_LOAD * (1 if chroma is None else 2)  # bytes before a strip's first pixel
     room = (2 * tuning.words - skipped) * plane.is_aligned / (format.pixel * frames.itemsize)
     radius = (1 + is_cubic) * max(1, scale)
-    strip_width = _strip_width(size, scale, radius, tuning.lanes // plane.channels, room)
+    strip_width = _strip_width(size, scale, radius, tuning.outputs // plane.channels, room)
     across, groups = ceil_div(size, strip_width), channels // plane.channels
     parts = ceil_div(PROGRAMS_WANTED * device.processors, count * groups * across)
     strip_height = ceil_div(other_size, parts * tuning.rows) * tuning.rows
-    strips = Strips(across, ceil_div(other_size, strip_height), groups, strip_width, strip_height)
+    strips = StripGrid(
+        across, ceil_div(other_size, strip_height), groups, strip_width, strip_height
+    )
     floats = np.array([*settings.colors, settings.fill, *settings.scales, *settings.shifts], "f4")
     options = FITS.index(settings.fit), int(settings.filter == "area"), int(is_transposed)
     arguments = {
         "shared": SharedBox(0, 0, width, height, 0),
-        "geometry": Geometry(height, width, rows, cols, *options),
+        "geometry": ResizeGeometry(height, width, rows, cols, *options),
         "strips": strips,
         "plane": plane,
         "uv": uv,
@@ -135,7 +139,7 @@ def plan_preprocess(
         "ARCH": device.arch,
     }
     programs = count * groups * strips.down * across
-    launch = Launch(preprocess_strips, programs, arguments, tuning.warps, tuning.registers)
+    launch = Launch(preprocess_strips, programs, arguments, WARPS, tuning.registers)
 
     def run(
         out: Tensor,

@@ -1,5 +1,4 @@
-"""The filter's weights along one axis. They are worked out in the kernel, since each frame may have
-its own box."""
+"""The filter's weights. The kernel works them out, since each frame may have its own box."""
 
 from typing import NamedTuple
 
@@ -10,11 +9,11 @@ FAR = tl.constexpr(1e9)  # a pixel at which every weight is 0
 ROUNDER = tl.constexpr(1.5 * 2**23)  # a float32 this large has no fraction
 
 
-class Filter(NamedTuple):
+class AxisFilter(NamedTuple):
     """Where a box's resized pixels lie among a plane's samples, and how far each reaches.
 
-    Resized pixel i has its centre at `(dividend + i * step) / divisor`. These are integers, since
-    float32 is too coarse for the far side of a frame.
+    Pixel i of the result has its centre at `(dividend + i * step) / divisor`. These are integers,
+    since float32 is too coarse for the far side of a frame.
     """
 
     dividend: tl.tensor
@@ -27,49 +26,53 @@ class Filter(NamedTuple):
     radius: tl.tensor  # in samples, at which the weights fall to 0
 
 
-class Taps(NamedTuple):
+class BlockTaps(NamedTuple):
     """The samples along one axis that a block draws on. Positions count from `first`."""
 
     first: tl.tensor
     length: tl.tensor
     centre: tl.tensor  # of the block's first pixel
-    filter: Filter
+    filter: AxisFilter
 
 
 @triton.jit
-def make_filter(axis: tl.tuple, over: tl.tensor, under: tl.tensor, CONFIG: tl.constexpr) -> Filter:
+def make_filter(
+    axis: tl.tuple, over: tl.tensor, under: tl.tensor, is_area: tl.tensor, CONFIG: tl.constexpr
+) -> AxisFilter:
     """For a plane whose samples lie `over / under` pixels apart."""
     start, length = axis.start.to(tl.int64) * under, axis.length.to(tl.int64) * under
     divisor = 2 * axis.resized * over
     scale = tl.div_rn((2 * length).to(tl.float32), divisor.to(tl.float32))
-    width = tl.where(axis.is_area, tl.minimum(scale, 1.0), tl.maximum(scale, 1.0))
-    return Filter(
-        2 * start * axis.resized + length,
+    width = tl.where(is_area, tl.minimum(scale, 1.0), tl.maximum(scale, 1.0))
+    return AxisFilter(
+        2 * start * axis.resized + (2 * axis.first + 1) * length,
         2 * length,
         divisor,
         (start // over).to(tl.int32),
         ((start + length + over - 1) // over).to(tl.int32),
         scale,
         1.0 / width,
-        tl.where(axis.is_area, (scale + 1) / 2, width * (2 if CONFIG.is_cubic else 1)),
+        tl.where(is_area, (scale + 1) / 2, width * (2 if CONFIG.is_cubic else 1)),
     )
 
 
 @triton.jit
-def find_taps(filter: Filter, axis: tl.tuple, index: tl.tensor, count: tl.tensor) -> Taps:
+def find_taps(filter: AxisFilter, axis: tl.tuple, index: tl.tensor, count: tl.tensor) -> BlockTaps:
     """For `count` pixels of the result, from `index` on."""
-    place = tl.minimum(tl.maximum(axis.first + index, -count), axis.resized)  # bars could overflow
+    place = tl.minimum(
+        tl.maximum(index, axis.shown_start - count), axis.shown_stop
+    )  # or bars overflow
     dividend, divisor = filter.dividend + place * filter.step, filter.divisor.to(tl.float32)
     whole = (dividend.to(tl.float32) / divisor).to(tl.int32)
     centre = (dividend - whole * filter.divisor).to(tl.float32) / divisor
     first = whole + tl.floor(centre - filter.radius + 0.5).to(tl.int32)
     last = whole + tl.ceil(centre + (count - 1) * filter.scale + filter.radius - 0.5).to(tl.int32)
     first, last = tl.maximum(first, filter.start), tl.minimum(last, filter.stop)
-    return Taps(first, tl.maximum(last - first, 0), centre + (whole - first), filter)
+    return BlockTaps(first, tl.maximum(last - first, 0), centre + (whole - first), filter)
 
 
 @triton.jit
-def _if_tap(taps: Taps, pixels: tl.tensor) -> tl.tensor:
+def _if_tap(taps: BlockTaps, pixels: tl.tensor) -> tl.tensor:
     """Moves the pixels that are not taps to where no weight reaches. They are whole floats."""
     # As unsigned integers, floats keep their order, and the negative ones come last.
     limit = taps.length.to(tl.float32).to(tl.uint32, bitcast=True)
@@ -77,7 +80,9 @@ def _if_tap(taps: Taps, pixels: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weigh(filter: Filter, pixels: tl.tensor, centres: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+def weigh(
+    filter: AxisFilter, pixels: tl.tensor, centres: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tensor:
     """The weights do not sum to 1, which `normaliser` makes up for."""
     t = tl.abs(tl.fma(pixels, filter.slope, (0.5 - centres) * filter.slope))
     if CONFIG.is_cubic:  # Keys' cubic with a = -0.5
@@ -89,7 +94,7 @@ def weigh(filter: Filter, pixels: tl.tensor, centres: tl.tensor, CONFIG: tl.cons
 
 
 @triton.jit
-def normaliser(taps: Taps, centres: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+def normaliser(taps: BlockTaps, centres: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
     """One over the sum of each resized pixel's weights, as they were rounded."""
     firsts = tl.floor(centres - taps.filter.radius)[:, None] + tl.arange(0, 8)[None, :]
     totals = tl.zeros(firsts.shape, tl.float32)
@@ -100,17 +105,17 @@ def normaliser(taps: Taps, centres: tl.tensor, CONFIG: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def lane_weights(
-    taps: Taps,
+def column_weights(
+    taps: BlockTaps,
     elements: tl.tensor,
     centres: tl.tensor,
     origins: tl.tensor,
-    PIXEL: tl.constexpr,
+    FORMAT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> tl.tensor:
-    """`(elements, lanes)`. A lane weighs every PIXEL-th element from its origin on."""
+    """`(elements, outputs)`. An output weighs one element of each pixel, from its origin on."""
     pixels = elements.to(tl.float32)[:, None] - origins.to(tl.float32)[None, :]
-    if PIXEL > 1:
-        nearest = tl.fma(pixels, 1 / PIXEL, ROUNDER) - ROUNDER
-        pixels = tl.where(nearest * PIXEL == pixels, nearest, FAR)
+    if FORMAT.pixel > 1:
+        nearest = tl.fma(pixels, 1 / FORMAT.pixel, ROUNDER) - ROUNDER
+        pixels = tl.where(nearest * FORMAT.pixel == pixels, nearest, FAR)
     return weigh(taps.filter, _if_tap(taps, pixels), centres[None, :], CONFIG)

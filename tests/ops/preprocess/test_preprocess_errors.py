@@ -20,10 +20,11 @@ YUV = {
 }
 INSIDE = r"0 <= x1 < x2 <= 14 and 0 <= y1 < y2 <= 10, got "
 BAD_VALUES = [
-    ({"size": 0}, r"size must be .* from 1 to 8,388,608; got \(0, 0\)"),
+    ({"size": 0}, r"size must be .* from 1 to 1,048,576; got \(0, 0\)"),
     ({"size": (4, -1)}, r"got \(4, -1\)"),
     ({"size": (3, 4, 4)}, r"one integer or \(rows, columns\).* got \(3, 4, 4\)"),
-    ({"size": 2**23 + 1}, "got .*8388609"),
+    ({"size": 2**20 + 1}, "got .*1048577"),
+    ({"size": 2**15}, "at most 268,435,456 pixels"),
     ({"crop": (0, 0, 15, 10)}, INSIDE + r"\(0, 0, 15, 10\)"),
     ({"crop": (0, 0, 10, 14)}, INSIDE + r"\(0, 0, 10, 14\)"),
     ({"crop": (-1, 0, 5, 5)}, INSIDE + r"\(-1, "),

@@ -2,6 +2,8 @@
 
 FFmpeg writes the frames on CUDA's default stream, and reuses their memory in that stream's order.
 So they must be read on that stream too, which is the current one in a new thread.
+
+The hardware conceals damage within a picture's coded data, and FFmpeg does not ask it about that.
 """
 
 import collections
@@ -26,7 +28,8 @@ CODECS = {"h264": 4, "hevc": 8, "vp9": 10, "av1": 11}  # to NVIDIA's cudaVideoCo
 DEPTHS = {"yuv420p": 8, "yuvj420p": 8, "yuv420p10le": 10, "yuv420p12le": 12}
 CHROMA_420 = 1  # a cudaVideoChromaFormat
 FIRST_PYAV = (18, 1, 1)  # that can decode in torch's CUDA context
-SHORTEST_STRETCH = 120  # frames, since a decoder is drained and reset after each
+SHORTEST_STRETCH = 60  # frames, since a decoder is drained after each
+ZEROS = bytes(16)  # H.264 and HEVC never have so many within a packet
 
 
 class CannotDecodeError(Exception):
@@ -148,6 +151,7 @@ class GpuDecoder:
     def __init__(self, reader: VideoReader, stream: Any, device: torch.device) -> None:
         self._reader, self._stream, stated = reader, stream, stream.codec_context
         self._decoder = _open_decoder(require("av", reader.name), reader.details["codec"], device)
+        self._escapes_zeros = reader.details["codec"] in ("h264", "hevc")
         self._decoder.extradata, self._decoder.options = stated.extradata, stated.options
         self._decoder.reorder_depth, self._decoder.thread_count = stated.reorder_depth, 1
 
@@ -158,6 +162,8 @@ class GpuDecoder:
         if keyframe is not None:
             self._stream.container.seek(keyframe.seek_time, stream=self._stream)
         for packet in Packets(self._reader.track, self._stream, keyframe):
+            if self._escapes_zeros and ZEROS in bytes(packet).rstrip(b"\0"):
+                raise CannotDecodeError("it has a run of zeros, which the GPU would paint over")
             yield from self._decoder.decode(packet)
             if not packet.is_discard:
                 times.discard(packet.pts)
@@ -180,7 +186,7 @@ class GpuDecoder:
 
 
 def check_against_cpu(reader: VideoReader, number: int, planes: tuple[Tensor, Tensor]) -> None:
-    """Refuse a video that the GPU decodes differently, as one that is cropped at the left or top."""
+    """Refuse a video that the GPU decodes differently, such as one cropped at the left or top."""
     depth = DEPTHS[str(reader.pixel_format)]
     luma, chroma = (_low_bits(plane, depth).cpu().numpy() for plane in planes)
     for frame, _ in reader.decoded([number]):
@@ -190,7 +196,7 @@ def check_against_cpu(reader: VideoReader, number: int, planes: tuple[Tensor, Te
 
 
 def stack_upright(reader: VideoReader, planes: Sequence[Tensor]) -> Tensor:
-    """Luma or chroma planes as `(T, H, W)` or `(T, 2, h, w)`, with the values that the CPU gives."""
+    """Luma or chroma planes as `(T, H, W)` or `(T, 2, h, w)`, with the CPU's values."""
     stack = _low_bits(torch.stack(list(planes)), DEPTHS[str(reader.pixel_format)])
     turn = reader.orientation
     stack = stack.transpose(1, 2) if turn.is_swapped else stack

@@ -47,6 +47,7 @@ def check_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, (Tensor, Proxy)) and (value is not None or name not in OPTIONAL):
             fix = "as_frames(data)" if name == "frames" else f"torch.as_tensor({name})"
+            fix = f"{name}.read(), or use {name}.map" if hasattr(value, "_lend") else fix
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}; pass {fix}")
 
 

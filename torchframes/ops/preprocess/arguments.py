@@ -14,8 +14,9 @@ from ..common.checks import known, shown
 
 RESULT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 BOX_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-LONGEST_SIDE = 2**23  # float32 tells the pixels of such a side apart
-LARGEST_ON_UNIT_SCALE = 2  # of a mean, std or fill: the width of the range -1 to 1
+LONGEST_SIDE = 2**20  # kernels count a row's elements in float32
+MOST_PIXELS = 2**28  # of a result's plane, so that offsets within a frame fit 32 bits
+LARGEST_ON_UNIT_SCALE = 10  # of a mean, std or fill. Those for 0 to 255 are 50 or more
 # The shares of red and blue in the luma.
 MATRICES = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
 COLOR_RANGES = ("limited", "full")
@@ -82,6 +83,8 @@ def check_options(given: Arguments) -> None:
             f"size must be one integer or (rows, columns), from 1 to {LONGEST_SIDE:,}; got "
             f"{shown(given.size)}"
         )
+    if known(given.size[0] * given.size[1] > MOST_PIXELS):
+        raise ValueError(f"size must have at most {MOST_PIXELS:,} pixels, got {shown(given.size)}")
     checks.check_choice("fit", given.fit, FITS)
     checks.check_choice("filter", given.filter, FILTERS)
     if given.result_dtype not in RESULT_DTYPES:
@@ -105,6 +108,8 @@ def check_options(given: Arguments) -> None:
         checks.check_choice("matrix", given.matrix, list(MATRICES))
     if given.color_range is not None:
         checks.check_choice("color_range", given.color_range, COLOR_RANGES)
+    if given.bit_depth is not None and given.bit_depth < 8:
+        raise ValueError(f"YUV has a bit_depth of 8 or more, got {given.bit_depth}")
 
 
 def _check_depth(dtype: torch.dtype, depth: int | None) -> None:
@@ -151,7 +156,7 @@ def _check_chroma(given: Arguments) -> None:
         )
     if given.matrix is None or given.color_range is None:
         raise ValueError(
-            "chroma needs matrix and color_range, which the pixels do not show; most HD video is "
+            "YUV needs matrix and color_range, which the pixels do not show; most HD video is "
             'matrix="bt709", color_range="limited", and JPEG is matrix="bt601", color_range="full"'
         )
     if frames.dtype.is_signed and not frames.is_floating_point() and given.bit_depth is None:
