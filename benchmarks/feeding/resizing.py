@@ -110,7 +110,7 @@ def _batch_row(kind: str, device: str, peers: bool, readers: dict[str, ceilings.
     frames, chroma = make_planes(kind, FRAMES[device], device)
     result = ours(frames, chroma)
     _check(result[-1:], _torchvision(frames[-1:], None if chroma is None else chroma[-1:]))
-    work = {
+    work: dict[str, timing.Work] = {
         OURS: functools.partial(ours, frames, chroma),
         **(_peers(kind, frames, chroma) if peers else {}),
     }

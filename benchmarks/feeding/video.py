@@ -142,9 +142,9 @@ def _clip_row(path: Path, peers: bool) -> Row:
 
 def _in_a_worker(path: Path, peers: bool) -> Row:
     """A DataLoader's worker decodes on one thread, and so do the peers."""
-    loader: Any = torch.utils.data.DataLoader(
-        [path], None, num_workers=1, collate_fn=functools.partial(_clip_row, peers=peers)
-    )  # type: ignore[arg-type]
+    paths: Any = [path]
+    work: Any = functools.partial(_clip_row, peers=peers)
+    loader = torch.utils.data.DataLoader(paths, batch_size=None, num_workers=1, collate_fn=work)
     row: Row = next(iter(loader))
     return row
 

@@ -1,6 +1,7 @@
 """Prints tile results as CSV, as they come."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class TileCsvWriter:
         ends = (f"{','.join(map(str, place))},{value}\n" for place in np.ndindex(shape))
         self._line_ends = ["", *ends]
 
-    def add(self, numbers: range, times: Array, tiles: Array) -> None:
+    def add(self, numbers: Sequence[int], times: Array, tiles: Array) -> None:
         if not self._line_ends:
             self._start(tiles)
         for number, time, values in zip(numbers, times.tolist(), tiles, strict=True):

@@ -1,6 +1,7 @@
 """Condenses any number of tile results in memory that does not grow, and describes them."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class TileSummary:
         self.highest: tuple[float, int] | None = None
 
     @np.errstate(invalid="ignore", over="ignore")
-    def add(self, numbers: range, times: Array, tiles: Array) -> None:
+    def add(self, numbers: Sequence[int], times: Array, tiles: Array) -> None:
         is_finite = np.isfinite(tiles)
         values = np.where(is_finite, tiles, 0)
         self._sums = self._sums + values.sum(0, dtype=np.float64)
@@ -54,7 +55,7 @@ class TileSummary:
         )
         self._add_levels(numbers, times, total / area)
 
-    def _add_levels(self, numbers: range, times: Array, levels: Array) -> None:
+    def _add_levels(self, numbers: Sequence[int], times: Array, levels: Array) -> None:
         known = ~np.isnan(levels)
         if known.any():
             low, high = int(np.nanargmin(levels)), int(np.nanargmax(levels))

@@ -72,7 +72,7 @@ def read_chunks(
 def in_parts(chunk: Tensor, result_bytes: int, reading: Reading) -> Sequence[Tensor]:
     """Cut a chunk so that no part's result is large, even if its frames are enlarged."""
     room = min(CHUNK_BYTES, reading.memory_limit or CHUNK_BYTES)
-    return chunk.split(max(1, room // result_bytes))
+    return torch.split(chunk, max(1, room // result_bytes))
 
 
 def choose_plan(file: "FrameFile", reading: Reading, wants_planes: bool) -> DecodingPlan | str:

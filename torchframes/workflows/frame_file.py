@@ -165,7 +165,7 @@ class FrameFile:
         return tuple(map(self._counted.__getitem__, places.tolist()))
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, (list, range)) or getattr(index, "ndim", 0):
+        if isinstance(index, (list, range)) or getattr(index, "ndim", 0) > 0:
             return self._pick(self._numbers_at(index))
         if not isinstance(index, slice):
             number = at_least(-ENDLESS, "a frame's number", index)

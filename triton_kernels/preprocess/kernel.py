@@ -157,7 +157,7 @@ def _choose(swapped: tl.tensor, plain: tl.tuple, other: tl.tuple) -> BoxAxis:
     chosen = ()
     for i in tl.static_range(len(plain)):
         chosen += (tl.where(swapped, other[i], plain[i]),)
-    start, length, resized, first, size, origin, stride = chosen
+    start, length, resized, first, size, origin, stride = chosen  # type: ignore[misc]
     bar = tl.maximum(-first, 0).to(tl.int32)
     shown_stop = bar + tl.minimum(resized, size).to(tl.int32)
     return BoxAxis(start, length, resized, first, size, origin, stride, bar, shown_stop)

@@ -114,10 +114,10 @@ def split_at_keyframes(index: Index | None, numbers: Sequence[int]) -> list[Stre
     starts = np.searchsorted(index.pts, index.keyframes[:, 0])
     groups = np.searchsorted(starts, numbers, "right")
     cuts = [0]
-    for at in np.flatnonzero(np.diff(groups)) + 1:
+    for at in (np.flatnonzero(np.diff(groups)) + 1).tolist():
         skips_a_group = groups[at] > groups[at - 1] + 1
         if skips_a_group or numbers[at] - numbers[cuts[-1]] >= SHORTEST_STRETCH:
-            cuts.append(int(at))
+            cuts.append(at)
     parts = (numbers[first:last] for first, last in itertools.pairwise([*cuts, len(numbers)]))
     return [Stretch((index.keyframe_for(part[0]) or (0, None))[1], part) for part in parts]
 
