@@ -69,7 +69,7 @@ class TileSummary:
         self.count += len(levels)
         while self.count > MAX_POINTS * self._point_frames:
             self._point_frames *= 2
-        counted = np.arange(numbers.start, numbers.stop, numbers.step)
+        counted = np.array(numbers)
         sums = np.ones(len(levels)), counted, times, known, np.where(known, levels, 0)
         points = np.concatenate([self._points, np.stack([*sums, levels, levels], 1)])
         self._points = _combined(points, firsts // self._point_frames)

@@ -82,7 +82,7 @@ class PlottedFrame:
             if start <= index < self._chunk_start:
                 self._pixels = {index: chunk[index - start].cpu().numpy().copy()}
 
-    def offer_tiles(self, numbers: range, tiles: Array) -> None:
+    def offer_tiles(self, numbers: Sequence[int], tiles: Array) -> None:
         start, self._tiles_start = self._tiles_start, self._tiles_start + len(numbers)
         for index in self._wanted:
             if start <= index < self._tiles_start:

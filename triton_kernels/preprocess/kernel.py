@@ -204,6 +204,15 @@ def _to_rgb(luma: tl.tensor, chroma: tl.tuple, floats: FloatBits) -> tl.tuple:
     return luma + _float(floats.red_v) * v, green, luma + _float(floats.blue_u) * u
 
 
+@triton.jit
+def _outputs(width: tl.tensor, FORMAT: tl.constexpr, CONFIG: tl.constexpr) -> tl.tuple:
+    """Each output's column and channel: first all columns of one channel, then of the next."""
+    outputs, channels = tl.arange(0, CONFIG.outputs), tl.zeros((1,), tl.int32)
+    for i in tl.static_range(1, FORMAT.pixel):
+        channels = channels + (outputs >= i * width)
+    return outputs - channels * width, channels
+
+
 @kernel
 def preprocess_strips(
     out: tl.tensor,
@@ -240,15 +249,11 @@ def preprocess_strips(
     rows, cols = _fit_box((x1, y1, x2, y2, flip), geometry)
     is_area = geometry.is_area != 0
 
-    # The outputs hold the strip's columns of the first interleaved channel, then of the next.
-    outputs, channels = tl.arange(0, CONFIG.outputs), tl.zeros((1,), tl.int32)
-    for i in tl.static_range(1, FORMAT.pixel):
-        channels = channels + (outputs >= i * strips.width)
-    columns, is_used = outputs - channels * strips.width, outputs < plane.channels * strips.width
+    outputs = _outputs(strips.width, FORMAT, CONFIG)
     filter = make_filter(rows, 1, 1, is_area, CONFIG)
     taps = find_taps(make_filter(cols, 1, 1, is_area, CONFIG), cols, left, strips.width)
     frames += image * plane.image + group * plane.group
-    strip = open_strip(frames, plane, taps, (columns, channels), FORMAT, CONFIG)
+    strip = open_strip(frames, plane, taps, outputs, FORMAT, CONFIG)
     if chroma is not None:
         uv_filter = make_filter(rows, uv.rows_over, uv.rows_under, is_area, CONFIG)
         across = make_filter(cols, uv.cols_over, uv.cols_under, is_area, CONFIG)
@@ -257,13 +262,12 @@ def preprocess_strips(
             start = chroma.to(tl.pointer_type(tl.uint16)) + image * uv.image
         else:
             start = chroma + image * uv.image
-            v_strip = open_strip(start + uv.group, uv, uv_taps, (outputs, 0), UV_FORMAT, CONFIG)
-        u_strip = open_strip(start, uv, uv_taps, (outputs, 0), UV_FORMAT, CONFIG)
+            v_strip = open_strip(start + uv.group, uv, uv_taps, outputs, UV_FORMAT, CONFIG)
+        u_strip = open_strip(start, uv, uv_taps, outputs, UV_FORMAT, CONFIG)
 
     plane_size = geometry.rows * geometry.cols
     out += sheet.to(tl.int64) * (plane.channels if chroma is None else 3) * plane_size
-    xs, bottom = left + columns, tl.minimum(top + strips.height, rows.size)
-    offsets = rows.origin + cols.origin + xs * cols.stride + channels * plane_size
+    bottom = tl.minimum(top + strips.height, rows.size)
     # Values that are hoisted out of this loop would take registers from the loops within it.
     for index in tl.range(top, bottom, CONFIG.rows, num_stages=1, disable_licm=True):
         luma = resample(strip, find_taps(filter, rows, index, CONFIG.rows), FORMAT, CONFIG)[0]
@@ -274,8 +278,12 @@ def preprocess_strips(
             if UV_FORMAT.kind != "pairs":
                 planes += resample(v_strip, down, UV_FORMAT, CONFIG)
             results = _to_rgb(results[0], planes, floats)
-        ys = index + tl.arange(0, CONFIG.rows)
-        exists = (ys < bottom)[:, None] & (is_used & (xs < cols.size))[None, :]
+        # The width is always the strip's. Hiding that keeps these vectors from being hoisted too.
+        columns, channels = _outputs(tl.where(index < bottom, strips.width, 0), FORMAT, CONFIG)
+        ys, xs = index + tl.arange(0, CONFIG.rows), left + columns
+        is_used = (columns < strips.width) & (channels < plane.channels) & (xs < cols.size)
+        exists = (ys < bottom)[:, None] & is_used[None, :]
+        offsets = rows.origin + cols.origin + xs * cols.stride + channels * plane_size
         for i in tl.static_range(len(results)):
             channel = (
                 i
