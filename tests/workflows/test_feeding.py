@@ -116,6 +116,8 @@ def test_read_does_not_trust_a_header(clip, hint):
     result = file.read()
     assert result.is_contiguous()
     assert torch.equal(result, torch.stack(list(file)))
+    assert result.untyped_storage().nbytes() == result.nbytes
+    assert len(file[20:36].read()) == len(file[20:36].preprocess(4).read()) == 16
 
 
 def test_read_gives_a_copy(stack):
@@ -281,3 +283,63 @@ def test_a_grey_or_mapped_video_says_what_it_lacks(tmp_path):
     assert torch.equal(
         mapped.preprocess(8, bit_depth=10).read(), open_frames(path).preprocess(8).read()
     )
+
+
+def test_map_runs_in_the_callers_loop_and_modes(stack):
+    def product(chunk):
+        lengths.append(len(chunk))
+        return chunk.float() @ torch.eye(8)
+
+    lengths = []
+    chunks = torchframes.chunks(stack.map(product), chunk_frames=7, device="cpu")
+    assert not lengths
+    with torch.autocast("cpu"):
+        assert {chunk.dtype for chunk in chunks} == {torch.bfloat16}
+    assert lengths == [7] * 8 + [4]
+
+
+def test_a_memory_limit_bounds_what_a_function_makes(stack):
+    def enlarged(chunk):
+        sizes.append(len(chunk) * 10 * 48 * 8)
+        return chunk.double().repeat(1, 10, 1)
+
+    sizes, limit = [], 100_000
+    assert sum(map(len, torchframes.chunks(stack.map(enlarged), memory_limit=limit))) == 60
+    assert max(sizes) < limit / 10
+
+
+def test_a_median_of_mapped_frames_needs_no_room_for_whole_frames(clip):
+    picked = open_frames(clip)[[5, 1, 2]].map(torch.clone)
+    result = torchframes.stack(picked, "median", memory_limit=5000, device="cpu")
+    np.testing.assert_array_equal(result.image, np.median(videos.plain_decode(clip)[[5, 1, 2]], 0))
+
+
+def test_a_mapped_pipe_waits_for_no_more_frames_than_are_asked_for():
+    camera = io.BytesIO(bytes(40 * 48))
+    next(torchframes.chunks(open_frames(camera, shape=(6, 8)).preprocess(4), chunk_frames=1))
+    assert camera.tell() == 48
+
+
+def test_mapped_live_frames_survive_a_full_memory():
+    live = torchframes.LiveFrames(open_frames(io.BytesIO(bytes(4000 * 48)), shape=(6, 8)))
+    result = torchframes.stack(live.map(torch.clone), "median", memory_limit=20_000, device="cpu")
+    assert 0 < result.frame_count < 4000
+    assert "do not all fit" in str(live.error)
+    with pytest.raises(TypeError, match="slice the pipe"):
+        live.preprocess(4)[::2]
+
+
+def test_an_odd_size_keeps_its_chroma_in_place_when_it_is_turned(tmp_path):
+    def written(name, turn):
+        frames, options = videos.colorful(1, 33, 33), {"lossless": "1"}
+        path = videos.write(
+            tmp_path / name,
+            frames,
+            "libvpx-vp9",
+            options,
+            prepare=lambda stream: stream.set_display_rotation(turn),
+        )
+        return open_frames(path, color="rgb")
+
+    turned, upright = written("turned.mp4", 180).preprocess(33)[0], written("upright.mp4", 0)[0]
+    torch.testing.assert_close(turned.flip(1, 2), upright / 255, rtol=0, atol=1e-5)

@@ -16,9 +16,11 @@ from .sizing import CACHED_CHUNK_BYTES, LARGE_CHUNK_BYTES, ChunkSizing
 from .sources import (
     SMALL_FRAME,
     ArraySource,
+    ChunkedSource,
     FrameSource,
     FrameSpec,
     IterableSource,
+    Reading,
     open_source,
     to_frame,
 )
@@ -167,14 +169,29 @@ def _arrivals(
         stream.hold(chunk.frames)
         return chunk
 
-    with contextlib.closing(source), contextlib.closing(uploads):
+    with contextlib.closing(uploads):
         yield from map(arrive, uploads)
+
+
+def _regrouped(
+    source: ChunkedSource, transfer: DeviceTransfer, sizing: ChunkSizing, copies: int
+) -> Generator[Chunk, None, None]:
+    """The chunks may come from the caller's own function. So they are made only in the caller's
+    loop and thread, where its autocast and other modes hold."""
+    with contextlib.closing(source):
+        refuse_capture(transfer, "streaming")
+        if source.spec is not None:
+            sizing.ahead = False
+            sizing.fit(transfer, source.spec.nbytes, copies)
+            yield from _arrivals(source, source.spec, transfer, sizing)
 
 
 def stream_chunks(
     source: FrameSource, transfer: DeviceTransfer, sizing: ChunkSizing, copies: int = 1
 ) -> Generator[Chunk, None, None]:
     """Chunks ready for the current stream. Close it to end the thread that reads ahead."""
+    if isinstance(source, ChunkedSource):
+        return _regrouped(source, transfer, sizing, copies)
     if source.spec is None:
         return _slices(source, sizing)
     sizing.most_bytes //= source.spread  # With a step, a chunk maps more of a file than it holds.
@@ -251,5 +268,5 @@ def chunks(
         [4, 4, 2]
     """
     sizing, transfer = ChunkSizing(chunk_frames, overlap, memory_limit), open_transfer(device)
-    opened = open_source(source, True, transfer, memory_limit)
+    opened = open_source(source, True, Reading(transfer, memory_limit, chunk_frames))
     return frames_of(stream_chunks(opened, transfer, sizing))

@@ -16,7 +16,7 @@ from .device_transfer import DeviceLike, DeviceTransfer, open_transfer
 from .memory.pool import Event
 from .results import JoinedResults
 from .sizing import ChunkSizing
-from .sources import FrameSource, open_source
+from .sources import FrameSource, Reading, open_source
 from .staging import StagedDownload, copy_now, is_direct, snapshot
 from .threads import in_callers_mode
 
@@ -201,5 +201,5 @@ def map_chunks(
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}; the source comes second")
     sizing, transfer = ChunkSizing(chunk_frames, overlap, memory_limit), open_transfer(device)
-    opened = open_source(source, True, transfer, memory_limit)
+    opened = open_source(source, True, Reading(transfer, memory_limit, chunk_frames))
     return map_source(fn, opened, transfer, sizing, out, progress, retry)

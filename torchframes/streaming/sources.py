@@ -1,6 +1,7 @@
 """Sources of frames: arrays, which are sliced, and iterables, which yield one frame at a time."""
 
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -57,6 +58,16 @@ class FrameSpec(NamedTuple):
             )
 
 
+class Reading(NamedTuple):
+    """Where one pass takes an opened file's frames, and what it may use on the way."""
+
+    transfer: DeviceTransfer
+    memory_limit: int | None = None
+    chunk_frames: int | None = None  # the most that the consumer wants at once
+    on_time: Callable[[float], None] | None = None  # gets each frame's time, if the file has one
+    keeps_all: bool = False  # whether the consumer holds every frame anyway
+
+
 def is_array(source: object) -> bool:
     protocols = "__array_interface__", "__cuda_array_interface__", "__dlpack__"
     return isinstance(source, Tensor) or any(hasattr(source, name) for name in protocols)
@@ -93,9 +104,6 @@ class FrameSource:
 
     def release(self, start: int, stop: int) -> None:
         """Hint that these frames will not be needed soon."""
-
-    def close(self) -> None:
-        """End any threads that make the frames."""
 
     def would_change(self, start: int, target: Tensor) -> bool:
         """Whether a write to `target` reaches the frames from `start` on."""
@@ -261,14 +269,18 @@ class ChunkedSource(FrameSource):
 
     def __init__(self, frames: ChunkedFrames) -> None:
         self.length, self._chunks = frames.length, frames.chunks()
+        self._rest: Tensor | None = None
+
+    @functools.cached_property
+    def spec(self) -> FrameSpec | None:  # type: ignore[override]
+        """Makes the first chunk."""
         self._rest = next(self._chunks, None)
-        self.spec = None if self._rest is None else FrameSpec.of(self._rest[0])
         self.order = [] if self._rest is None else list(range(self._rest.dim()))
+        return None if self._rest is None else FrameSpec.of(self._rest[0])
 
     def close(self) -> None:
-        # A thread that is still reading, as from a stalled camera, cannot be interrupted.
-        with contextlib.suppress(ValueError):
-            self._chunks.close()
+        """End any threads that make the frames."""
+        self._chunks.close()
 
     def most_left(self) -> float:
         if self.spec is not None and self._rest is not None and len(self._rest) == 0:
@@ -295,14 +307,11 @@ def refuse_image(source: object) -> None:
         raise TypeError("source is one image, not a stack of frames; pass a list of images")
 
 
-def open_source(source: Any, copied: bool = False, *reading: Any) -> FrameSource:
-    """With `copied`, no chunk is a view of the source. Use it for code that may write to them.
-
-    `reading` is the device's transfer and any memory limit, for which an opened file may decode.
-    """
+def open_source(source: Any, copied: bool = False, reading: Reading | None = None) -> FrameSource:
+    """With `copied`, no chunk is a view of the source. Use it for code that may write to them."""
     refuse_image(source)
     if hasattr(source, "_lend"):  # an opened file
-        source = source._lend(*reading)
+        source = source._lend(reading)
         if isinstance(source, ChunkedFrames):
             return ChunkedSource(source)
     if is_array(source):

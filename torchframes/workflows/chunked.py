@@ -53,7 +53,7 @@ def _is_stack(frames: object) -> bool:
 
 
 def _open(source: Any, transfer: DeviceTransfer) -> sources.FrameSource:
-    opened = sources.open_source(source, False, transfer)
+    opened = sources.open_source(source, False, sources.Reading(transfer))
     checks.refuse_gradient(opened.requires_grad, "an iterable has", ", or stack them")
     return opened
 

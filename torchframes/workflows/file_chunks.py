@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ..core.arguments import at_least
 from ..streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer
+from ..streaming.sources import Reading
 from .collectives import WorkGroup
-from .file_reading import Reading, read_chunks
+from .file_reading import read_chunks
 from .frame_file import FrameFile
 
 
@@ -27,7 +28,7 @@ def frame_bar(files: Sequence[FrameFile], is_shown: bool) -> Any:
 
 def check_memory_limit(file: FrameFile, memory_limit: int | None) -> None:
     """Streaming needs room for the frame in use and the next."""
-    if memory_limit is not None and memory_limit < (needed := 2 * file._frame_bytes):
+    if memory_limit is not None and memory_limit < (needed := 2 * file._spec.nbytes):
         raise file._reader.error(
             f"memory_limit is {memory_limit:,} bytes, but must hold two frames: {needed:,}"
         )
@@ -43,7 +44,7 @@ def _timed_results(
 ) -> Generator[tuple[Tensor, Tensor], None, None]:
     """For each chunk, the times that the file stores, or else NaN, and `fn`'s result."""
     stored: collections.deque[float] = collections.deque()
-    reading = Reading(transfer, memory_limit, stored.append)
+    reading = Reading(transfer, memory_limit, on_time=stored.append)
     chunks = read_chunks(file, reading, by_frame=True, copy=copy)
     with frame_bar([file], progress) as bar, contextlib.closing(chunks):
         for chunk in chunks:

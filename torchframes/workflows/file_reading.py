@@ -1,20 +1,20 @@
 """Reads a file's frames to a device as chunks, with either decoder and in any order."""
 
 import contextlib
-from collections.abc import Callable, Generator, Sequence
+import math
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..io.errors import FileError, require
+from ..io.reader import Reader
 from ..io.video.nvdec import CannotDecodeError
 from ..io.video.reader import VideoReader
 from ..streaming.chunks import frames_of, stream_chunks, tune_for_kernels
-from ..streaming.device_transfer import DeviceTransfer
 from ..streaming.sizing import CHUNK_BYTES, ChunkSizing
-from ..streaming.sources import FrameSource, open_source
+from ..streaming.sources import FrameSource, Reading, open_source
 from .gpu_decoding import DecodingPlan, OnPlanes, decode_on_gpu, plan_decoding
 
 if TYPE_CHECKING:
@@ -24,17 +24,9 @@ Chunks = Generator[Tensor, None, None]
 
 # Chunks of a pipe are small, so that results follow a camera closely.
 PIPE_CHUNK_BYTES, PIPE_CHUNK_FRAMES = 2**22, 16
-REORDER_BYTES = 2**28
+REORDER_BYTES = 2**28  # of frames that are held to be put in the order asked for
+STEP_SHARE = 16  # a chunk on its way to a function takes at most the memory limit divided by this
 DECODED_FOR = "cuda"  # the type of device whose own decoders are used
-
-
-class Reading(NamedTuple):
-    """Where one pass over a file takes its frames, and what it may use."""
-
-    transfer: DeviceTransfer
-    memory_limit: int | None = None
-    on_time: Callable[[float], None] | None = None  # gets each frame's time, if the file has one
-    reorder_bytes: float = REORDER_BYTES  # of frames that are held to be put in the order asked for
 
 
 class Conversion(NamedTuple):
@@ -45,34 +37,51 @@ class Conversion(NamedTuple):
 
 
 def _stream(
-    file: "FrameFile", source: FrameSource, reading: Reading, by_frame: bool, copy: bool
+    file: "FrameFile",
+    source: FrameSource,
+    reading: Reading,
+    by_frame: bool,
+    copy: bool,
+    is_step: bool,
 ) -> Chunks:
-    chunk_frames = None
-    if file.is_pipe and source.spec is not None:
-        room = min(PIPE_CHUNK_BYTES, (reading.memory_limit or 2 * PIPE_CHUNK_BYTES) // 2)
-        chunk_frames = max(1, min(PIPE_CHUNK_FRAMES, room // max(1, source.spec.nbytes)))
-    sizing = ChunkSizing(chunk_frames, 0, reading.memory_limit)
+    """`is_step` says that more streaming follows, which is held to the memory limit itself."""
+    sizing = ChunkSizing(None, 0, None if is_step else reading.memory_limit)
     if file.is_pipe:
         sizing.ahead = False  # read in this thread, where a signal can end the read
+        sizing.most_bytes = PIPE_CHUNK_BYTES
     elif not copy:
         tune_for_kernels(sizing, source, reading.transfer, by_frame)
+    if source.spec is not None:
+        most = min(
+            reading.chunk_frames or math.inf, PIPE_CHUNK_FRAMES if file.is_pipe else math.inf
+        )
+        room = _step_bytes(reading) if is_step else math.inf
+        sizing.most_bytes = int(min(sizing.most_bytes, most * max(1, source.spec.nbytes), room))
     return frames_of(stream_chunks(source, reading.transfer, sizing))
 
 
 def read_chunks(
-    file: "FrameFile", reading: Reading, *, by_frame: bool, copy: bool = False
+    file: "FrameFile",
+    reading: Reading,
+    *,
+    by_frame: bool,
+    copy: bool = False,
+    is_step: bool = False,
 ) -> Chunks:
     """The file as chunks on the device. Without `copy`, each is read-only and is reused.
 
     `by_frame` says that the consumer is as fast on single frames as on large chunks.
     """
-    yield from _stream(file, open_source(file, copy, *reading), reading, by_frame, copy)
+    yield from _stream(file, open_source(file, copy, reading), reading, by_frame, copy, is_step)
 
 
-def in_parts(chunk: Tensor, result_bytes: int, reading: Reading) -> Sequence[Tensor]:
-    """Cut a chunk so that no part's result is large, even if its frames are enlarged."""
-    room = min(CHUNK_BYTES, reading.memory_limit or CHUNK_BYTES)
-    return torch.split(chunk, max(1, room // result_bytes))
+def _step_bytes(reading: Reading) -> float:
+    return min(CHUNK_BYTES, (reading.memory_limit or math.inf) / STEP_SHARE)
+
+
+def part_length(result_bytes: int, reading: Reading) -> int:
+    """The frames that a function takes at once, so that its result is small even if it enlarges."""
+    return max(1, int(_step_bytes(reading) / max(1, result_bytes)))
 
 
 def choose_plan(file: "FrameFile", reading: Reading, wants_planes: bool) -> DecodingPlan | str:
@@ -88,7 +97,9 @@ def choose_plan(file: "FrameFile", reading: Reading, wants_planes: bool) -> Deco
     is_automatic = reader.decoder == "auto"
     try:
         if reader.is_color and not wants_planes:
-            raise CannotDecodeError("only the CPU converts whole frames to RGB; use preprocess")
+            raise CannotDecodeError(
+                'only the CPU converts whole frames to RGB, as color="rgb" or unusual YUV needs'
+            )
         if is_automatic and reading.memory_limit is not None:
             raise CannotDecodeError("a decoder's own memory cannot be held to a memory_limit")
         return plan_decoding(reader, file._numbers, device, only_if_faster=is_automatic)
@@ -97,22 +108,24 @@ def choose_plan(file: "FrameFile", reading: Reading, wants_planes: bool) -> Deco
     except CannotDecodeError as error:
         if is_automatic:
             return str(error)
-        raise _refusal(reader, error) from None
+        raise refusal(reader, error) from None
 
 
-def _refusal(reader: VideoReader, cause: Exception) -> FileError:
+def refusal(reader: Reader, cause: object) -> FileError:
     return reader.error(f'the GPU cannot decode it: {cause}; decoder="auto" would use the CPU')
 
 
 def _from_cpu(file: "FrameFile", reading: Reading, conversion: Conversion | None) -> Chunks:
     planes = file._reader.planes if conversion else None
     source = open_source(file._lend_from_cpu(reading.on_time, as_planes=planes is not None))
-    with contextlib.closing(_stream(file, source, reading, by_frame=True, copy=False)) as chunks:
+    with contextlib.closing(
+        _stream(file, source, reading, by_frame=True, copy=False, is_step=True)
+    ) as chunks:
         for chunk in chunks:
             if conversion is None or planes is None:
                 yield chunk
                 continue
-            for part in in_parts(chunk, conversion.frame_bytes, reading):
+            for part in chunk.split(part_length(conversion.frame_bytes, reading)):
                 yield conversion.apply(*planes.split(part))
 
 
@@ -121,7 +134,7 @@ def _from_gpu(
 ) -> Chunks:
     """Where the GPU fails, the CPU goes on. So damage raises the same error on both."""
     reader: Any = file._reader
-    on_planes, frame_bytes = conversion or (None, file._frame_bytes)
+    on_planes, frame_bytes = conversion or (None, file._spec.nbytes)
     blocks = decode_on_gpu(
         reader, plan, reading.transfer, on_planes, frame_bytes, reading.memory_limit
     )
@@ -138,14 +151,18 @@ def _from_gpu(
         if reader.decoder == "gpu":
             for _ in file[done : done + max(len(each.numbers) for each in plan.stretches)]._read():
                 pass
-            raise _refusal(reader, error) from error
+            raise refusal(reader, error) from error
     yield from _from_cpu(file[done:], reading, conversion)
 
 
 def _reordered(file: "FrameFile", reading: Reading, conversion: Conversion | None) -> Chunks:
     """Read as many frames as may be held in the file's order, and give them in the caller's."""
-    frame_bytes = conversion.frame_bytes if conversion else file._frame_bytes
-    room = min(reading.reorder_bytes, reading.memory_limit or torch.inf)
+    frame_bytes = conversion.frame_bytes if conversion else file._spec.nbytes
+    room = (
+        math.inf
+        if reading.keeps_all
+        else min(REORDER_BYTES, (reading.memory_limit or math.inf) / 4)
+    )
     count = max(1, int(min(len(file), room / frame_bytes)))
     for start in range(0, len(file), count):
         numbers, places = np.unique(file._numbers[start : start + count], return_inverse=True)

@@ -17,10 +17,10 @@ from ..io.errors import FileError, blaming
 from ..io.reader import Array, Frame, Reader
 from ..ops.preprocess.function import Crop, Numbers, Size
 from ..streaming.chunks import frames_of, stream_chunks
-from ..streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer
+from ..streaming.device_transfer import DeviceLike, open_transfer
 from ..streaming.sizing import ChunkSizing
-from ..streaming.sources import ChunkedFrames, FrameSpec, open_source
-from .file_reading import REORDER_BYTES, Chunks, Reading, choose_plan, read_file
+from ..streaming.sources import ChunkedFrames, FrameSpec, Reading, open_source
+from .file_reading import Chunks, choose_plan, read_file
 
 ENDLESS = 2**62  # Stands in for the length of a file whose frames have not been counted
 
@@ -46,6 +46,8 @@ class FrameFile:
         [(6, 8), (6, 8)]
     """
 
+    _takes_planes = False  # whether the first function gets the YUV planes and not the frames
+
     def __init__(self, reader: Reader, numbers: range | tuple[int, ...] | None = None) -> None:
         if not isinstance(reader, Reader):
             raise TypeError("only open_frames makes a FrameFile; call open_frames(path)")
@@ -68,10 +70,6 @@ class FrameFile:
     def dtype(self) -> torch.dtype:
         """That of the frames."""
         return self._spec.dtype
-
-    @property
-    def _frame_bytes(self) -> int:
-        return self._spec.nbytes
 
     @property
     def is_color(self) -> bool:
@@ -185,21 +183,22 @@ class FrameFile:
     def read(self, device: DeviceLike = "cpu") -> Tensor:
         """Return all the frames as one contiguous tensor `(T, ...)` on the device."""
         transfer = open_transfer(device)
-        source = open_source(self, True, transfer, None, None, torch.inf)
-        if source.spec is None or source.length == 0:
+        source = open_source(self, True, Reading(transfer, keeps_all=True))
+        if source.spec is None or (self._is_counted and len(self) == 0):
             return torch.empty(0, *self.shape, dtype=self.dtype, device=transfer.device)
         source.order = sorted(source.order)
-        sizing = ChunkSizing(source.length, 0, None)  # one chunk, unless a header is wrong
+        # A video's header may claim any number of frames, so those are joined afterwards.
+        sizing = ChunkSizing(len(self) if self._is_counted else None, 0, None)
         sizing.ahead = False
         parts = list(frames_of(stream_chunks(source, transfer, sizing)))
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return parts[0] if self._is_counted else torch.cat(parts)
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> "FrameFile":
         """Return a `FrameFile` that applies `fn` to each chunk, whenever it is read.
 
-        `fn` runs without gradients on the device that the frames are read to, and on the CPU for a
-        plain loop. It gets a copy `(T, ...)` of any length, and must return T frames. Asking for
-        the result's `shape` or `dtype` calls it once on a frame of zeros.
+        `fn` runs without gradients in the caller's thread, on the device that the frames go to.
+        It gets a copy `(T, ...)` of any length, and must return T frames. It may see a frame more
+        than once, as for a median in strips. `shape` and `dtype` call it on a frame of zeros.
         """
         from .mapped_file import MappedFile  # which builds on this class
 
@@ -236,11 +235,10 @@ class FrameFile:
 
     def choose_decoder(self, device: DeviceLike = None) -> tuple[str, str]:
         """Tell what would decode the frames for a device, "gpu" or "cpu", with a note."""
-        return self._choose_decoder(device, wants_planes=False)
-
-    def _choose_decoder(self, device: DeviceLike, wants_planes: bool) -> tuple[str, str]:
-        rising = self if self._is_in_order else self._pick(tuple(sorted(set(self._numbers))))
-        plan = choose_plan(rising, Reading(open_transfer(device)), wants_planes)
+        plain = self._origin
+        if not plain._is_in_order:
+            plain = plain._pick(tuple(sorted(set(plain._numbers))))
+        plan = choose_plan(plain, Reading(open_transfer(device)), self._takes_planes)
         return (
             ("cpu", plan)
             if isinstance(plan, str)
@@ -253,9 +251,19 @@ class FrameFile:
         return all(number < following for number, following in pairs)
 
     @property
+    def _is_counted(self) -> bool:
+        """Whether the number of frames is certain without reading."""
+        return isinstance(self._numbers, tuple) or self._reader.count is not None
+
+    @property
+    def _origin(self) -> "FrameFile":
+        """The file before any `map` or `preprocess`."""
+        return self
+
+    @property
     def _is_mapped(self) -> bool:
         """Whether a function stands between the reader's frames and these."""
-        return False
+        return self._origin is not self
 
     def _read(self, as_planes: bool = False) -> Generator[Frame, None, None]:
         """The reader's own frames, which must be in order."""
@@ -299,20 +307,14 @@ class FrameFile:
             for pixels, _ in frames:
                 yield torch.from_numpy(np.array(pixels, self._reader.dtype, order="C"))
 
-    def _lend(
-        self,
-        transfer: DeviceTransfer | None = None,
-        memory_limit: int | None = None,
-        on_time: Callable[[float], None] | None = None,
-        reorder_bytes: float = REORDER_BYTES,
-    ) -> "Array | BorrowedFrames | ChunkedFrames":
-        """The frames without a copy, for streaming. The arguments are those of a `Reading`."""
-        reading = Reading(transfer or open_transfer("cpu"), memory_limit, on_time, reorder_bytes)
+    def _lend(self, reading: Reading | None = None) -> "Array | BorrowedFrames | ChunkedFrames":
+        """The frames without a copy, for streaming."""
+        reading = reading or Reading(open_transfer("cpu"))
         if self._is_mapped or not self._is_in_order:
             return ChunkedFrames(functools.partial(self._chunks, reading), self.estimated_length)
         plan = choose_plan(self, reading, wants_planes=False)
         if isinstance(plan, str):
-            return self._lend_from_cpu(on_time)
+            return self._lend_from_cpu(reading.on_time)
         return ChunkedFrames(lambda: read_file(self, reading, None, plan), self.estimated_length)
 
     def _lend_from_cpu(

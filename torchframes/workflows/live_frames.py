@@ -38,7 +38,10 @@ class LiveFrames(FrameFile):
     def __init__(self, pipe: FrameFile) -> None:
         reader = pipe._reader if type(pipe) in (FrameFile, LiveFrames) else None
         if not isinstance(reader, PipeReader):
-            raise TypeError(f"pipe must be a pipe that open_frames has opened, got {pipe!r}")
+            raise TypeError(
+                f"pipe must be a pipe that open_frames has opened, got {pipe!r}; any map or "
+                "preprocess comes after LiveFrames"
+            )
         super().__init__(reader, pipe._numbers)
         self.frames_read = 0
         self.error: FileError | None = None
@@ -47,6 +50,11 @@ class LiveFrames(FrameFile):
         self._reading_thread: int | None = None  # set only during a read
         # A workflow that must keep every frame replaces this, to end the pipe when memory is full.
         self._has_room: Callable[[], bool] = lambda: True
+
+    def _pick(self, numbers: object) -> FrameFile:
+        raise TypeError(
+            "a slice would not end quietly; slice the pipe, and give that to LiveFrames"
+        )
 
     def stop(self) -> None:
         """End the frames after those that are already waiting in the pipe.

@@ -12,8 +12,8 @@ from ..core.interop import DTYPES
 from ..ops.common.checks import check_channels_first
 from ..ops.preprocess.function import as_numbers, preprocess, split_crop, split_flip
 from ..streaming.device_transfer import open_transfer
-from ..streaming.sources import FrameSpec
-from .file_reading import Chunks, Conversion, Reading, in_parts, read_chunks, read_file
+from ..streaming.sources import FrameSpec, Reading
+from .file_reading import Chunks, Conversion, part_length, read_chunks, read_file
 from .frame_file import FrameFile
 
 
@@ -23,7 +23,8 @@ class MappedFile(FrameFile):
     Args:
         base: The other file.
         fn: Takes a chunk, or with `on_planes` its luma and its chroma.
-        spec: That of one frame of the result, if it is known. `fn` then only reads its chunk.
+        spec: That of one frame of the result, for `preprocess`. It is None for a caller's `fn`,
+            which gets a copy since it may write to it.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class MappedFile(FrameFile):
         super().__init__(base._reader, base._numbers)
         self._base, self._fn, self._known, self._on_planes = base, fn, spec, on_planes
         self.color_range = self.pixel_format = None
+        self._takes_planes = on_planes or base._takes_planes
 
     @functools.cached_property
     def _spec(self) -> FrameSpec:
@@ -49,19 +51,14 @@ class MappedFile(FrameFile):
         return has_colors and (self._on_planes or self._base.is_color)
 
     def _check_layout(self) -> None:
-        """`preprocess` has checked the other file's, and `map` may be what puts it right."""
+        """`preprocess` has checked the layout already, and a `map` may have changed it."""
 
     def _pick(self, numbers: Any) -> FrameFile:
         return MappedFile(self._base._pick(numbers), self._fn, self._known, self._on_planes)
 
     @property
-    def _is_mapped(self) -> bool:
-        return True
-
-    def choose_decoder(self, device: Any = None) -> tuple[str, str]:
-        if self._on_planes:
-            return self._base._choose_decoder(device, wants_planes=True)
-        return self._base.choose_decoder(device)
+    def _origin(self) -> FrameFile:
+        return self._base._origin
 
     @torch.no_grad()
     def _apply(self, chunk: Tensor) -> Tensor:
@@ -82,12 +79,15 @@ class MappedFile(FrameFile):
         if spec is not None and self._on_planes:
             yield from read_file(self._base, reading, Conversion(self._fn, spec.nbytes))
             return
-        chunks = read_chunks(self._base, reading, by_frame=True, copy=spec is None)
+        # The size of a caller's results is not yet known, so under a limit one frame goes first.
+        length = part_length(spec.nbytes, reading) if spec else 1 if reading.memory_limit else None
+        chunks = read_chunks(self._base, reading, by_frame=True, copy=spec is None, is_step=True)
         with contextlib.closing(chunks):
-            for chunk in chunks:
-                yield from map(
-                    self._apply, in_parts(chunk, spec.nbytes, reading) if spec else [chunk]
-                )
+            for rest in chunks:
+                while len(rest):
+                    result = self._apply(rest[:length])
+                    rest, length = rest[len(result) :], part_length(result[0].nbytes, reading)
+                    yield result
 
     def __repr__(self) -> str:
         return super().__repr__() if self._known else f"{self._base!r}.map({self._fn!r})"
@@ -113,7 +113,8 @@ def _one_for_all(crop: Any, flip: Any) -> dict[str, Any]:
 
 def _check_video(file: FrameFile, given: dict[str, Any], tags: dict[str, Any]) -> None:
     channels = max(len(as_numbers(name, given[name]) or []) for name in ("mean", "std"))
-    if file._is_mapped and file.dtype is torch.uint16 and given["bit_depth"] is None and tags:
+    is_wide = not file.dtype.is_floating_point and file.dtype.itemsize > 1
+    if file._is_mapped and is_wide and given["bit_depth"] is None and tags:
         raise ValueError(
             f"the video has {tags['bit_depth']} bits, but map may have changed that; pass "
             "bit_depth, or call preprocess before map"
@@ -134,6 +135,10 @@ def preprocessed(file: FrameFile, options: dict[str, Any]) -> FrameFile:
         if planes is None and not file._is_mapped:
             file, tags = FrameFile(shown, file._numbers), depth
         _check_video(file, given, depth)
+    if planes is None and (given["matrix"] or given["color_range"]):
+        raise file._reader.error(
+            "matrix and color_range apply only to frames that are planar or raw YUV"
+        )
     check_channels_first(file.shape, given["narrow"])
     blanks: Any = [torch.empty(1, *file.shape, dtype=file.dtype, device="meta")]
     if planes is not None:

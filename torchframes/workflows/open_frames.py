@@ -8,6 +8,7 @@ from ..core.arguments import at_least
 from ..io.opening import EXTENSIONS, open_reader
 from ..io.palettes import PALETTES
 from ..io.reader import MAX_FRAME_BYTES
+from .file_reading import refusal
 from .frame_file import FrameFile
 
 
@@ -67,7 +68,7 @@ def open_frames(
     reader = open_reader(path, format, limit, **given)
     if decoder == "gpu" and not (reader.format == "video" and torch.cuda.device_count()):
         cause = "torch finds no CUDA GPU" if reader.format == "video" else "it is not a video"
-        raise reader.error(f'the GPU cannot decode it: {cause}; decoder="auto" would use the CPU')
+        raise refusal(reader, cause)
     reader.decoder = decoder
     frames: FrameFile = FrameFile(reader)[start:stop:step]
     return frames

@@ -21,13 +21,14 @@ from ..ops.alignment.shifts import Reference
 from ..ops.common import checks
 from ..ops.robust import averages
 from ..streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer
+from ..streaming.sources import Reading
 from ..streaming.staging import to_device
 from . import fill_values
 from .accumulator.frame_accumulator import FrameAccumulator
 from .accumulator.saved import STATISTICS
 from .collectives import WorkGroup, check_shareable
 from .file_chunks import check_memory_limit, frame_bar
-from .file_reading import Reading, read_chunks
+from .file_reading import read_chunks
 from .frame_file import FrameFile
 from .live_frames import LiveFrames
 from .strips.buffer import FramePlacement
@@ -152,7 +153,7 @@ class _Stacker:
     def _limit_pipes(self, most_frames: int) -> None:
         """Make live pipes end when all the frames together would no longer fit in memory."""
         room = most_frames - sum(len(file) for file in self.files if not file.is_pipe)
-        pipes = [file for file in self.files if isinstance(file, LiveFrames)]
+        pipes = [file._origin for file in self.files if isinstance(file._origin, LiveFrames)]
         for pipe in pipes:
             pipe._has_room = lambda: sum(each.frames_read for each in pipes) < room
 

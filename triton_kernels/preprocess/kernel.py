@@ -165,7 +165,7 @@ def _choose(swapped: tl.tensor, plain: tl.tuple, other: tl.tuple) -> BoxAxis:
 
 @triton.jit
 def _fit_box(box: tl.tuple, geometry: ResizeGeometry) -> tl.tuple:
-    """The kernel's rows and columns, each as an `BoxAxis`."""
+    """The kernel's rows and columns, each as a `BoxAxis`."""
     x1, y1, x2, y2, flip = box
     tall, first_row = _fit_axis(geometry.fit, y2 - y1, x2 - x1, geometry.rows, geometry.cols)
     wide, first_col = _fit_axis(geometry.fit, x2 - x1, y2 - y1, geometry.cols, geometry.rows)

@@ -109,7 +109,7 @@ def plan_preprocess(
     plane, format = _describe(frames, frames, is_transposed, tuning)
     uv, uv_format = _describe(chroma or frames, frames, is_transposed, tuning)
 
-    # StripGrid are planned for the whole frame. A smaller box needs no more of a tile.
+    # Strips are planned for the whole frame. A smaller box needs no more of a tile.
     length, other, size, other_size = (
         (height, width, rows, cols) if is_transposed else (width, height, cols, rows)
     )

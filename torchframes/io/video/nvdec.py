@@ -3,7 +3,7 @@
 FFmpeg writes the frames on CUDA's default stream, and reuses their memory in that stream's order.
 So they must be read on that stream too, which is the current one in a new thread.
 
-The hardware conceals damage within a picture's coded data, and FFmpeg does not ask it about that.
+The hardware conceals damage within a picture's coded data, and FFmpeg does not report it.
 """
 
 import collections
@@ -85,6 +85,10 @@ def check_video(reader: VideoReader) -> None:
 def count_decoders(reader: VideoReader, device: torch.device) -> int:
     """How many of the GPU's decoders take this video. With none, raise `CannotDecodeError`."""
     codec, depth = reader.details["codec"], DEPTHS[str(reader.pixel_format)]
+    av = require("av", reader.name)
+    configs = av.Codec(codec, "r").hardware_configs
+    if not any(config.device_type == av.codec.hwaccel.HWDeviceType.cuda for config in configs):
+        raise CannotDecodeError(f"this PyAV's FFmpeg was built without NVDEC for {codec}")
     try:
         ask = ctypes.CDLL("libnvcuvid.so.1").cuvidGetDecoderCaps
     except OSError as error:

@@ -26,10 +26,14 @@ def plane_views(frame: Any) -> list[Array]:
 
 
 def describe_planes(first: Any, orientation: Orientation) -> PlaneLayout | None:
-    """None unless the frame is planar YUV with a usual matrix."""
+    """None unless the frame is planar YUV with a usual matrix, whose upright chroma is in place."""
     if not PLANAR.fullmatch(first.format.name) or first.colorspace not in MATRICES:
         return None
     luma, u, _ = map(orientation.apply, plane_views(first))
+    # An odd size has half a chroma sample at its end, which a flip would move to the start.
+    steps = orientation.down, orientation.right
+    if any(step < 0 and n % m for step, n, m in zip(steps, luma.shape, u.shape, strict=True)):
+        return None
     tags = {
         "bit_depth": first.format.components[0].bits,
         "matrix": MATRICES[first.colorspace],

@@ -247,11 +247,11 @@ class FrameWriter:
         if is_image is None:
             is_image = source is not None and source.count == 1
         if is_color is None:
-            is_color = source is not None and source.is_color
+            is_color = like is not None and like.is_color
         self._encoder, self._is_image = encoder(output, source, is_image, is_color), is_image
         self._spec: tuple[tuple[int, ...], np.dtype[Any]] | None = None
         if source is not None:
-            self._encoder.check(source.shape, like.estimated_length if source.count else None)
+            self._encoder.check(like.shape, like.estimated_length if source.count else None)
 
     def add(self, frames: Tensor | Array) -> None:
         """Append a `(T, ..., H, W)` tensor or array. All frames need one shape and dtype."""

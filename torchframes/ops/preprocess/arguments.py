@@ -108,8 +108,6 @@ def check_options(given: Arguments) -> None:
         checks.check_choice("matrix", given.matrix, list(MATRICES))
     if given.color_range is not None:
         checks.check_choice("color_range", given.color_range, COLOR_RANGES)
-    if given.bit_depth is not None and given.bit_depth < 8:
-        raise ValueError(f"YUV has a bit_depth of 8 or more, got {given.bit_depth}")
 
 
 def _check_depth(dtype: torch.dtype, depth: int | None) -> None:
@@ -154,6 +152,8 @@ def _check_chroma(given: Arguments) -> None:
             f"{shown(frames.shape)} it must be {(*shown(frames.shape[:-2]), 2)} + (h, w), with "
             "planes that are no larger than the luma's"
         )
+    if given.bit_depth is not None and given.bit_depth < 8:
+        raise ValueError(f"YUV has a bit_depth of 8 or more, got {given.bit_depth}")
     if given.matrix is None or given.color_range is None:
         raise ValueError(
             "YUV needs matrix and color_range, which the pixels do not show; most HD video is "

@@ -14,7 +14,7 @@ from ...core.eager import never_compiled
 from ...ops.common import checks, stacks
 from ...streaming.device_transfer import DeviceLike, StreamOrderedLock, open_transfer
 from ...streaming.mapping import progress_bar
-from ...streaming.sources import ArraySource, FrameSpec, open_source
+from ...streaming.sources import ArraySource, FrameSpec, Reading, open_source
 from . import batches, saved
 from .batches import FrameBatch
 from .running_sums import RunningSums, field_dtypes
@@ -162,7 +162,7 @@ class FrameAccumulator:
         Returns:
             This accumulator.
         """
-        opened = open_source(source, False, self._transfer)
+        opened = open_source(source, False, Reading(self._transfer))
         if opened.spec is not None:
             stacks.check_stack_shape((opened.length or 1, *opened.spec.shape), opened.spec.dtype)
             self._check_alike(*opened.spec)

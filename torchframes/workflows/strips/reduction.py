@@ -19,9 +19,8 @@ from ...ops.common import checks, stats
 from ...ops.robust import averages
 from ...streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer, refuse_capture
 from ...streaming.sizing import LARGE_CHUNK_BYTES
-from ...streaming.sources import FrameSpec
+from ...streaming.sources import FrameSpec, Reading
 from ...streaming.staging import to_device
-from ..file_reading import Reading
 from .buffer import FramePlacement, StripBuffer, StripSlices
 from .sources import FrameBlock, JoinedSources, keep
 

@@ -14,8 +14,7 @@ from ...core.host_memory import release_pages
 from ...core.interop import is_viewable, to_tensor
 from ...ops.common import checks, stacks
 from ...streaming.device_transfer import open_transfer
-from ...streaming.sources import FrameSpec, is_array, open_source, refuse_image
-from ..file_reading import Reading
+from ...streaming.sources import FrameSpec, Reading, is_array, open_source, refuse_image
 from ..frame_file import FrameFile
 
 # Consecutive frames in a tensor or an array. Converting an array may copy it, so slice it first.
@@ -26,7 +25,7 @@ BLOCK_BYTES = 2**24  # How much of a file is mapped at once, and the size of a b
 def _open(source: Any, reading: Reading | None) -> Any:
     """A source's frames, opened anew for each pass since thousands of files cannot stay mapped."""
     refuse_image(source)
-    source = source._lend(*reading or ()) if isinstance(source, FrameFile) else source
+    source = source._lend(reading) if isinstance(source, FrameFile) else source
     return to_tensor(source) if is_array(source) and not isinstance(source, np.ndarray) else source
 
 
