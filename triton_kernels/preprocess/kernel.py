@@ -105,6 +105,7 @@ class FloatBits(NamedTuple):
     green_u: tl.int32
     green_v: tl.int32
     blue_u: tl.int32
+    middle: tl.int32  # of the range of bytes, which are centred on it while they are float16
     fill: tl.int32
     scale0: tl.int32
     scale1: tl.int32
@@ -247,7 +248,7 @@ def preprocess_strips(
     if flips is not None:
         flip = tl.load(flips + image).to(tl.int32)
     rows, cols = _fit_box((x1, y1, x2, y2, flip), geometry)
-    is_area = geometry.is_area != 0
+    is_area, middle = geometry.is_area != 0, _float(floats.middle)
 
     outputs = _outputs(strips.width, FORMAT, CONFIG)
     filter = make_filter(rows, 1, 1, is_area, CONFIG)
@@ -270,13 +271,15 @@ def preprocess_strips(
     bottom = tl.minimum(top + strips.height, rows.size)
     # Values that are hoisted out of this loop would take registers from the loops within it.
     for index in tl.range(top, bottom, CONFIG.rows, num_stages=1, disable_licm=True):
-        luma = resample(strip, find_taps(filter, rows, index, CONFIG.rows), FORMAT, CONFIG)[0]
+        luma = resample(strip, find_taps(filter, rows, index, CONFIG.rows), middle, FORMAT, CONFIG)[
+            0
+        ]
         results = (luma * _float(floats.gain) + _float(floats.offset),)
         if chroma is not None:
             down = find_taps(uv_filter, rows, index, CONFIG.rows)
-            planes = resample(u_strip, down, UV_FORMAT, CONFIG)
+            planes = resample(u_strip, down, middle, UV_FORMAT, CONFIG)
             if UV_FORMAT.kind != "pairs":
-                planes += resample(v_strip, down, UV_FORMAT, CONFIG)
+                planes += resample(v_strip, down, middle, UV_FORMAT, CONFIG)
             results = _to_rgb(results[0], planes, floats)
         # The width is always the strip's. Hiding that keeps these vectors from being hoisted too.
         columns, channels = _outputs(tl.where(index < bottom, strips.width, 0), FORMAT, CONFIG)

@@ -124,7 +124,10 @@ def plan_preprocess(
     strips = StripGrid(
         across, ceil_div(other_size, strip_height), groups, strip_width, strip_height
     )
-    floats = np.array([*settings.colors, settings.fill, *settings.scales, *settings.shifts], "f4")
+    middle = 128 if chroma else round((1 / settings.colors.gain + 1) / 2)
+    floats = np.array(
+        [*settings.colors, middle, settings.fill, *settings.scales, *settings.shifts], "f4"
+    )
     options = FITS.index(settings.fit), int(settings.filter == "area"), int(is_transposed)
     arguments = {
         "shared": SharedBox(0, 0, width, height, 0),

@@ -22,8 +22,6 @@ import triton.language as tl
 
 from .weights import AxisFilter, weigh
 
-MIDDLE = tl.constexpr(128.0)  # bytes are centred on this, which halves float16's rounding
-
 
 class RowWeighing(NamedTuple):
     """How a block weighs narrow rows."""
@@ -31,7 +29,7 @@ class RowWeighing(NamedTuple):
     filter: AxisFilter
     centres: tl.tensor  # of the block's rows, counted from its first tap
     gain: tl.tensor  # brings the narrow rows near the pixels' own range
-    middle: tl.tensor  # the share of MIDDLE that each pass over the rows takes off
+    middle: tl.tensor  # what each pass over the rows takes off bytes, to round them less
 
 
 @triton.jit
@@ -120,14 +118,16 @@ def add_rows(
 
 
 @triton.jit
-def to_means(sums: tl.tuple, down: tl.tensor, across: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
+def to_means(
+    sums: tl.tuple, down: tl.tensor, across: tl.tensor, middle: tl.tensor, KIND: tl.constexpr
+) -> tl.tuple:
     """One block, or for pairs U and V. `down` and `across` normalise each axis's weights."""
     if KIND == "floats":
         means = (tl.where(sums[1] > 0, float("nan"), sums[0] * down * across),)
     elif KIND == "words":
         means = (sums[0] * (down * 256) * across,)
     else:
-        means = ((sums[0] * down + MIDDLE) * across,)
+        means = ((sums[0] * down + middle) * across,)
         if KIND == "pairs":
-            means += ((sums[1] * down + MIDDLE) * across,)
+            means += ((sums[1] * down + middle) * across,)
     return means

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..common.launch import align_down, side_by_side, whole_vectors
-from .products import MIDDLE, RowWeighing, add_columns, add_rows, no_rows, to_means
+from .products import RowWeighing, add_columns, add_rows, no_rows, to_means
 from .weights import BlockTaps, column_weights, normaliser
 
 VECTOR = tl.constexpr(8)  # 16-bit words in a wide load
@@ -139,7 +139,11 @@ def _add_gathered_tiles(
 
 @triton.jit
 def resample(
-    strip: PlaneStrip, down: BlockTaps, FORMAT: tl.constexpr, CONFIG: tl.constexpr
+    strip: PlaneStrip,
+    down: BlockTaps,
+    middle: tl.tensor,
+    FORMAT: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> tl.tuple:
     """One block `(CONFIG.rows, outputs)`, or for pairs U and V. Values in a bar mean nothing."""
     # Adding a product of zeros gives the centres, and so the weights, the layout of a product's
@@ -149,10 +153,10 @@ def resample(
     centres = down.centre + tl.arange(0, CONFIG.rows) * down.filter.scale + tl.sum(zeros, 1)
     takes_both_ways = (strip.wide_end > 0) & (strip.wide_end < strip.end)
     gain = 1.0 / tl.maximum(strip.taps.filter.scale, 1.0)
-    weighing = RowWeighing(down.filter, centres, gain, tl.where(takes_both_ways, 0.5, 1.0) * MIDDLE)
+    weighing = RowWeighing(down.filter, centres, gain, tl.where(takes_both_ways, 0.5, 1.0) * middle)
     sums = zeros, zeros
     if CONFIG.in_halves:
         sums = _add_wide_tiles(sums, strip, down, weighing, FORMAT, CONFIG)
     sums = _add_gathered_tiles(sums, strip, down, weighing, FORMAT, CONFIG)
     row_gains = normaliser(down, centres, CONFIG)
-    return to_means(sums, row_gains[:, None], strip.gains[None, :], FORMAT.kind)
+    return to_means(sums, row_gains[:, None], strip.gains[None, :], middle, FORMAT.kind)

@@ -99,6 +99,11 @@ def test_bit_depth_scales_and_bounds_the_overshoot(backend):
     assert backend.preprocess(frames, 30, filter="bicubic", bit_depth=12).max() == 1
 
 
+@pytest.mark.parametrize("depth", [1, 4])
+def test_bytes_of_few_bits_are_as_precise(backend, depth):
+    check(backend, random_frames((1, 1, 70, 80)) >> 8 - depth, 23, bit_depth=depth)
+
+
 def test_the_same_size_gives_the_pixels_themselves(backend):
     frames = random_frames((2, 20, 48))
     torch.testing.assert_close(

@@ -69,7 +69,7 @@ def draw_preprocess(draw):
 
 def expect_preprocess(frames, dtype, narrow, **options):
     wanted, chroma = preprocess_oracle.preprocess(frames, **options).numpy(), options.get("chroma")
-    error = preprocess_oracle.QUARTER_LEVEL if frames.dtype == torch.uint8 else 3e-5
+    error = preprocess_oracle.QUARTER_LEVEL if frames.dtype in (torch.uint8, torch.uint16) else 3e-5
     if frames.is_floating_point():
         error *= max(1, *(np.abs(widened(x)).max() for x in (frames, chroma) if x is not None))
     if frames.dim() == 3 and chroma is None:
