@@ -17,7 +17,7 @@ def _shape(draw):
         return draw.big_shape(
             draw.trait("length", [500, 1100] if draw.scale == "large" else [1, 9])
         )
-    sides = draw.integer(1, 60), draw.size("width", draw.trait("width", [2, 16, 16, 64]), 300)
+    sides = draw.integer(1, 160), draw.size("width", draw.trait("width", [2, 16, 16, 64]), 300)
     return draw.integer(1, 3), *draw.channels()[-1:], *draw.pick([sides, sides, sides[::-1]])
 
 
