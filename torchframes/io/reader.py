@@ -1,12 +1,14 @@
 """What each format's reader provides."""
 
 import math
-from collections.abc import Generator
+import sys
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+from torch import Tensor
 
 from ..core.host_memory import release_pages
 from ..core.interop import DTYPES
@@ -24,8 +26,20 @@ class Frame(NamedTuple):
     time: float | None = None  # in seconds
 
 
-def frames_from_map(mapped: Array) -> Generator[Frame, None, None]:
-    for pixels in mapped:
+class PlaneLayout(NamedTuple):
+    """How a frame's luma and chroma lie in the flat array that `read_planes` gives."""
+
+    length: int
+    dtype: np.dtype[Any]
+    split: Callable[
+        [Tensor], tuple[Tensor, Tensor]
+    ]  # `(T, length)` to views that `preprocess` takes
+    tags: dict[str, Any]  # the other arguments of `preprocess` that the file states
+
+
+def frames_from_map(mapped: Array, numbers: Sequence[int]) -> Generator[Frame, None, None]:
+    for number in numbers:
+        pixels = mapped[number]
         yield Frame(pixels)
         release_pages(pixels)
 
@@ -50,9 +64,11 @@ class Reader:
     rate: float | None = None
     color_range: str | None = None  # "limited" or "full"
     pixel_format: str | None = None
+    planes: PlaneLayout | None = None  # if the frames are YUV, and `read_planes` gives them
     is_color = False  # the third axis from last holds each pixel's colour, not slices or stains
     may_be_channels_last = False  # see `Axes`
     applies_palette = False  # the file stores indices, and the frames hold their colours
+    decoder = "auto"  # as `open_frames` was given it
     is_repeatable = True
     keeps_header = True  # so that it would misread a file that is written anew
 
@@ -116,7 +132,22 @@ class Reader:
 
     def read(self, start: int, stop: int | None, step: int) -> Generator[Frame, None, None]:
         """The frames that a slice picks. `stop` is at most `count`, and None only if that is."""
+        return self.read_at(range(self.count or sys.maxsize)[start:stop:step])
+
+    def read_at(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
+        """The frames with these numbers, which rise strictly. A pipe has only `read`.
+
+        The numbers are below `count`. Where that is None, the frames end when the file does.
+        """
         frames = self.mapped()
         if frames is None:
             raise NotImplementedError
-        yield from frames_from_map(frames[start:stop:step])
+        yield from frames_from_map(frames, numbers)
+
+    def read_planes(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
+        """As `read_at`, but each frame is all its planes, as `planes` describes them."""
+        raise NotImplementedError
+
+    def as_shown(self) -> tuple["Reader", dict[str, Any]]:
+        """A reader of the colours that a viewer shows, and what to tell `preprocess` of them."""
+        return self, {}

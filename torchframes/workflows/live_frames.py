@@ -36,9 +36,12 @@ class LiveFrames(FrameFile):
     """
 
     def __init__(self, pipe: FrameFile) -> None:
-        reader = pipe._reader if isinstance(pipe, FrameFile) else None
+        reader = pipe._reader if type(pipe) in (FrameFile, LiveFrames) else None
         if not isinstance(reader, PipeReader):
-            raise TypeError(f"pipe must be a pipe that open_frames has opened, got {pipe!r}")
+            raise TypeError(
+                f"pipe must be a pipe that open_frames has opened, got {pipe!r}; any map or "
+                "preprocess comes after LiveFrames"
+            )
         super().__init__(reader, pipe._numbers)
         self.frames_read = 0
         self.error: FileError | None = None
@@ -47,6 +50,11 @@ class LiveFrames(FrameFile):
         self._reading_thread: int | None = None  # set only during a read
         # A workflow that must keep every frame replaces this, to end the pipe when memory is full.
         self._has_room: Callable[[], bool] = lambda: True
+
+    def _pick(self, numbers: object) -> FrameFile:
+        raise TypeError(
+            "a slice would not end quietly; slice the pipe, and give that to LiveFrames"
+        )
 
     def stop(self) -> None:
         """End the frames after those that are already waiting in the pipe.
@@ -67,8 +75,8 @@ class LiveFrames(FrameFile):
         finally:
             self._reading_thread = None
 
-    def _read(self) -> Generator[Frame, None, None]:
-        frames = super()._read()
+    def _read(self, as_planes: bool = False) -> Generator[Frame, None, None]:
+        frames = super()._read(as_planes)
         try:
             while (frame := self._next(frames)) is not None:
                 if not self._has_room():

@@ -8,6 +8,7 @@ from videos import overwrite, packet_places, read_all, reader_of, remux, scenes,
 
 import torchframes
 from torchframes.io.errors import FileError
+from torchframes.io.video import track
 
 CHECKED = [
     *("last.mp4", "first.mp4", "fragments.mp4", "hevc.mp4", "h264.mov", "h264.mkv", "sound.mkv"),
@@ -67,6 +68,16 @@ def test_a_ruined_frame_is_reported_through_the_threads(tmp_path, name, number):
     assert_refused(path)
 
 
+@pytest.mark.parametrize("number", [1, 50, 59])
+@pytest.mark.parametrize("name", ["last.mp4", "hevc.mp4"])
+def test_a_ruined_frame_is_reported_on_one_thread(tmp_path, monkeypatch, name, number):
+    monkeypatch.setattr(track, "_thread_count", lambda: 1)
+    path = write_kind(tmp_path, name)
+    position, size = packet_places(path)[number]
+    overwrite(path, position, b"\x55" * size)
+    assert_refused(path, start=number // 40 * 40)
+
+
 def test_an_error_at_the_end_where_frames_cannot_be_counted(tmp_path):
     path = write(tmp_path / "a.mp4", scenes(60), options={"x264-params": "interlaced=1"})
     position, size = packet_places(path)[-1]
@@ -79,6 +90,14 @@ def test_a_frame_that_the_decoder_skips_is_missed_in_any_range(tmp_path, ends):
     path = write_kind(tmp_path, "last.mp4")
     overwrite(path, packet_places(path)[39][0] + 4, b"\x0c")  # marks the slice as filler
     assert_refused(path, **ends)
+
+
+@pytest.mark.parametrize("numbers", [[3, 55], [2, 40], [40, 58], [2, 40, 58]])
+def test_a_frame_that_the_decoder_skips_is_missed_in_any_stretch(tmp_path, numbers):
+    path = write_kind(tmp_path, "last.mp4")
+    overwrite(path, packet_places(path)[39 if 40 in numbers else 3][0] + 4, b"\x0c")
+    with pytest.raises(FileError, match="damaged"):
+        list(reader_of(path).read_at(numbers))
 
 
 def test_concealed_damage_is_reported(tmp_path):

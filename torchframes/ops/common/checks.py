@@ -21,7 +21,7 @@ FRAME_DTYPES = (
     torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32,
     torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64,
 )  # fmt: skip
-OPTIONAL = ("mask", "out")
+OPTIONAL = ("mask", "out", "chroma")
 MAX_CHANNELS = 4  # a last dimension this short is more likely colours than columns
 
 
@@ -47,6 +47,7 @@ def check_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, (Tensor, Proxy)) and (value is not None or name not in OPTIONAL):
             fix = "as_frames(data)" if name == "frames" else f"torch.as_tensor({name})"
+            fix = f"{name}.read(), or use {name}.map" if hasattr(value, "_lend") else fix
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}; pass {fix}")
 
 

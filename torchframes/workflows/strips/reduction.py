@@ -19,7 +19,7 @@ from ...ops.common import checks, stats
 from ...ops.robust import averages
 from ...streaming.device_transfer import DeviceLike, DeviceTransfer, open_transfer, refuse_capture
 from ...streaming.sizing import LARGE_CHUNK_BYTES
-from ...streaming.sources import FrameSpec
+from ...streaming.sources import FrameSpec, Reading
 from ...streaming.staging import to_device
 from .buffer import FramePlacement, StripBuffer, StripSlices
 from .sources import FrameBlock, JoinedSources, keep
@@ -203,7 +203,7 @@ def _in_strips(
     limit = None if memory_limit is None else at_least(1, "memory_limit", memory_limit)
     transfer = open_transfer(device)
     refuse_capture(transfer, "work in strips")
-    stack = JoinedSources([source])
+    stack = JoinedSources([source], Reading(transfer, limit))
     if stack.spec is None:
         raise ValueError("statistics need at least one frame, but the source has none")
     return StripReducer(stack, transfer, limit).reduce(
