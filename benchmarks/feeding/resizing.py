@@ -100,8 +100,8 @@ def _peers(kind: str, frames: Tensor, chroma: Tensor | None) -> dict[str, timing
 
 
 def _check(found: Tensor, wanted: Tensor) -> None:
-    """Against torchvision, which rounds to whole levels."""
-    np.testing.assert_allclose(found.float().cpu(), wanted.float().cpu(), rtol=0, atol=0.03)
+    """Against torchvision, which rounds to whole levels and here doubles the chroma first."""
+    np.testing.assert_allclose(found.float().cpu(), wanted.float().cpu(), rtol=0, atol=0.06)
 
 
 def _batch_row(kind: str, device: str, peers: bool, readers: dict[str, ceilings.Reader]) -> Row:

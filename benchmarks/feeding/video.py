@@ -136,7 +136,9 @@ def _clip_row(path: Path, peers: bool) -> Row:
             _torchcodec_clip(path)
             work["torchcodec"] = functools.partial(_torchcodec_clip, path)
     for clip in work.values():
-        assert (clip() - _pyav_clip(path)).abs().mean() < 0.05
+        # FFmpeg's scaler halves the chroma, so only the luma must agree.
+        differences = (clip() - _pyav_clip(path)).movedim(1, 3) * torch.tensor(STD)
+        assert (differences @ torch.tensor([0.299, 0.587, 0.114])).abs().mean() < 0.01
     return timing.timed_row("A clip of 16 frames of H.264 1080p, in a worker", work, "cpu")
 
 
