@@ -37,17 +37,21 @@ class _ResultWriter:
     def __init__(self, transfer: DeviceTransfer) -> None:
         self._transfer, self._mode = transfer, in_callers_mode()
         self._thread = ThreadPoolExecutor(1, "torchframes-writer")
-        self._writes: collections.deque[Future[None]] = collections.deque()
+        self._writes: collections.deque[Future[Event | None]] = collections.deque()
+        self._last_direct: Event | None = None
 
-    def _download(self, target: Tensor, results: list[Tensor], done: Event, mapped: Any) -> None:
-        """The result comes in a list that this empties, so that it is freed on return."""
+    def _download(
+        self, target: Tensor, results: list[Tensor], done: Event, mapped: Any
+    ) -> Event | None:
+        """A copy to pinned memory is only queued, to leave no gap. Its event is returned."""
         stream, result = self._transfer.download, results.pop()
         done.synchronize()
         if is_direct(self._transfer, target):
             with self._mode(), stream.entered():
                 stream.copy(target, result)
-            stream.record_event().synchronize()
-            return
+            stream.hold(result)
+            self._last_direct = stream.record_event()
+            return self._last_direct
         download = StagedDownload(stream, target, result)
         try:
             with self._mode():
@@ -55,6 +59,7 @@ class _ResultWriter:
         finally:
             download.abandon()
         release_pages(mapped)
+        return None
 
     def write(self, target: Tensor, result: Tensor, mapped: Any) -> None:
         if self._transfer.must_download(result) and target.is_cpu:
@@ -69,10 +74,13 @@ class _ResultWriter:
 
     def wait(self, left: int = 0) -> None:
         while len(self._writes) > left:
-            self._writes.popleft().result()
+            if (written := self._writes.popleft().result()) is not None:
+                written.synchronize()
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+        if self._last_direct is not None:
+            self._last_direct.synchronize()
 
 
 def _applied(

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..core.torch_private import current_device
 from .memory import driver
 from .memory.pool import Event
+from .threads import reset_after_fork
 
 
 class _CompletedEvent:
@@ -66,6 +67,35 @@ class _CudaStreamContext:
             self._device.__exit__(None, None, None)
 
 
+class _RecycledEvent:
+    """Borrows a CUDA event until it is dropped, since creating and destroying one is slow."""
+
+    MOST_SPARES = 256
+    _is_complete = False  # remembered, to save calls to the driver
+
+    def __init__(self, event: driver.CudaEvent, spares: list[driver.CudaEvent]) -> None:
+        self.event, self._spares = event, spares
+
+    def __del__(self) -> None:
+        if len(self._spares) < self.MOST_SPARES:
+            self._spares.append(self.event)
+
+    def query(self) -> bool:
+        if not self._is_complete and self.event.query():
+            self._is_complete = True
+        return self._is_complete
+
+    def synchronize(self) -> None:
+        if not self._is_complete:
+            self.event.synchronize()
+            self._is_complete = True
+
+
+# Keyed by the GPU's index and by whether a waiting thread spins.
+_spare_events: dict[tuple[int, bool], list[driver.CudaEvent]] = {}
+reset_after_fork(_spare_events, _spare_events.clear)
+
+
 @dataclass
 class CudaStream(Stream):
     stream: torch.cuda.Stream
@@ -77,10 +107,16 @@ class CudaStream(Stream):
         target.copy_(source, non_blocking=True)
 
     def record_event(self, spin: bool = False) -> Event:
-        return driver.record_event(self.stream, spin)
+        spares = _spare_events.setdefault((self.stream.device_index, spin), [])
+        try:
+            event = spares.pop()
+        except IndexError:
+            event = driver.CudaEvent(blocking=not spin)
+        event.record(self.stream)
+        return _RecycledEvent(event, spares)
 
     def wait(self, event: Event) -> None:
-        self.stream.wait_event(event)  # type: ignore[arg-type]
+        self.stream.wait_event(event.event)  # type: ignore[attr-defined]
 
     def hold(self, tensor: Tensor) -> None:
         if tensor.is_cuda:

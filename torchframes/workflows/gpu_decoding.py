@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..io.memory import size_of
 from ..io.video import nvdec
 from ..io.video.nvdec import CannotDecodeError, Stretch
 from ..io.video.reader import VideoReader
@@ -29,6 +30,7 @@ FREE_SHARE = 8  # frames that wait take at most the GPU's free memory divided by
 # Rough speeds, to choose the faster way. Rates are in pixels a second.
 GPU_START_SECONDS, GPU_FRAME_SECONDS, DECODER_RATE = 0.4, 150e-6, 1.3e9
 CORE_RATE, MOST_CORES = 0.3e9, 8
+SMALL_FILE = 2**24  # bytes
 
 
 class DecodingPlan(NamedTuple):
@@ -49,7 +51,10 @@ def plan_decoding(
     """For rising numbers, of which a range may pass the file's end. Raises `CannotDecodeError`."""
     nvdec.check_video(reader)
     if only_if_faster:  # before the file is indexed, which reads all of it
-        last = min(numbers[-1], reader.count_hint or numbers[-1])
+        is_small = size_of(reader.track.source) < SMALL_FILE  # a header may count too few frames
+        last = (
+            min(numbers[-1], reader.count_hint) if is_small and reader.count_hint else numbers[-1]
+        )
         _check_is_faster(reader, last - numbers[0] + 1, math.inf)
     decoders, index = nvdec.count_decoders(reader, device), reader.index
     if index is not None and isinstance(numbers, range):

@@ -29,6 +29,7 @@ DEPTHS = {"yuv420p": 8, "yuvj420p": 8, "yuv420p10le": 10, "yuv420p12le": 12}
 CHROMA_420 = 1  # a cudaVideoChromaFormat
 FIRST_PYAV = (18, 1, 1)  # that can decode in torch's CUDA context
 SHORTEST_STRETCH = 60  # frames, since a decoder is drained after each
+FRAMES_IN_FLIGHT = 3  # FFmpeg's threads keep the hardware fed while Python handles a frame
 ZEROS = bytes(16)  # H.264 and HEVC never have so many within a packet
 
 
@@ -157,7 +158,8 @@ class GpuDecoder:
         self._decoder = _open_decoder(require("av", reader.name), reader.details["codec"], device)
         self._escapes_zeros = reader.details["codec"] in ("h264", "hevc")
         self._decoder.extradata, self._decoder.options = stated.extradata, stated.options
-        self._decoder.reorder_depth, self._decoder.thread_count = stated.reorder_depth, 1
+        self._decoder.reorder_depth = stated.reorder_depth
+        self._decoder.thread_type, self._decoder.thread_count = "FRAME", FRAMES_IN_FLIGHT
 
     def _decode(
         self, keyframe: Keyframe | None, times: set[int], stop: threading.Event

@@ -101,8 +101,8 @@ class CudaEvent(torch.cuda.Event):
             self._leaked.append(self)
 
 
-def record_event(stream: torch.cuda.Stream, spin: bool = False) -> CudaEvent:
-    event = CudaEvent(blocking=not spin)
+def record_event(stream: torch.cuda.Stream) -> CudaEvent:
+    event = CudaEvent(blocking=True)
     event.record(stream)
     return event
 
