@@ -12,8 +12,11 @@ import torch
 
 from .common import report, timing
 
-FIRST = ("tiles", "latency", "temporal", "mode", "robust", "streaming", "files")
-PACKAGES = ("torch", "triton", "numba", "numpy", "scikit-image", "av", "pillow", "astropy")
+FIRST = ("feeding", "tiles", "latency", "temporal", "mode", "robust", "streaming", "files")
+PACKAGES = (
+    *("torch", "triton", "numba", "numpy", "scikit-image", "av", "pillow", "astropy"),
+    *("torchvision", "torchcodec", "pynvvideocodec"),
+)
 
 
 def _hardware(device: str) -> str:
@@ -28,7 +31,7 @@ def _hardware(device: str) -> str:
 def _versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in importlib.metadata.distributions():
-        if package.name in PACKAGES or package.name.startswith(("cupy", "opencv")):
+        if package.name.lower() in PACKAGES or package.name.startswith(("cupy", "opencv")):
             found.setdefault(package.name, package.version)
     return dict(sorted(found.items()))
 

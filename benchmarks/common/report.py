@@ -20,6 +20,14 @@ MOST_ROWS = 40  # of a family, beyond which the table shows only its typical and
 
 # The rows that the docs show, for each device and family. Of the sweep they show only a summary.
 MAIN_ROWS = {
+    ("cuda", "feeding a model"): (
+        "1080p channels-last RGB",
+        "1080p planar RGB",
+        "1080p NV12",
+        "256 images of 500×375, a random crop and flip each",
+        "21,000 frames of H.264 1080p to 224×224",
+        "21,000 frames of H.264 1080p to tile means",
+    ),
     ("cuda", "tile statistics"): (
         "4096×2048",
         "1080p",
@@ -49,6 +57,12 @@ MAIN_ROWS = {
         "One pinned frame, `Pipeline`, median",
     ),
     ("cuda", "files"): ("H.264, 1080p", "Raw, 4096×2048"),
+    ("cpu", "feeding a model"): (
+        "1080p channels-last RGB",
+        "1080p planar RGB",
+        "1080p NV12",
+        "A clip of 16 frames of H.264 1080p, in a worker",
+    ),
     ("cpu", "tile statistics"): (
         "4096×2048",
         "4096×2048 float32",

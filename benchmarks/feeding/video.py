@@ -22,7 +22,7 @@ from ..common.report import OURS
 from ..files import encode
 from .resizing import HEIGHT, MEAN, SIDE, STD, WIDTH
 
-ENCODED, REPEATS, ROUNDS = 500, 42, 3  # two groups of pictures, as x264 makes them by default
+ENCODED, REPEATS, ROUNDS = 500, 42, 2  # two groups of pictures, as x264 makes them by default
 CLIP = range(260, 276)
 Row = dict[str, Any]
 

@@ -10,6 +10,7 @@ import torchframes
 from benchmarks import mode, robust, sweep
 from benchmarks.__main__ import families, measure
 from benchmarks.common import ceilings, report, timing
+from benchmarks.feeding import resizing
 from benchmarks.temporal import throughput as accumulation
 from benchmarks.tiles import throughput as tiles
 
@@ -140,3 +141,15 @@ def test_the_other_benchmarks_check_what_they_time(monkeypatch, family, case, op
     monkeypatch.setattr(torchframes, op, lambda *args: right(*args).flip(-1))
     with pytest.raises(AssertionError, match=r"Mismatched elements"):
         family.measure_case(case, "cpu", False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["planar RGB", "NV12"])
+def test_the_resizing_benchmark_checks_what_it_times(monkeypatch, kind):
+    monkeypatch.setattr(timing, "SLOW_ROUNDS", 2)
+    assert len(resizing._batch_row(kind, "cpu", True, {})["seconds"]) == 2
+
+    right = torchframes.preprocess
+    monkeypatch.setattr(torchframes, "preprocess", lambda *a, **k: right(*a, **k).flip(-1))
+    with pytest.raises(AssertionError, match=r"Mismatched elements"):
+        resizing._batch_row(kind, "cpu", False, {})

@@ -28,8 +28,8 @@ OnPlanes = Callable[[Tensor, Tensor], Tensor]
 BLOCK_PIXELS, BLOCK_FRAMES = 2**25, 64  # a thread hands over at most so many at once
 FREE_SHARE = 8  # frames that wait take at most the GPU's free memory divided by this
 # Rough speeds, to choose the faster way. Rates are in pixels a second.
-GPU_START_SECONDS, GPU_FRAME_SECONDS, DECODER_RATE = 0.4, 150e-6, 1.3e9
-CORE_RATE, MOST_CORES = 0.3e9, 8
+GPU_START_SECONDS, GPU_FRAME_SECONDS, DECODER_RATE = 0.5, 150e-6, 1.3e9
+CORE_RATE, MOST_CORES = 0.35e9, 8
 SMALL_FILE = 2**24  # bytes
 
 
