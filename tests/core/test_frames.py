@@ -398,5 +398,5 @@ def test_bad_arguments(data, options, error, message):
 
 def test_an_opened_file_is_told_how_to_be_read(tmp_path):
     np.save(tmp_path / "stack.npy", np.zeros((3, 4, 5), np.uint8))
-    with pytest.raises(TypeError, match=r"map_chunks.*torch\.stack\(list\(data\)\)"):
+    with pytest.raises(TypeError, match=r"map_chunks.*data\.read\(\)"):
         as_frames(open_frames(tmp_path / "stack.npy"))
