@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from backends import from_tensors
 
 from torchframes import cpu_kernels
 from torchframes.core.layout import Tiling
+from torchframes.cpu_kernels.common import threads as common_threads
 from torchframes.cpu_kernels.common.threads import MIN_SHARE, run_shared
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -120,6 +122,20 @@ def test_the_pool_follows_torch_thread_count(set_threads):
         run_shared(task, 11, 100 * MIN_SHARE)
         assert len(shares) == threads
         assert sorted(unit for share in shares for unit in share) == list(range(11))
+
+
+def test_a_finished_job_keeps_no_tensor_while_the_helpers_are_busy(set_threads, monkeypatch):
+    set_threads(2)
+    monkeypatch.setattr(common_threads, "_pool", common_threads._HelperThreads())
+    released, frames = threading.Event(), torch.zeros(2)
+    common_threads._pool.offer(lambda *_: released.wait(60), 0, 1, 1)
+    run_shared(lambda start, stop, frames=frames: frames[start:stop].add_(1), 2, 2 * MIN_SHARE)
+    assert frames.tolist() == [1, 1]
+    alive = weakref.ref(frames)
+    del frames
+    is_kept = alive() is not None
+    released.set()
+    assert not is_kept
 
 
 def test_a_small_job_stays_on_the_calling_thread(set_threads):

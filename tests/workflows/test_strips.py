@@ -2,7 +2,6 @@
 
 import io
 import itertools
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -239,23 +238,10 @@ def test_a_real_cube_is_astropys(device, shared_data):
     np.testing.assert_allclose(found, expected.filled(np.nan), rtol=1e-6)
 
 
-def resident_library_bytes(data_path):
-    """This process's resident pages of all mapped files except `data_path`."""
-    total, path = 0, ""
-    for line in Path("/proc/self/smaps").read_text().splitlines():
-        key, *fields = line.split(maxsplit=5)
-        if not key.endswith(":"):  # A mapping's first line ends with its file, if it has one.
-            path = fields[-1]
-        elif key == "Rss:" and path.startswith("/") and path != data_path:
-            total += 1024 * int(fields[0])
-    return total
-
-
 @pytest.mark.slow
 def test_peak_memory_is_within_the_limit(device, tmp_path):
     code = """
 import sys, numpy as np, peaks
-from test_strips import resident_library_bytes
 from torchframes import chunked_frame_median as median
 device, path, limit, shape = *sys.argv[1:], 2**24, (24, 1024, 2048)
 frame = np.ones(shape[1:], "u2")
@@ -263,15 +249,11 @@ mapped = np.memmap(path, "u2", "w+", shape=shape)
 moved = dict(shifts=[(t, -t) for t in range(shape[0])], ignore=7)
 for source, options in (mapped, {}), (mapped, moved), ([frame] * shape[0], moved):
     median(mapped[:, :64], device=device, **options)
-    before = resident_library_bytes(path)
     peaks.print_peak(device, median, source, memory_limit=limit, device=device, **options)
-    print(max(0, resident_library_bytes(path) - before))
 """
-    output = run_python(code, device, tmp_path.resolve() / "sparse")
-    peaks, libraries = np.array(output.split(), int).reshape(-1, 2).T
+    output = run_python(code, device, tmp_path / "sparse")
+    peaks = np.array(output.split(), int)
     allowed = 2**24
     if device == "cpu":
         allowed += 2**23 + 2**22 + 2**23  # the result, whole huge pages, and part of the file
-        # A busy system drops pages of libraries, and they count as resident again when they return.
-        peaks -= libraries
-    assert (peaks <= allowed).all(), (peaks, libraries)
+    assert (peaks <= allowed).all(), peaks

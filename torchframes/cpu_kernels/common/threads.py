@@ -58,7 +58,9 @@ def run_shared(work: Callable[[int, int], None], count: int, elements: int) -> N
         work(0, count)
         return
     first, *rest = ((i * count // threads, (i + 1) * count // threads) for i in range(threads))
-    futures = [_pool.offer(work, start, stop, threads - 1) for start, stop in rest]
+    # A cancelled share stays in the queue until a helper is free, and must not keep the tensors.
+    held = [work]
+    futures = [_pool.offer(lambda *share: held[0](*share), *share, threads - 1) for share in rest]
     work(*first)
     # Run any share that no helper has started here, so that callers do not wait for each other.
     for share, future in zip(reversed(rest), reversed(futures), strict=True):
@@ -67,3 +69,4 @@ def run_shared(work: Callable[[int, int], None], count: int, elements: int) -> N
     for future in futures:
         if future is not None and not future.cancelled():
             future.result()
+    held.clear()
