@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import torchframes
+from torchframes.io.video.track import usable_cores
 
 from .common import timing
 from .common.report import OURS
@@ -106,7 +107,7 @@ def _stack_rows(folder: Path, device: str) -> list[Row]:
 
 
 def measure(device: str, peers: bool) -> list[Row]:
-    torch.set_num_threads(timing.usable_cores())
+    torch.set_num_threads(usable_cores())
     with tempfile.TemporaryDirectory() as folder:
         videos = [_video_row(name, Path(folder, "clip.mp4"), device, peers) for name in VIDEOS]
         return [*videos, *_stack_rows(Path(folder), device)]

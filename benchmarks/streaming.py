@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import torchframes
+from torchframes.io.video.track import usable_cores
 
 from .common import timing
 from .common.report import OURS
@@ -160,7 +161,7 @@ def _threads_row(frames: Tensor, ceilings: Ceilings, peers: bool) -> Row:
 def measure(device: str, peers: bool) -> list[Row]:
     if device != "cuda":
         return []
-    torch.set_num_threads(timing.usable_cores())
+    torch.set_num_threads(usable_cores())
     pinned = torchframes.pinned_empty(STACK_BYTES, torch.uint8)
     pinned.copy_(torch.randint(256, pinned.shape, dtype=torch.uint8, device=device))
     pageable = np.empty(STACK_BYTES, np.uint8)

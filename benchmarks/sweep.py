@@ -16,6 +16,7 @@ from torch import Tensor, float32
 from torch.nn.functional import adaptive_avg_pool2d, pad
 
 import torchframes
+from torchframes.io.video.track import usable_cores
 
 from .common import ceilings, report, timing
 from .common.report import OURS
@@ -130,7 +131,7 @@ def _compile(case: Case) -> None:
 
 def _compile_on_all_cores(cases: Sequence[Case]) -> None:
     """Fills Triton's cache. Compiling takes far longer than measuring."""
-    workers = max(1, min(timing.usable_cores(), torch.cuda.mem_get_info()[0] // COMPILER_BYTES))
+    workers = max(1, min(usable_cores(), torch.cuda.mem_get_info()[0] // COMPILER_BYTES))
     with timing.new_processes(workers) as pool:
         list(pool.map(_compile, cases, chunksize=3))
 

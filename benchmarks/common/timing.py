@@ -1,7 +1,6 @@
 """Clocks. Contenders take turns, so that a change in the machine's load falls on all of them."""
 
 import multiprocessing
-import os
 import statistics
 import sys
 import time
@@ -16,10 +15,6 @@ Clock = Callable[[Work], float]
 ROUNDS, SLOW_ROUNDS = 15, 5
 GPU_ROUNDS = 7  # whose times vary far less
 ROUND_SECONDS, LOOP_SECONDS = 0.02, 0.002
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def new_processes(count: int) -> ProcessPoolExecutor:
