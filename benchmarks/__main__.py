@@ -12,10 +12,13 @@ import torch
 
 from .common import report, timing
 
-FIRST = ("feeding", "tiles", "latency", "temporal", "mode", "robust", "streaming", "files")
+FIRST = (
+    *("feeding", "tiles", "latency", "measuring", "temporal"),
+    *("mode", "robust", "streaming", "files"),
+)
 PACKAGES = (
     *("torch", "triton", "numba", "numpy", "scikit-image", "av", "pillow", "astropy"),
-    *("torchvision", "torchcodec", "pynvvideocodec"),
+    *("torchvision", "torchcodec", "pynvvideocodec", "scipy"),
 )
 
 

@@ -18,7 +18,17 @@ DEVICES = {"cuda": "GPU", "cpu": "CPU"}
 CHART_FAMILY, CHART_ROWS = "tile statistics", (0, 1, 2, 5, 8, 12)
 MOST_ROWS = 40  # of a family, beyond which the table shows only its typical and worst ones
 
-# The rows that the docs show, for each device and family. Of the sweep they show only a summary.
+_MEASURING_ROWS = (
+    "Bayer means, uint8",
+    "valid means, uint8",
+    "differences from the frame before, uint8",
+    "unpack mipi10",
+    "sharpness, uint8",
+    "means of 500 regions, int16",
+    "100 boxes on one 1080p frame",
+)
+# The rows that the docs show, for each device and family. They also show the worst of the rows that
+# share a "group". Of the sweep they show only a summary.
 MAIN_ROWS = {
     ("cuda", "feeding a model"): (
         "1080p channels-last RGB",
@@ -37,6 +47,7 @@ MAIN_ROWS = {
         "1919×1079, odd pitch",
     ),
     ("cuda", "one 4096×2048 frame"): ("In a CUDA graph, grid 32", "Eager `torchframes.tile_means`"),
+    ("cuda", "measuring frames"): _MEASURING_ROWS,
     ("cuda", "accumulation"): (
         "int32 += 32 uint8",
         "int32 += 32 uint8, shifts",
@@ -71,6 +82,7 @@ MAIN_ROWS = {
         "240×120",
     ),
     ("cpu", "one 4096×2048 frame"): ("`torch.set_num_threads(1)`", "`import torchframes`"),
+    ("cpu", "measuring frames"): _MEASURING_ROWS,
     ("cpu", "accumulation"): (
         "float32 += uint8",
         "int32 += 32 uint8",
@@ -160,6 +172,16 @@ def _digest(rows: Sequence[Results]) -> tuple[str, list[Results]]:
     return remark, shown
 
 
+def _main_rows(device: str, title: str, rows: Sequence[Results]) -> list[Results]:
+    """A group's worst row has the lowest share on the GPU, and the least gain on the CPU."""
+    shown = []
+    for group in dict.fromkeys(row["group"] for row in rows if "group" in row):
+        members = [row for row in rows if row.get("group") == group]
+        worst = min(members, key=lambda row: _share(row, OURS) if device == "cuda" else _gain(row))
+        shown.append({**worst, "name": f"{worst['name']} (the worst of {len(members)})"})
+    return shown + [row for row in rows if row["name"] in MAIN_ROWS.get((device, title), ())]
+
+
 def table(runs: Mapping[str, Results], show: Literal["main", "digest", "all"] = "digest") -> str:
     """A Markdown table of `MAIN_ROWS`, of all rows, or of all with large families digested."""
     machines, lines = [], [["Work", OURS, "Of the ceiling", "Fastest peer", "Its time over ours"]]
@@ -170,7 +192,7 @@ def table(runs: Mapping[str, Results], show: Literal["main", "digest", "all"] = 
         for title, rows in results["families"].items():
             remark, rows = _digest(rows) if len(rows) > MOST_ROWS and show != "all" else ("", rows)
             if show == "main":
-                rows = [row for row in rows if row["name"] in MAIN_ROWS.get((device, title), ())]
+                rows = _main_rows(device, title, rows)
             if rows or remark:
                 lines.append([f"**{DEVICES[device]}, {title}**{remark}", *[""] * 4])
             lines += map(cells, rows)

@@ -11,6 +11,8 @@ from benchmarks import mode, robust, sweep
 from benchmarks.__main__ import families, measure
 from benchmarks.common import ceilings, report, timing
 from benchmarks.feeding import resizing
+from benchmarks.measuring import cases as measuring_cases
+from benchmarks.measuring import throughput as measuring
 from benchmarks.temporal import throughput as accumulation
 from benchmarks.tiles import throughput as tiles
 
@@ -49,6 +51,18 @@ def test_the_table_shows_losses():
     assert "1 of 41 large batches are under half the ceiling" in table
     assert "| usual (median share) | 0.80 GB/s | 80.0% | torch | 4.0× |" in table
     assert "| cliff (least gain) | 0.25 GB/s | 25.0% | torch | **0.50×** |" in table
+
+
+@pytest.mark.parametrize(("device", "worst"), [("cuda", "slow"), ("cpu", "beaten")])
+def test_the_docs_show_the_worst_row_of_a_group(device, worst):
+    rates = {"bytes": 10**9, "ceiling_bytes_per_second": 10**9}
+    rows = [
+        {"name": name, "group": "all", "seconds": {report.OURS: [a] * 3, "peer": [b] * 3}, **rates}
+        for name, a, b in [("usual", 1, 5), ("slow", 4, 9), ("beaten", 2, 1)]
+    ]
+    table = report.table({device: {"hardware": "", "versions": {}, "families": {"": rows}}}, "main")
+    assert table.count("GB/s") == 1
+    assert f"| {worst} (the worst of 3) |" in table
 
 
 @pytest.mark.slow
@@ -153,3 +167,55 @@ def test_the_resizing_benchmark_checks_what_it_times(monkeypatch, kind):
     monkeypatch.setattr(torchframes, "preprocess", lambda *a, **k: right(*a, **k).flip(-1))
     with pytest.raises(AssertionError, match=r"Mismatched elements"):
         resizing._batch_row(kind, "cpu", False, {})
+
+
+def small(case):
+    """With rows of whole groups of packed pixels, and frames of whole Bayer tiles."""
+    return case._replace(size=(64, 960), compiled=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", measuring_cases.CASES, ids=lambda case: case.name)
+def test_the_measuring_peers_do_the_same_job(case, device):
+    inputs = small(case).inputs(device, 3)
+    peers = measuring.peers_of(case.op, device)
+    assert "eager torch" in peers
+    for name, peer in peers.items():
+        measuring.check_peer(name, peer, case, inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("inputs", "frames"), [("two stacks", 6), ("one", 4), ("before", 4)])
+def test_differences_count_each_byte_once(inputs, frames):
+    case = small(next(c for c in measuring_cases.CASES if "diff" in c.op and inputs in c.name))
+    assert case.bytes_moved(case.inputs("cpu", 3)) == frames * 64 * 960 + 3 * 32 * 32 * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    {case.op: case for case in measuring_cases.CASES if "flat" not in case.name}.values(),
+    ids=lambda case: case.name,
+)
+def test_a_measuring_benchmark_checks_what_it_times(monkeypatch, case):
+    monkeypatch.setattr(measuring, "CPU_POOL_BYTES", 2**20)
+    monkeypatch.setattr(measuring, "CPU_CALL_BYTES", 2**18)
+    monkeypatch.setattr(measuring, "CPU_ROUNDS", 2)
+    readers = {"sum": torch.sum}
+    assert len(measuring.measure_case(small(case), "cpu", True, readers)["seconds"]) >= 3
+
+    right = getattr(torchframes, case.op)
+    monkeypatch.setattr(torchframes, case.op, lambda x, *a, **k: right(x.flip(-2), *a, **k))
+    with pytest.raises(AssertionError, match="torchframes"):
+        measuring.measure_case(small(case), "cpu", False, readers)
+
+
+@pytest.mark.slow
+def test_the_box_benchmark_checks_what_it_times(monkeypatch, device):
+    monkeypatch.setattr(timing, "SLOW_ROUNDS", 2)
+    assert len(measuring.measure_boxes(device, True)["seconds"]) >= 2
+
+    right = torchframes.box_stats
+    monkeypatch.setattr(torchframes, "box_stats", lambda frame, boxes: right(frame, boxes + 1))
+    with pytest.raises(AssertionError, match="torchframes"):
+        measuring.measure_boxes(device, False)
