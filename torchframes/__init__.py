@@ -10,10 +10,13 @@ from .ops.alignment.shifts import estimate_shifts
 from .ops.common.stats import Stats
 from .ops.mode.mode_filter import mode_filter
 from .ops.preprocess.function import preprocess
+from .ops.regions.box_ops import box_stats
+from .ops.regions.region_ops import region_means, region_stats
 from .ops.robust.averages import clipped_mean, frame_median
 from .ops.temporal.accumulate import accumulate_, running_mean_
 from .ops.temporal.pixel_stats import frame_stats, window_mean
 from .ops.tiles.tile_ops import tile_means, tile_stats
+from .ops.unpack.unpack import unpack
 from .streaming.chunks import chunks
 from .streaming.mapping import map_chunks
 from .streaming.memory.pinned import device_view, pin, pinned_bytes, pinned_empty, set_pinned_limit
@@ -42,6 +45,7 @@ __all__ = [
     "Stats",
     "accumulate_",
     "as_frames",
+    "box_stats",
     "chunked_accumulate_",
     "chunked_clipped_mean",
     "chunked_frame_median",
@@ -65,11 +69,14 @@ __all__ = [
     "pinned_empty",
     "prefetch",
     "preprocess",
+    "region_means",
+    "region_stats",
     "running_mean_",
     "set_pinned_limit",
     "stack",
     "tile_means",
     "tile_stats",
     "transforms",
+    "unpack",
     "window_mean",
 ]

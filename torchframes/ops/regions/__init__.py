@@ -1,0 +1,1 @@
+"""Statistics of labelled regions and of boxes."""

@@ -1,0 +1,1 @@
+"""Unpacking rows of 10- and 12-bit pixels."""
