@@ -130,7 +130,8 @@ def test_scratch_does_not_grow_with_the_bands(backend, channels):
     shape, strides = (channels, 4, 4096), (1, 4096 * channels, channels)
     tilings = Tiling(4, 4), Tiling(4096, 4096)
     frames = TensorSpec(shape, strides, torch.uint8, torch.device("cpu"))
-    reduction = cpu_kernels.load("tiles.moments").tile_moments(frames, masked=True, stats=True)
-    plan_strips = cpu_kernels.load("tiles.plan").plan_strips
-    plan = plan_strips(reduction, frames, frames, tilings, (4 * 4096, 4096, 1))
+    moments, planner = cpu_kernels.load("tiles.moments"), cpu_kernels.load("tiles.plan")
+    reduction = moments.TileMoments.of(moments.moment_types(torch.uint8, stats=True), masked=True)
+    layout = planner.strip_layout(frames, frames, (4 * 4096, 4096, 1))
+    plan = planner.plan_strips(reduction, frames, frames, tilings, layout)
     assert plan.scratch_bytes < 300_000

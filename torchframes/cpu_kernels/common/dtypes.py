@@ -62,6 +62,18 @@ def pixel_of(dtype: torch.dtype) -> PixelType:
     )
 
 
+def rank_range(dtype: torch.dtype, low: float, high: float) -> tuple[int, int]:
+    """The ranks of the first and the last value of a dtype that lie in a closed range."""
+    if not dtype.is_floating_point:
+        return int(low), int(high)
+    # The two zeros are equal but have different ranks, so a limit of zero takes in both.
+    nearest = torch.tensor([low or -0.0, high or 0.0], dtype=dtype, device="cpu")
+    sign = 1 << (8 * dtype.itemsize - 1)
+    bits = nearest.view(getattr(torch, f"int{8 * dtype.itemsize}")).tolist()
+    first, last = (each if each >= 0 else each ^ (sign - 1) for each in bits)
+    return first + (nearest[0].item() < low), last - (nearest[1].item() > high)
+
+
 def _converts_float16(e: Emitter) -> bool:
     """Whether the CPU can convert float16. If not, LLVM would call a routine that Numba lacks."""
     triple, _, features = e.context.codegen().magic_tuple()

@@ -81,6 +81,14 @@ def write(address: Any, index: Any, dtype: Any, value: Any) -> tuple[Any, Emit]:
 
 
 @primitive
+def add_atomically(address: Any, index: Any, value: Any) -> tuple[Any, Emit]:
+    """Add to an aligned int64 that other threads may add to at the same time."""
+    return types.none, lambda e: e.builder.atomic_rmw(
+        "add", _pointer(e, types.int64, types.int64), e.argument(2, types.int64), "monotonic"
+    )
+
+
+@primitive
 def load(address: Any, index: Any, dtype: Any, lanes: Any) -> tuple[Any, Emit]:
     vector = VectorType(dtype.instance_type, lanes.literal_value)
     return vector, lambda e: e.builder.load(_pointer(e, vector.dtype, vector), align=1)

@@ -18,7 +18,8 @@ from ..common.compiler import Kernel, inline
 from ..common.pointers import address_of, read, write
 from ..common.scratch import aligned_address
 from ..common.threads import run_shared
-from .plan import StripSchedule, SubtileSplit, plan_strips
+from .derived import Derivation
+from .plan import StripSchedule, SubtileSplit, plan_strips, strip_layout
 from .reduction import FOLD_LANES, MAX_ROWS, NarrowTiles, StripColumns, TileReduction
 from .strips import StripSource, read_strip, stride_of
 
@@ -26,7 +27,7 @@ _NO_BYTES = np.empty(0, np.uint8)
 
 
 @inline
-def _edge(axis: SubtileSplit, subtile: int) -> int:
+def subtile_edge(axis: SubtileSplit, subtile: int) -> int:
     """The pixel at which a subtile starts along one axis."""
     tile, part = divmod(subtile, axis.parts) if axis.parts > 1 else (subtile, 0)
     start = tile * axis.whole + (tile * axis.rest // axis.tiles if axis.rest else 0)
@@ -62,7 +63,7 @@ def _reduce_tasks(
     config: TileReduction,
     plan: StripSchedule,
     args: Any,
-    inputs: tuple[int, int],
+    inputs: tuple[int, int, Any],
     partials: NDArray[np.uint8],
     buffer: NDArray[np.uint8],
     start: int,
@@ -76,7 +77,7 @@ def _reduce_tasks(
         _merge_subtiles(config, plan, args, address_of(partials))
         return
     rows, cols, channels, stride = plan.rows, plan.cols, plan.channels, stride_of(config, plan)
-    frames, mask = inputs
+    frames, mask, derive = inputs
     scratch = aligned_address(buffer)
     edges, fresh = scratch + plan.buffers.edges, scratch + plan.buffers.fresh
     bands, band_subtiles = rows.tiles * rows.parts, cols.tiles * cols.parts
@@ -90,11 +91,12 @@ def _reduce_tasks(
     for task in range(start, stop):
         subtiles = min(plan.task_subtiles, band_subtiles - first_subtile)
         if task == start or band_tasks > 1:
-            task_left = _edge(cols, first_subtile)
-            task_right = _edge(cols, first_subtile + subtiles)
+            task_left = subtile_edge(cols, first_subtile)
+            task_right = subtile_edge(cols, first_subtile + subtiles)
             for subtile in range(subtiles + 1):
-                write(edges, subtile, types.int32, _edge(cols, first_subtile + subtile) - task_left)
-        task_top, task_bottom = _edge(rows, band), _edge(rows, band + 1)
+                edge = subtile_edge(cols, first_subtile + subtile)
+                write(edges, subtile, types.int32, edge - task_left)
+        task_top, task_bottom = subtile_edge(rows, band), subtile_edge(rows, band + 1)
         running = scratch + plan.buffers.running
         if split:
             earlier = (frame * bands + band) * band_subtiles + first_subtile
@@ -108,7 +110,9 @@ def _reduce_tasks(
             right = min(left + plan.strip_width, task_right)
             corner = frame_start + top * rows.frames + left * cols.frames
             mask_corner = mask_start + top * rows.mask + left * cols.mask
-            source = StripSource(frames, corner, mask, mask_corner, right - left)
+            source = StripSource(
+                frames, corner, mask, mask_corner, right - left, out_start, top, left, derive
+            )
             columns = StripColumns(scratch + plan.buffers.columns, plan.line, stride, height)
             read_strip(config, plan, args, scratch, source, columns)
 
@@ -151,22 +155,27 @@ def plan_tile_reduction(
     mask: TensorSpec | None,
     tilings: tuple[Tiling, Tiling],
     out_strides: tuple[int, ...],
-) -> Callable[[Tensor, Tensor | None, Callable[[], Any]], None]:
+    derivation: Derivation | None = None,
+) -> Callable[..., None]:
     """Returns `run(frames, mask, make_args)`. `out_strides` has one entry for each frame dimension.
 
     `make_args()` gives the reduction's `args`. It must hold the tensors whose addresses it gives,
-    because threads may go on writing to them after Ctrl-C.
+    because threads may go on writing to them after Ctrl-C. With a `derivation`, `run` also takes
+    the other tensors that it reads.
     """
     config, schedule, tasks, scratch_bytes, partial_bytes = plan_strips(
-        reduction, frames, mask, tilings, out_strides
+        reduction, frames, mask, tilings, strip_layout(frames, mask, out_strides)
     )
+    derive = derivation.bind(schedule) if derivation else lambda: (0, 0)
     reduce_tasks, elements = _reduce_tasks.bind(config), frames.numel()
 
-    def run(frames: Tensor, mask: Tensor | None, make_args: Callable[[], Any]) -> None:
+    def run(
+        frames: Tensor, mask: Tensor | None, make_args: Callable[[], Any], *others: Tensor
+    ) -> None:
         partials = np.zeros(partial_bytes, np.uint8) if partial_bytes else _NO_BYTES
 
         def reduce_share(start: int, stop: int) -> None:
-            inputs = frames.data_ptr(), 0 if mask is None else mask.data_ptr()
+            inputs = frames.data_ptr(), 0 if mask is None else mask.data_ptr(), derive(*others)
             scratch = np.empty(scratch_bytes, np.uint8)
             reduce_tasks(schedule, make_args(), inputs, partials, scratch, start, stop)
 

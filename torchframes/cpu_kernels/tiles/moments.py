@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...core.layout import TensorSpec, Tiling
 from ..common.compiler import inline
-from ..common.dtypes import decode, rank, rank_values
+from ..common.dtypes import decode, rank, rank_range, rank_values
 from ..common.moments import MomentArrays, MomentTypes, mean_and_std, moment_types
 from ..common.pointers import load, prefetch, read, store, store_every, take, write
 from ..common.vectors import (
@@ -41,9 +41,11 @@ from .reduction import (
 
 
 class StatsArgs(NamedTuple):
-    """The run-time arguments: the correction, and the address of each output that is wanted."""
+    """The run-time arguments: a few numbers, then the address of each output that is wanted."""
 
     correction: int
+    first_valid: int  # ranks
+    last_valid: int
     means: int
     stds: int = 0
     lows: int = 0
@@ -76,7 +78,7 @@ class _FoldRange(NamedTuple):
 @inline
 def _arrays(config: "TileMoments", strip: StripColumns) -> MomentArrays:
     """Divide the strip's scratch into an array for each moment that is kept."""
-    pivots = strip.address + strip.capacity * 2 * config.masked
+    pivots = strip.address + strip.capacity * 2 * config.counted
     totals = pivots + strip.capacity * 8 * config.pivoted
     squares = totals + strip.capacity * config.total_bytes
     lows = squares + strip.capacity * config.squares_bytes
@@ -100,7 +102,7 @@ def _add_rows(config: "TileMoments", args: StatsArgs, strip: StripColumns, rows:
         high = full(pixel.lowest, pixel.bits, config.lanes)
         if not first:
             total = load(columns.totals, slot, config.total, config.lanes)
-            if config.masked:
+            if config.counted:
                 count = load(columns.counts, slot, types.int16, config.lanes)
             if config.pivoted:
                 pivot = load(columns.pivots, slot, config.total, config.lanes)
@@ -108,7 +110,7 @@ def _add_rows(config: "TileMoments", args: StatsArgs, strip: StripColumns, rows:
                 squares = load(columns.squares, slot, config.squares, config.lanes)
                 low = load(columns.lows, slot, pixel.bits, config.lanes)
                 high = load(columns.highs, slot, pixel.bits, config.lanes)
-        elif config.pivoted and not config.masked:
+        elif config.pivoted and not config.counted:
             pivot = decode(pixel, load(pixels, column, pixel.bits, config.lanes), config.total)
 
         # The inner loop is unrolled, so that each row has its own load instruction. That is faster
@@ -124,9 +126,12 @@ def _add_rows(config: "TileMoments", args: StatsArgs, strip: StripColumns, rows:
                 if config.masked:
                     prefetch(flags, row * flag_pitch + column + PREFETCH_BYTES, types.uint8)
                     use = load(flags, row * flag_pitch + column, types.uint8, config.lanes) != 0
+                if config.limited:
+                    ranks = rank(pixel, bits)
+                    use = use & (ranks >= args.first_valid) & (ranks <= args.last_valid)
                 term = decode(pixel, where(use, bits, 0), config.total)
                 if config.pivoted:
-                    if config.masked:
+                    if config.counted:
                         pivot = where(count == 0, term, pivot)
                     term = where(use, term - pivot, 0)
                 count += convert(use, types.int16)
@@ -137,7 +142,7 @@ def _add_rows(config: "TileMoments", args: StatsArgs, strip: StripColumns, rows:
 
         place = column if last else slot
         store(columns.totals, place, total)
-        if config.masked:
+        if config.counted:
             store(columns.counts, place, count)
         if config.pivoted:
             store(columns.pivots, place, pivot)
@@ -149,7 +154,7 @@ def _add_rows(config: "TileMoments", args: StatsArgs, strip: StripColumns, rows:
 
 
 @inline
-def _load_partial(config: "TileMoments", address: int) -> ScalarMoments:
+def load_partial(config: "TileMoments", address: int) -> ScalarMoments:
     return ScalarMoments(
         read(address, 0, types.int64),
         read(address, 1, config.wide),
@@ -186,7 +191,7 @@ def _add_columns(
         use = margins < stop - at
         count = full(height, types.int32, FOLD_LANES)
         total = convert(take(columns.totals, at, config.total, offsets, apart), config.span_total)
-        if config.masked:
+        if config.counted:
             count = convert(take(columns.counts, at, types.int16, offsets, apart), types.int32)
         if config.pivoted:
             pivots = take(columns.pivots, at, config.span_total, offsets, apart)
@@ -215,7 +220,7 @@ def _add_around(
     while at < stop:
         use = margins < stop - at
         weight = full(height, config.wide, FOLD_LANES)
-        if config.masked:
+        if config.counted:
             weight = convert(take(columns.counts, at, types.int16, offsets, apart), config.wide)
         moved = take(columns.pivots, at, config.wide, offsets, apart) - pivots
         before = take(columns.totals, at, config.wide, offsets, apart)
@@ -241,7 +246,7 @@ def _fold(
     offsets = where(lanes < stop - start, lanes, 0)
     span = _FoldRange(start, stop, step, lanes, offsets, types.boolean(config.many_channels))
     counts, totals, squares, lows, highs = _add_columns(config, columns, span, height)
-    used = types.int64(lane_sum(counts)) if config.masked else pixels * height
+    used = types.int64(lane_sum(counts)) if config.counted else pixels * height
     least, most = types.int64(lane_min(lows)), types.int64(lane_max(highs))
 
     pivot = config.wide(0)
@@ -259,7 +264,7 @@ def _fold(
 
 @inline
 def _merge(config: "TileMoments", partial: int, added: int) -> None:
-    one, other = _load_partial(config, partial), _load_partial(config, added)
+    one, other = load_partial(config, partial), load_partial(config, added)
     if other.used == 0:
         return
     if one.used == 0:
@@ -302,7 +307,7 @@ def _write_results(
 
 @inline
 def _finish(config: "TileMoments", outs: StatsArgs, index: int, partial: int) -> None:
-    used, pivot, total, squares, low, high = _load_partial(config, partial)
+    used, pivot, total, squares, low, high = load_partial(config, partial)
     moments = (
         full(used, types.int64, 1),
         full(pivot, types.float64, 1),
@@ -337,6 +342,8 @@ def _finish_narrow(
 class TileMoments(MomentTypes, TileReduction):
     total_bytes: int  # for each column
     squares_bytes: int
+    limited: bool  # whether only a range of values is valid
+    counted: bool  # whether any pixels may be left out, by that range or by a mask
 
     add_rows = staticmethod(_add_rows)
     fold = staticmethod(_fold)
@@ -344,18 +351,22 @@ class TileMoments(MomentTypes, TileReduction):
     finish = staticmethod(_finish)
     finish_narrow = staticmethod(_finish_narrow)
 
-
-def tile_moments(frames: TensorSpec, masked: bool, stats: bool) -> TileMoments:
-    numbers = moment_types(frames.dtype, stats)
-    total, squares = numbers.total.bitwidth // 8, numbers.squares.bitwidth // 8
-    column = 2 * masked + 8 * numbers.pivoted + total + stats * (squares + 2 * frames.itemsize)
-    return TileMoments(
-        **vars(numbers),
-        total_bytes=total,
-        squares_bytes=squares,
-        column_bytes=column,
-        partial_bytes=8 * len(ScalarMoments._fields),
-    )
+    @classmethod
+    def of(
+        cls, numbers: MomentTypes, masked: bool, limited: bool = False, derived: bool = False
+    ) -> "TileMoments":
+        total, squares = numbers.total.bitwidth // 8, numbers.squares.bitwidth // 8
+        counted, for_stats = masked or limited, squares + 2 * numbers.pixel.itemsize
+        return cls(
+            **vars(numbers),
+            total_bytes=total,
+            squares_bytes=squares,
+            limited=limited,
+            counted=counted,
+            derived=derived,
+            column_bytes=2 * counted + 8 * numbers.pivoted + total + numbers.stats * for_stats,
+            partial_bytes=8 * len(ScalarMoments._fields),
+        )
 
 
 def plan_tile_stats(
@@ -364,10 +375,13 @@ def plan_tile_stats(
     tilings: tuple[Tiling, Tiling],
     outs: Sequence[TensorSpec],
     correction: int,
+    valid: tuple[float, float] | None = None,
 ) -> Callable[[Tensor, Tensor | None, Sequence[Tensor]], None]:
     """`run(frames, mask, outs)` fills `(mean,)` or `(mean, std, min, max, count)`."""
-    reduction = tile_moments(frames, mask is not None, len(outs) > 1)
+    numbers = moment_types(frames.dtype, len(outs) > 1)
+    reduction = TileMoments.of(numbers, mask is not None, limited=valid is not None)
+    first, last = rank_range(frames.dtype, *valid) if valid else (0, 0)
     reduce = plan_tile_reduction(reduction, frames, mask, tilings, outs[0].strides)
     return lambda frames, mask, outs: reduce(
-        frames, mask, lambda: StatsArgs(correction, *[out.data_ptr() for out in outs])
+        frames, mask, lambda: StatsArgs(correction, first, last, *[out.data_ptr() for out in outs])
     )

@@ -56,6 +56,7 @@ class StripBuffers(NamedTuple):
     columns: int
     pixels: int  # a copy of a group of rows that vectors cannot read in place
     flags: int  # the same for their mask
+    spare: int  # room for three rows of any dtype, each with a pixel more at both ends
     edges: int  # where each subtile starts, in pixels from the left of its task
     fresh: int  # the partial that was folded last
     running: int  # the partials of subtiles that take more than one strip
@@ -87,8 +88,11 @@ class CpuTilePlan(NamedTuple):
     partial_bytes: int  # for all subtiles; 0 if tiles are not split
 
 
-def _interleaved(layout: Layout) -> Layout:
+def strip_layout(
+    frames: TensorSpec, mask: TensorSpec | None, out_strides: tuple[int, ...]
+) -> Layout:
     """Read interleaved channels together even if they are masked or many, unlike the GPU."""
+    layout = describe(frames.shape, frames.strides, mask and mask.strides, out_strides)
     stride = layout.cols.frames
     if layout.dense or not 1 < stride <= MAX_CHANNELS:
         return layout
@@ -129,28 +133,29 @@ def plan_strips(
     frames: TensorSpec,
     mask: TensorSpec | None,
     tilings: tuple[Tiling, Tiling],
-    out_strides: tuple[int, ...],
+    layout: Layout,
+    subtile_pixels: int = SUBTILE_PIXELS,
+    task_partials: int = MAX_CHANNELS,
 ) -> CpuTilePlan:
-    mask_strides = None if mask is None else mask.strides
-    layout = _interleaved(describe(frames.shape, frames.strides, mask_strides, out_strides))
     stride, channels = layout.pixel_stride, layout.channels
     many = stride > MAX_PIXEL_STRIDE
     config = replace(
         config, masked=mask is not None, pixel_stride=1 if many else stride, many_channels=many
     )
     down, across = reversed(tilings) if layout.transposed else tilings
-    layout, down, across = _wrapped(layout, down, across, config.lanes)
-    rows = _split(layout.rows, down, max(MAX_ROWS, SUBTILE_PIXELS // across.largest))
-    cols = _split(layout.cols, across, SUBTILE_PIXELS)
+    if not config.derived:  # derived values need to know where their pixels are
+        layout, down, across = _wrapped(layout, down, across, config.lanes)
+    rows = _split(layout.rows, down, max(MAX_ROWS, subtile_pixels // across.largest))
+    cols = _split(layout.cols, across, subtile_pixels)
 
-    strip = min(cols.size, max(1, MAX_ROW_BYTES // (frames.itemsize * stride)))
+    strip = min(cols.size, max(1, MAX_ROW_BYTES // (config.pixel.itemsize * stride)))
     mask_alike = cols.mask == stride and channels.mask == channels.frames
     if cols.mask >= CACHE_LINE and not mask_alike:
         strip = min(strip, CROSSWISE_STRIP)
     width = min(strip, max(MAX_TASK_PIXELS // ceil_div(down.largest, rows.parts), MIN_TASK_WIDTH))
     # Several subtiles share a task only if they fit in one strip.
     fitting = cols.tiles if width == cols.size else width // across.largest
-    fitting = min(fitting, MAX_TASK_SUBTILES, MAX_CHANNELS // channels.size)
+    fitting = min(fitting, MAX_TASK_SUBTILES, task_partials // channels.size)
     band_subtiles = cols.tiles * cols.parts
     band_tasks = ceil_div(band_subtiles, 1 if cols.parts > 1 else max(1, fitting))
     task_subtiles = ceil_div(band_subtiles, band_tasks)
@@ -161,8 +166,9 @@ def plan_strips(
     scratch = ScratchAllocator()
     buffers = StripBuffers(
         columns=scratch.reserve(line * config.column_bytes),
-        pixels=scratch.reserve(GROUP_ROWS * line * frames.itemsize),
+        pixels=scratch.reserve(GROUP_ROWS * line * config.pixel.itemsize),
         flags=scratch.reserve(GROUP_ROWS * line * config.masked),
+        spare=scratch.reserve(3 * 8 * (line + 2 * stride) * config.derived),
         edges=scratch.reserve(4 * (task_subtiles + 1)),
         fresh=scratch.reserve(config.partial_bytes),
         running=scratch.reserve(config.partial_bytes * task_subtiles * channels.size),

@@ -8,6 +8,9 @@ pixel has three. A *partial* is a reduction's partial result for one channel of 
 
 Rows are added in whole vectors, wherever the tiles' edges are. The edges matter only in `fold`,
 which runs once for many rows. `moments.py` is the reduction behind `tile_means` and `tile_stats`.
+
+A reduction may be given *derived* values, such as differences, in place of the frames' pixels. They
+are computed for one group of rows at a time (see `derived.py`).
 """
 
 from collections.abc import Callable
@@ -73,6 +76,7 @@ class TileReduction(ReadConfig):
 
     column_bytes: int = field(kw_only=True)
     partial_bytes: int = field(kw_only=True)
+    derived: bool = field(default=False, kw_only=True)  # if so, `pixel` is the type of those values
     # The planner sets these two, and `masked`. Above `MAX_PIXEL_STRIDE` columns for each pixel, all
     # strides share one compilation: `many_channels` is then true and `pixel_stride` is 1.
     pixel_stride: int = field(default=1, kw_only=True)

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from numba.core import types
 
 from ..common.compiler import inline
-from ..common.pointers import load, read, store, write
+from ..common.pointers import call, load, read, store, write
 from ..common.vectors import full, repeat
+from .derived import DerivedRows
 from .plan import StripSchedule
 from .reduction import GROUP_ROWS, PREFETCH_BYTES, RowGroup, StripColumns, TileReduction
 
@@ -22,6 +23,10 @@ class StripSource(NamedTuple):
     mask: int
     mask_corner: int
     width: int  # in pixels
+    out: int  # the element of the outputs at which its frame starts
+    top: int
+    left: int
+    derive: Any  # the address and the arguments of the function that derives values, if any
 
 
 @inline
@@ -64,12 +69,12 @@ def read_strip(
     columns: StripColumns,
 ) -> None:
     """Give all rows of a strip to the reduction's `add_rows`, a group at a time."""
-    frames, corner, mask, mask_corner, pixels = strip
+    frames, corner, mask, mask_corner, pixels, out, strip_top, left, derive = strip
     rows, bits, height = plan.rows, config.pixel.bits, columns.height
     width = (pixels - 1) * stride_of(config, plan) + plan.channels.size
     # A vector may run past the end of a narrow row, but not past that of the tensor.
     span = max(width, config.lanes)
-    gather_pixels = corner + (height - 1) * rows.frames + span > plan.vectors_end
+    gather_pixels = config.derived or corner + (height - 1) * rows.frames + span > plan.vectors_end
     gather_flags = config.masked and mask_corner + (height - 1) * rows.mask + span > plan.flags_end
     # A small strip ends before prefetching along its rows would help, so prefetch the next strip.
     ahead = height * rows.frames
@@ -89,7 +94,16 @@ def read_strip(
         source = frames + (corner + top * rows.frames) * config.pixel.itemsize
         flags = mask + mask_corner + top * rows.mask
         pitch, flag_pitch = steps * rows.frames, steps * rows.mask
-        if gather_pixels:
+        if config.derived:
+            lines, spare = scratch + plan.buffers.pixels, scratch + plan.buffers.spare
+            stride, y = stride_of(config, plan), strip_top + top
+            at = corner + top * rows.frames
+            wanted = DerivedRows(
+                frames, at, out, y, steps, group, left, pixels, stride, lines, spare
+            )
+            call(derive[0], plan, derive[1], wanted)
+            source, pitch = lines, plan.line
+        elif gather_pixels:
             lines = scratch + plan.buffers.pixels
             for row in range(group):
                 for column in range(width):
