@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from .interop import DTYPES, Encoding
+from .packings import PACKINGS
 from .pixel_formats import PIXEL_FORMATS, PixelFormat
 
 _LAYOUTS = ("HWC", "CHW", "HW")
@@ -74,6 +75,42 @@ def _parse_pixel_format(pixel_format: object) -> PixelFormat:
         f"pixel_format must be one of {', '.join(PIXEL_FORMATS)}, but is {pixel_format!r}. For "
         'packed colour such as RGB, pass shape=(H, W, C) and layout="HWC" instead.'
     )
+
+
+def parse_packing(
+    packing: object, layout: str | None, encoding: Encoding | None, fmt: PixelFormat | None
+) -> str:
+    name = packing.strip().lower() if isinstance(packing, str) else None
+    if name is None or name not in PACKINGS:
+        raise (TypeError if name is None else ValueError)(
+            f"packing must be one of {', '.join(PACKINGS)}, but is {packing!r}."
+        )
+    if fmt is not None:
+        raise ValueError(f"packing={name!r} conflicts with pixel_format={fmt.name!r}. Give one.")
+    if encoding not in (None, Encoding(torch.uint16)):
+        raise ValueError(
+            f"dtype {encoding} conflicts with packing={name!r}, which gives uint16. "
+            "Leave dtype out."
+        )
+    if layout == "HWC":
+        raise ValueError(
+            f"packing={name!r} is for grey or Bayer rows, which have no interleaved channels. "
+            'Leave the channels out, or pass layout="CHW" for planes.'
+        )
+    return name
+
+
+def packed_shape(shape: tuple[int, ...], packing: str) -> tuple[int, ...]:
+    """`shape` with the bytes of a row in place of its pixels."""
+    group, width = PACKINGS[packing], shape[-1]
+    groups, left = divmod(width, len(group.pixels))
+    if left:
+        raise ValueError(
+            f"{packing} packs {len(group.pixels)} pixels into {group.group_bytes} bytes, so a row "
+            f"of {width} pixels does not fit. Count the width in pixels, not bytes; if the rows "
+            f"are padded, give the padded width, such as {(groups + 1) * len(group.pixels)}."
+        )
+    return (*shape[:-1], groups * group.group_bytes)
 
 
 def parse_plane(plane: object, fmt: PixelFormat | None) -> str:

@@ -112,7 +112,7 @@ class PipeReader(RawReader):
                 if filled < len(data):
                     raise self.error(
                         f"it ended {filled:,} bytes into frame {number}, of {len(data):,} bytes; "
-                        "it was cut short, or shape, dtype, pitch, pixel_format or offset is wrong"
+                        f"it was cut short, or {self._sizing_options()} is wrong"
                         if filled
                         else "it ended before the first frame"
                     )

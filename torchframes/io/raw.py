@@ -13,7 +13,14 @@ import torch
 from ..core.arguments import at_least
 from ..core.frames import as_frames
 from ..core.interop import Encoding
-from ..core.raw_layout import measure, parse_bytes, parse_options, parse_shape
+from ..core.raw_layout import (
+    measure,
+    packed_shape,
+    parse_bytes,
+    parse_options,
+    parse_packing,
+    parse_shape,
+)
 from .axes import COLOR_COUNTS
 from .reader import Array, Frame, PlaneLayout, Reader, frames_from_map
 
@@ -36,13 +43,17 @@ class RawReader(Reader):
         layout: str | None = None,
         offset: int = 0,
         rate: float | None = None,
+        packing: str | None = None,
     ) -> None:
         super().__init__(self._locate(path), max_frame_bytes)
         if shape is None:
             raise self.error("raw frames have no header, so pass their shape")
         try:
             self._layout, encoding, self._luma = parse_options(layout, dtype, pixel_format)
-            self._stored_shape = parse_shape(shape, self._layout, self._luma)
+            self._stored_shape = pixel_shape = parse_shape(shape, self._layout, self._luma)
+            if packing is not None:
+                self.packing = parse_packing(packing, self._layout, encoding, self._luma)
+                self._stored_shape, encoding = packed_shape(pixel_shape, self.packing), None
             self._stored_dtype = _numpy_dtype(encoding or Encoding(torch.uint8))
             size = self._stored_dtype.itemsize
             self._extent = measure(self._stored_shape, self._layout, size, pitch, self._luma)
@@ -50,8 +61,8 @@ class RawReader(Reader):
             self.rate = _as_rate(rate)
         except (TypeError, ValueError) as error:
             raise self.error(str(error)) from None
-        self.pixel_format = self._luma.name if self._luma else None
-        self.check_size(self._stored_shape, size)
+        self.pixel_format = self._luma.name if self._luma else self.packing
+        self.check_size(pixel_shape, 2 if self.packing else size)
         if (stored := self._extent.frame_bytes) > max_frame_bytes:
             raise self.error(
                 f"with a pitch of {self._extent.pitch:,} and any chroma, a frame takes {stored:,} "
@@ -73,6 +84,11 @@ class RawReader(Reader):
     def _locate(self, path: Any) -> Path:
         return Path(path)
 
+    def _sizing_options(self) -> str:
+        if self.packing:
+            return "shape, packing, pitch or offset"
+        return "shape, dtype, pitch, pixel_format or offset"
+
     def _count(self) -> int | None:
         size, each = self.path.stat().st_size - self._offset, self._extent.frame_bytes
         if size <= 0:
@@ -80,8 +96,7 @@ class RawReader(Reader):
         if size % each:
             raise self.error(
                 f"its {size:,} bytes do not divide into frames of {each:,}, but leave "
-                f"{size % each:,}; it is truncated, or shape, dtype, pitch, pixel_format or offset "
-                "is wrong"
+                f"{size % each:,}; it is truncated, or {self._sizing_options()} is wrong"
             )
         return size // each
 

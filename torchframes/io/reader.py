@@ -65,6 +65,7 @@ class Reader:
     color_range: str | None = None  # "limited" or "full"
     pixel_format: str | None = None
     planes: PlaneLayout | None = None  # if the frames are YUV, and `read_planes` gives them
+    packing: str | None = None  # if it gives rows of packed bytes, which `FrameFile` unpacks
     is_color = False  # the third axis from last holds each pixel's colour, not slices or stains
     may_be_channels_last = False  # see `Axes`
     applies_palette = False  # the file stores indices, and the frames hold their colours

@@ -123,7 +123,7 @@ def _from_cpu(file: "FrameFile", reading: Reading, conversion: Conversion | None
     ) as chunks:
         for chunk in chunks:
             if conversion is None or planes is None:
-                yield chunk
+                yield file._unpacked(chunk)
                 continue
             for part in chunk.split(part_length(conversion.frame_bytes, reading)):
                 yield conversion.apply(*planes.split(part))

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ..core.arguments import at_least
 from ..core.interop import DTYPES
+from ..core.packings import PACKINGS
 from ..cpu_kernels.workers import preload_for
 from ..io.errors import FileError, blaming
 from ..io.reader import Array, Frame, Reader
 from ..ops.preprocess.function import Crop, Numbers, Size
+from ..ops.unpack.unpack import unpack
 from ..streaming.chunks import frames_of, stream_chunks
 from ..streaming.device_transfer import DeviceLike, open_transfer
 from ..streaming.sizing import ChunkSizing
@@ -56,10 +58,16 @@ class FrameFile:
         self.name, self.format, self.rate = reader.name, reader.format, reader.rate
         self.color_range, self.pixel_format = reader.color_range, reader.pixel_format
         preload_for(self, "preprocess")
+        if reader.packing is not None:
+            preload_for(reader, "unpack")
 
     @functools.cached_property
     def _spec(self) -> FrameSpec:
-        return FrameSpec(self._reader.shape, DTYPES[self._reader.dtype.name], torch.device("cpu"))
+        shape, dtype = self._reader.shape, DTYPES[self._reader.dtype.name]
+        if self._reader.packing is not None:
+            width = 8 * shape[-1] // PACKINGS[self._reader.packing].bit_depth
+            shape, dtype = (*shape[:-1], width), torch.uint16
+        return FrameSpec(shape, dtype, torch.device("cpu"))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -294,6 +302,10 @@ class FrameFile:
                 f"before are {reader.dtype} of the shape {reader.shape}"
             )
 
+    def _unpacked(self, stored: Tensor) -> Tensor:
+        """The reader's frames as pixels, on the device where they are."""
+        return stored if self._reader.packing is None else unpack(stored, self._reader.packing)
+
     def _chunks(self, reading: Reading) -> Chunks:
         return read_file(self, reading)
 
@@ -305,12 +317,13 @@ class FrameFile:
             return
         with contextlib.closing(self._read()) as frames:
             for pixels, _ in frames:
-                yield torch.from_numpy(np.array(pixels, self._reader.dtype, order="C"))
+                stored = np.array(pixels, self._reader.dtype, order="C")
+                yield self._unpacked(torch.from_numpy(stored))
 
     def _lend(self, reading: Reading | None = None) -> "Array | BorrowedFrames | ChunkedFrames":
         """The frames without a copy, for streaming."""
         reading = reading or Reading(open_transfer("cpu"))
-        if self._is_mapped or not self._is_in_order:
+        if self._is_mapped or not self._is_in_order or self._reader.packing is not None:
             return ChunkedFrames(functools.partial(self._chunks, reading), self.estimated_length)
         plan = choose_plan(self, reading, wants_planes=False)
         if isinstance(plan, str):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.interop import DTYPES
+from ..core.packings import PACKINGS
 from ..ops.common.checks import check_channels_first
 from ..ops.preprocess.function import as_numbers, preprocess, split_crop, split_flip
 from ..streaming.device_transfer import open_transfer
@@ -111,14 +112,18 @@ def _one_for_all(crop: Any, flip: Any) -> dict[str, Any]:
     }
 
 
-def _check_video(file: FrameFile, given: dict[str, Any], tags: dict[str, Any]) -> None:
-    channels = max(len(as_numbers(name, given[name]) or []) for name in ("mean", "std"))
+def _check_depth(file: FrameFile, given: dict[str, Any], tags: dict[str, Any]) -> None:
     is_wide = not file.dtype.is_floating_point and file.dtype.itemsize > 1
     if file._is_mapped and is_wide and given["bit_depth"] is None and tags:
         raise ValueError(
-            f"the video has {tags['bit_depth']} bits, but map may have changed that; pass "
+            f"the file has {tags['bit_depth']} bits, but map may have changed that; pass "
             "bit_depth, or call preprocess before map"
         )
+
+
+def _check_video(file: FrameFile, given: dict[str, Any], tags: dict[str, Any]) -> None:
+    _check_depth(file, given, tags)
+    channels = max(len(as_numbers(name, given[name]) or []) for name in ("mean", "std"))
     if not file._is_mapped and not file.is_color and file._reader.planes is None and channels > 1:
         raise file._reader.error(
             f'it is grey, but mean and std are for {channels} channels; open it with color="rgb"'
@@ -135,6 +140,10 @@ def preprocessed(file: FrameFile, options: dict[str, Any]) -> FrameFile:
         if planes is None and not file._is_mapped:
             file, tags = FrameFile(shown, file._numbers), depth
         _check_video(file, given, depth)
+    if file._reader.packing is not None:
+        depth = {"bit_depth": PACKINGS[file._reader.packing].bit_depth}
+        _check_depth(file, given, depth)
+        tags = {} if file._is_mapped else depth
     if planes is None and (given["matrix"] or given["color_range"]):
         raise file._reader.error(
             "matrix and color_range apply only to frames that are planar or raw YUV"
