@@ -15,7 +15,12 @@ from .ops.regions.region_ops import region_means, region_stats
 from .ops.robust.averages import clipped_mean, frame_median
 from .ops.temporal.accumulate import accumulate_, running_mean_
 from .ops.temporal.pixel_stats import frame_stats, window_mean
-from .ops.tiles.tile_ops import tile_means, tile_stats
+from .ops.tiles.differences import tile_differences
+from .ops.tiles.histograms import tile_histograms
+from .ops.tiles.means import tile_means
+from .ops.tiles.quantiles import histogram_quantiles
+from .ops.tiles.sharpness import tile_sharpness
+from .ops.tiles.statistics import tile_stats
 from .ops.unpack.unpack import unpack
 from .streaming.chunks import chunks
 from .streaming.mapping import map_chunks
@@ -59,6 +64,7 @@ __all__ = [
     "export",
     "frame_median",
     "frame_stats",
+    "histogram_quantiles",
     "imap_chunks",
     "io",
     "map_chunks",
@@ -74,7 +80,10 @@ __all__ = [
     "running_mean_",
     "set_pinned_limit",
     "stack",
+    "tile_differences",
+    "tile_histograms",
     "tile_means",
+    "tile_sharpness",
     "tile_stats",
     "transforms",
     "unpack",

@@ -14,8 +14,8 @@ def batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
-def batch_mask(mask: Tensor, dim: int | None, frames: Tensor) -> Tensor:
+def batch_mask(mask: Tensor, dim: int | None, frames: Tensor, name: str = "mask") -> Tensor:
     """Reshape a mask to broadcast to `batch_first` frames as it did to one sample's frames."""
     mask = mask[None] if dim is None else mask.movedim(dim, 0)
-    check_mask_shape(mask.shape[1:], frames.shape[1:])
+    check_mask_shape(mask.shape[1:], frames.shape[1:], name)
     return mask[(slice(None), *[None] * (frames.dim() - mask.dim()))]

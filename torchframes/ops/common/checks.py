@@ -138,11 +138,11 @@ def check_device(name: str, tensor: Tensor, frames: Tensor) -> None:
         )
 
 
-def check_mask_shape(mask_shape: Sequence[int], shape: Sequence[int]) -> None:
+def check_mask_shape(mask_shape: Sequence[int], shape: Sequence[int], name: str = "mask") -> None:
     pairs = zip(reversed(mask_shape), reversed(shape), strict=False)
     if len(mask_shape) > len(shape) or any(known(m != 1) and known(m != n) for m, n in pairs):
         raise ValueError(
-            f"mask has the shape {shown(mask_shape)}, which does not broadcast to the frames' "
+            f"{name} has the shape {shown(mask_shape)}, which does not broadcast to the frames' "
             f"shape {shown(shape)}; counted from the last, each size must match or be 1"
         )
 

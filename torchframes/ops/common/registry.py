@@ -1,8 +1,7 @@
 """Registers an op with torch's dispatcher, autograd, vmap, compiler and exporter.
 
-The dispatcher leaves out trailing arguments that equal their defaults. So an op's kernel, reference
-and fake function must repeat the schema's defaults. Its vmap rule and its backward function always
-get every argument.
+The dispatcher leaves out trailing arguments that equal their defaults. So an op's kernel must
+repeat the schema's defaults. The other functions that `define` takes always get every argument.
 """
 
 import ast
@@ -72,6 +71,17 @@ def _defaults(schema: str) -> list[Any]:
     return [ast.literal_eval(text or "None") for text in texts]
 
 
+def argument_names(schema: str) -> list[str]:
+    return [parameter.partition("=")[0].split()[-1].strip(")") for parameter in _parameters(schema)]
+
+
+def _with_defaults(function: Function, defaults: list[Any]) -> Function:
+    def call(*args: Any, **keywords: Any) -> Any:
+        return function(*args, *([] if keywords else defaults[len(args) :]), **keywords)
+
+    return call
+
+
 def _vmap_rule(batched: Function, schema: str) -> Function:
     """Wrap `batched` so that it gets every argument, and a mapped dimension or None for each."""
     defaults = _defaults(schema)
@@ -109,7 +119,7 @@ def _redispatch(op: Any, keyset: Any, args: tuple[Any, ...]) -> Any:
 
 
 class _OpWithGradient(torch.autograd.Function):
-    """Records an op in the autograd graph. Only its first argument has a gradient."""
+    """Records an op in the autograd graph. Only its leading arguments have gradients."""
 
     @staticmethod
     def forward(
@@ -130,10 +140,11 @@ class _OpWithGradient(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         saved, count = ctx.saved_tensors, ctx.arg_count
         args = [ctx.others.get(i, saved[i]) for i in range(count)]
-        gradient = None
+        found = None
         if any(grad is not None for grad in grads):
-            gradient = ctx.backward_function(grads, saved[count:], *args)
-        return None, None, None, None, gradient, *[None] * (count - 1)
+            found = ctx.backward_function(grads, saved[count:], *args)
+        gradients = found if isinstance(found, tuple) else (found,)
+        return None, None, None, None, *gradients, *[None] * (count - len(gradients))
 
 
 def through_reference() -> None:
@@ -148,7 +159,8 @@ def define(
     fake: Function,
     batched: Function,
     backward: Function | None,
-    linear: bool = False,
+    linear: bool | Function = False,
+    has_gradient: Function | None = None,
     tags: tuple[torch.Tag, ...] = (),
 ) -> None:
     """Register `torch.ops.torchframes.NAME`.
@@ -160,17 +172,21 @@ def define(
             autograd and `torch.func`.
         fake: Checks the arguments and returns empty results of the right shape, for tracing.
         batched: The vmap rule.
-        backward: `backward(grads, results, *args)` returns the first argument's gradient. Entries
-            of `grads` may be None, and `results` is empty for an op with one result. With None
-            here, the op refuses inputs that need a gradient.
-        linear: Whether `backward` needs only the shape of the first argument, not its values.
+        backward: `backward(grads, results, *args)` returns the first argument's gradient, or a
+            tuple with those of the leading arguments. Entries of `grads` may be None, and `results`
+            is empty for an op with one result. With None here, the op refuses inputs that need a
+            gradient.
+        linear: Whether `backward` needs only the shape of the first argument, not its values. It
+            may be a function of the op's arguments.
+        has_gradient: A function of the op's arguments that says whether the result depends smoothly
+            on any of them. By default it does if the first holds floats.
         tags: More tags for the op.
     """
     name = _library.define(schema, tags=_TAGS + tags)
     op = getattr(torch.ops.torchframes, name).default
-    # An op that writes to no argument can have a derivative only if its first one holds floats.
     writes = _written_arguments(schema)
     defaults = _defaults(schema)
+    reference, fake = _with_defaults(reference, defaults), _with_defaults(fake, defaults)
 
     def differentiate(keyset: Any, args: tuple[Any, ...]) -> Any:
         if backward is None:
@@ -182,10 +198,16 @@ def define(
         has_tangent = any(isinstance(arg, Tensor) and _has_tangent(arg) for arg in args)
         if backward is through_reference or has_tangent or may_be_in_torch_func():
             return reference(*args)
-        return _OpWithGradient.apply(op, keyset, backward, linear, *args, *defaults[len(args) :])
+        args = (*args, *defaults[len(args) :])
+        is_linear = linear(*args) if callable(linear) else linear
+        return _OpWithGradient.apply(op, keyset, backward, is_linear, *args)
 
     def autograd(keyset: Any, *args: Any) -> Any:
-        if (writes or args[0].dtype.is_floating_point) and _needs_derivative(args):
+        if has_gradient is None:
+            may_need_one = writes or args[0].dtype.is_floating_point
+        else:
+            may_need_one = has_gradient(*args, *defaults[len(args) :])
+        if may_need_one and _needs_derivative(args):
             return differentiate(keyset, args)
         # Call the kernel directly: dispatching again costs as much as a whole native op.
         if ends_in_kernel(keyset):

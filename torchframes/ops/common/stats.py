@@ -73,6 +73,16 @@ def reference_mean(
     return (_sum(values, use, dims) / count).squeeze(dims).to(mean_dtype(dtype))
 
 
+def squared_deviations(values: Tensor, use: Tensor, dims: tuple[int, ...], low: Tensor) -> Tensor:
+    """Their sum over `dims`, which are kept. `low` is each group's minimum."""
+    real = _widest_float(values)
+    # Subtracting the minimum first makes a flat group exactly 0, and keeps the sums small.
+    shifted = torch.where(use, values.to(real) - low.detach().to(real), 0)
+    mean = _sum(shifted, use, dims) / use.sum(dims, keepdim=True)
+    deviations = torch.where(use, shifted - mean, 0)
+    return _sum(deviations * deviations, use, dims)
+
+
 def reference_stats(
     values: Tensor, use: Tensor, dims: tuple[int, ...], dtype: torch.dtype, correction: int
 ) -> tuple[Tensor, ...]:
@@ -86,10 +96,7 @@ def reference_stats(
         spoiled = (use & values.isnan()).sum(dims, keepdim=True) > 0
         low, high = torch.where(spoiled, torch.nan, low), torch.where(spoiled, torch.nan, high)
 
-    # Subtracting the minimum first makes a flat group exactly 0, and keeps the sums small.
-    shifted = torch.where(use, values.to(mean.dtype) - low.detach().to(mean.dtype), 0)
-    deviations = torch.where(use, shifted - _sum(shifted, use, dims) / count, 0)
-    variance = _sum(deviations * deviations, use, dims) / (count - correction).clamp(min=0)
+    variance = squared_deviations(values, use, dims, low) / (count - correction).clamp(min=0)
     flat = variance == 0  # the square root has no gradient at 0
     std = torch.where(flat, 0, torch.where(flat, 1, variance).sqrt())
 

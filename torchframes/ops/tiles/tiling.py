@@ -11,6 +11,7 @@ from ...core.layout import Tiling, ceil_div
 from ..common.checks import as_integer, check_frames, fail_unless, is_integer, known, shown
 
 Pair = int | tuple[int, int] | list[int] | None
+Sizes = Sequence[int] | None
 Tilings = tuple[Tiling, Tiling]
 
 DEFAULT_GRID = (32, 32)
@@ -53,7 +54,7 @@ def as_pair(name: str, value: Pair) -> list[int] | None:
     return [value[0], value[1]]
 
 
-def check_pairs(grid: Sequence[int] | None, tile: Sequence[int] | None) -> None:
+def check_pairs(grid: Sizes, tile: Sizes) -> None:
     if grid is not None and tile is not None:
         raise ValueError(
             f"got both grid={shown(grid)} and tile={shown(tile)}; pass grid for the number of "
@@ -65,7 +66,7 @@ def check_pairs(grid: Sequence[int] | None, tile: Sequence[int] | None) -> None:
 
 
 def resolve(
-    shape: Sequence[int], dtype: torch.dtype, grid: Sequence[int] | None, tile: Sequence[int] | None
+    shape: Sequence[int], dtype: torch.dtype, grid: Sizes, tile: Sizes
 ) -> tuple[Tilings, tuple[int, ...]]:
     """Check the arguments. Return the tilings of the rows and columns, and the result's shape."""
     check_frames(shape, dtype)
