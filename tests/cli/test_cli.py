@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import torchframes
-from torchframes.cli import inputs, mode, running, tile_summary, tiles, values
+from torchframes.cli import inputs, mode, running, tile_summary, tiles, traces, values
 from torchframes.cli.main import main
+from torchframes.core.packings import PACKINGS
 from torchframes.core.pixel_formats import PIXEL_FORMATS
 from torchframes.io import opening, raw
 from torchframes.io.writers.frames import ENCODERS
@@ -161,10 +162,10 @@ def test_a_tile_summary_stays_small_and_keeps_a_flash():
         part = levels[start : start + 999]
         numbers = range(start, start + len(part))
         kept.add(numbers, np.array(numbers) / 10, part.reshape(-1, 1, 1))
-    _, times, _, _, high = kept.curve()
-    assert len(times) <= tile_summary.MAX_POINTS
+    _, times, _, _, high = kept.levels.curves()
+    assert len(times) <= traces.MAX_POINTS
     assert times[high.argmax()] == pytest.approx(777.7, abs=0.4)
-    assert (kept.highest, kept.average().item()) == ((100, 7777), 0.01)
+    assert (kept.ends[0][1], kept.average().item()) == ((100, 7777), 0.01)
 
 
 def test_summaries(device, capsys):
@@ -189,7 +190,7 @@ def test_info(capsys):
         assert capsys.readouterr().out.split()[:2] == ["torchframes", torchframes.__version__]
 
 
-@pytest.mark.parametrize("command", [[], ["info"], ["tiles"], ["stack"], ["mode"]])
+@pytest.mark.parametrize("command", [[], ["info"], ["tiles"], ["regions"], ["stack"], ["mode"]])
 def test_help_has_examples(command, capsys):
     run(*command, "--help")
     assert "examples:\n  torchframes " in capsys.readouterr().out
@@ -226,6 +227,7 @@ def test_spellings_of_a_pair(spelling):
 def test_the_flags_offer_what_the_library_takes():
     assert set(inputs.FORMATS) == set(opening.EXTENSIONS)
     assert set(inputs.PIXEL_FORMATS.split(", ")) <= set(PIXEL_FORMATS)
+    assert set(inputs.PACKINGS) == set(PACKINGS)
     assert set(running.IMAGE_EXTENSIONS) == set(ENCODERS)
     assert (values.SLOWEST, values.FASTEST) == (raw.SLOWEST, raw.FASTEST)
     assert (MAX_RADIUS, tuple(DEFAULT_GRID)) == (mode.MAX_RADIUS, tiles.DEFAULT_GRID)

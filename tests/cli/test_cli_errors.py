@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from torchframes.cli import tiles
+from torchframes.cli import tile_statistics
 from torchframes.cli.main import main
 
 FRAMES = np.arange(20 * 40 * 50, dtype=np.uint16).reshape(20, 40, 50)
@@ -191,13 +191,13 @@ def test_a_forgotten_output_name_does_not_cost_the_first_file(fails):
 
 @pytest.mark.parametrize("source", ["in.raw", "-"])
 def test_an_output_that_appears_during_the_work_is_kept(monkeypatch, capsys, source):
-    measure, before = tiles.STATS["mean"], set(contents())
+    measure, before = tile_statistics.STATS["mean"], set(contents())
 
     def racing(*arguments, **options):
         Path("o.npy").write_bytes(b"another program's")
         return measure(*arguments, **options)
 
-    monkeypatch.setitem(tiles.STATS, "mean", racing)
+    monkeypatch.setitem(tile_statistics.STATS, "mean", racing)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FRAMES.tobytes())))
     assert main(f"tiles {source} {RAW} --grid 1 -o o.npy".split()) == 1
     line, new = capsys.readouterr().err, set(contents()) - before - {Path("o.npy")}
@@ -234,15 +234,15 @@ def test_a_closed_output_pipe(fails, monkeypatch):
 
 
 def signal_in_the_second_chunk(monkeypatch, number):
-    calls, measure = [], tiles.STATS["mean"]
+    calls, measure = [], tile_statistics.STATS["mean"]
 
     def signalling(*arguments, **options):
-        calls.append(len(arguments[0]))
+        calls.append(len(arguments[1]))
         if len(calls) == 2:
             signal.raise_signal(number)
         return measure(*arguments, **options)
 
-    monkeypatch.setitem(tiles.STATS, "mean", signalling)
+    monkeypatch.setitem(tile_statistics.STATS, "mean", signalling)
     return calls
 
 

@@ -15,7 +15,7 @@ import pytest
 from processes import environment
 from test_cli import _in_an_empty_folder  # noqa: F401
 
-from torchframes.cli import tiles
+from torchframes.cli import tile_statistics
 from torchframes.cli.main import main
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and pipes")
@@ -130,15 +130,15 @@ def test_a_second_ctrl_c_gives_up(monkeypatch):
 
 
 def test_a_signal_ends_a_read_that_is_waiting(monkeypatch):
-    measure, main_thread = tiles.STATS["mean"], threading.get_ident()
+    measure, main_thread = tile_statistics.STATS["mean"], threading.get_ident()
 
     def then_signal(*arguments, **options):
         means = measure(*arguments, **options)
         threading.Timer(0.2, signal.pthread_kill, (main_thread, signal.SIGINT)).start()
-        monkeypatch.setitem(tiles.STATS, "mean", measure)
+        monkeypatch.setitem(tile_statistics.STATS, "mean", measure)
         return means
 
-    monkeypatch.setitem(tiles.STATS, "mean", then_signal)
+    monkeypatch.setitem(tile_statistics.STATS, "mean", then_signal)
     camera = Camera(FRAMES[:20].tobytes(), lambda _: None)
     assert run_on(camera, monkeypatch, f"tiles {RAW} --grid 1 -o o.npy") == 0
     np.testing.assert_array_equal(np.load("o.npy")[:, 0, 0], FRAMES[:20].mean((1, 2)))

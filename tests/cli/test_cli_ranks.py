@@ -27,6 +27,13 @@ COMMANDS = [
     "stack shaky.npy shaky.npy --start 3 --stop 4 --align -o {}/one_each.npy",
     f"mode {RAW} --radius 1 --bitshift 13 --memory-limit 16k -o {{}}/modes.tif",
     f"mode {RAW} --radius 2 --stop 1 -o {{}}/mode.npy",
+    f"tiles {RAW} --start 1 --step 2 --grid 3 --stat motion --valid 9:6e4 -o {{}}/motion.csv",
+    f"tiles {RAW} --stop 2 --grid 3 --stat motion --bayer rggb -o {{}}/few_frames.npy",
+    f"tiles {RAW} --grid 3 --stat motion -o {{}}/motion.png",
+    "tiles in.raw --width 40 --height 40 --packing mipi10 --stat motion -o {}/packed.npy",
+    "stack in.raw --width 40 --height 40 --packing mono10p --stat median -o {}/strips.npy",
+    f"tiles {RAW} --grid 3 --stat p90 -o {{}}/p90.npy",
+    f"regions {RAW} --labels labels.npy -o {{}}/traces.csv",
 ]
 # Starting ranks is slow, so one start runs every command, in one group.
 SCRIPT = """
@@ -42,9 +49,9 @@ leave()
 """
 DYING = """
 import os, sys
-from torchframes.cli import main, tiles
+from torchframes.cli import main, tile_statistics
 if os.environ["RANK"] == "1":
-    tiles.STATS["mean"] = lambda *_, **__: os._exit(9)
+    tile_statistics.STATS["mean"] = lambda *_, **__: os._exit(9)
 sys.exit(main.main(sys.argv[1:]))
 """
 
@@ -55,6 +62,7 @@ def frames(tmp_path, monkeypatch):
     frames = np.random.default_rng(0).integers(0, 2**16, (23, 40, 50), np.uint16)
     frames.tofile("in.raw")
     np.save("shaky.npy", [frames[0, y : y + 30, y // 2 :][:, :40] % 50 for y in (4, 0, 9, 2, 7)])
+    np.save("labels.npy", frames[0] % 5)
     os.mkdir("ranks")
     return frames
 
@@ -112,7 +120,7 @@ def test_a_rank_that_dies_ends_the_job_with_no_output():
 
 def test_a_group_of_one_rank_writes_what_one_process_does(monkeypatch):
     """The same collective calls as under torchrun, without the time to start processes."""
-    commands = [f"{COMMANDS[i]} --device cpu" for i in (0, 3, 6, 9)]
+    commands = [f"{COMMANDS[i]} --device cpu" for i in (0, 3, 6, 9, -1)]
     os.mkdir("alone")
     for command in commands:
         assert main(command.format("alone").split()) == 0

@@ -34,6 +34,7 @@ def _among_files(tmp_path_factory):
         patch.chdir(tmp_path_factory.mktemp("cli"))
         np.save("in.npy", FRAMES)
         FRAMES.tofile("in.raw")
+        np.save("labels.npy", FRAMES[0])
         yield
 
 
@@ -90,15 +91,17 @@ WORDS = [
     ),
     *("cuda:-1", "cuda:999999999999", "cpu:7", "meta", "u2,u2", "O", "bool", "bfloat16", "c8"),
     *("raw", "tiff", "hwc", "chw", "hw", "nv12", "rgb", "std", "0=0", "-1=-1", "C=0", "2x2", "1k"),
+    *("p0", "p99.9", "p101", "p", "pnan", "motion", "sharpness", "rggb", "mipi10", "mono12p"),
+    *("1:5", ":", "-inf:inf", "5:1", "nan:", "1:2:3", "1e30:", f"-{'9' * 400}:{'9' * 5000}"),
 ]
 VALUES = st.one_of(
     st.integers(-2, 9).map(str),
     st.sampled_from(EDGES).map(str),
     st.sampled_from(WORDS),
-    st.text("0129-+.,=xekB ", max_size=5),
+    st.text("0129-+.,=:pxekB ", max_size=5),
 )
 SOURCES = [["in.npy"], *([name, "--width", 8, "--height", 6] for name in ("in.raw", "-"))]
-NEEDED = {"tiles": ["--grid", 1], "mode": ["--radius", 1]}
+NEEDED = {"tiles": ["--grid", 1], "regions": ["--labels", "labels.npy"], "mode": ["--radius", 1]}
 
 
 @settings(max_examples=200)
@@ -122,6 +125,23 @@ def test_any_value_of_any_flag(place, value, source, is_joined):
         assert flag in text
     elif status == 0 and command != "info":
         assert np.load("out.npy").size
+
+
+@settings(max_examples=100)
+@given(
+    st.sampled_from(["mean", "max", "sharpness", "motion", "p50"]),
+    st.dictionaries(st.sampled_from(["--valid", "--ignore"]), VALUES, max_size=1),
+    st.sets(st.sampled_from(["--bayer=grbg", "--packing=mipi10", "--valid=2:7", "--ignore=3"])),
+    st.sampled_from(SOURCES),
+)
+@pytest.mark.slow
+def test_the_flags_of_tiles_together(stat, drawn, fixed, source):
+    flags = [*sorted(fixed), *(f"{flag}={value}" for flag, value in drawn.items())]
+    words = "tiles", *source, "--tile", 2, "--stat", stat, *flags, "-o", "out.npy"
+    status, _ = run(*words, piped=FRAMES.tobytes())
+    assert status == 0 or drawn or ("--packing=mipi10" in fixed and source == ["in.npy"])
+    if status == 0:
+        assert np.load("out.npy").shape[1:] == ((4, 2, 2) if "--bayer=grbg" in fixed else (3, 4))
 
 
 @settings(max_examples=25)

@@ -3,7 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from .. import FrameFile, LiveFrames, open_frames
+import torch
+
+from .. import FrameFile, LiveFrames, imap_chunks, open_frames, tile_means
 from ..io import FileError
 from . import values
 from .messages import naming
@@ -11,10 +13,11 @@ from .messages import naming
 FILE_HELP = "a video, image stack or raw dump, a folder or quoted glob of images, or - for a pipe"
 FORMATS = ("raw", "npy", "tiff", "fits", "mrc", "hdf5", "image", "video")
 PIXEL_FORMATS = "nv12, i420, yuyv, uyvy, p010, gray8, gray16"
+PACKINGS = ("mipi10", "mipi12", "mono10p", "mono12p")
 # The flags that are passed to `open_frames` unchanged.
 OPTIONS = (
     *("start", "stop", "step", "format", "max_frame_bytes", "stream", "color", "dtype", "pitch"),
-    *("pixel_format", "offset", "rate", "dataset", "axis", "layout", "decoder"),
+    *("pixel_format", "offset", "rate", "dataset", "axis", "layout", "decoder", "packing"),
 )
 
 
@@ -62,6 +65,13 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--channels", type=positive, metavar="N", help="interleaved, unless --layout is CHW")
     add("--dtype", metavar="TYPE", help="such as uint8, uint16, float32, or '>u2' for big-endian")
     add("--pixel-format", metavar="NAME", help=f"take the luma of {PIXEL_FORMATS}, etc.")
+    add(
+        "--packing",
+        type=str.lower,
+        choices=PACKINGS,
+        metavar="NAME",
+        help="unpack 10- or 12-bit pixels to uint16: %(choices)s",
+    )
     add("--pitch", type=positive, metavar="BYTES", help="from the start of a row to the next")
     add("--offset", type=natural, metavar="BYTES", help="of a header to skip")
     add("--rate", type=values.rate, metavar="FPS", help="frames a second, to give frames times")
@@ -108,6 +118,13 @@ def open_for_work(name: str, flags: Namespace, palette: str = "colors") -> Frame
     """As `open_input`, but a pipe that fails or is stopped keeps the frames that it has given."""
     frames = open_input(name, flags, palette)
     return LiveFrames(frames) if frames.is_pipe else frames
+
+
+def check_measurable(frames: FrameFile) -> None:
+    """Let the library refuse an unclear layout or a dtype now. Neither call reads a frame."""
+    with naming(frames.name):
+        imap_chunks(tile_means, frames, device="cpu")
+        tile_means(torch.empty(1, 1, dtype=frames.dtype, device="meta"), 1)
 
 
 def no_frames(frames: FrameFile, flags: Namespace) -> FileError:

@@ -10,15 +10,16 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from . import info, mode, stack, tiles
+from . import info, mode, regions, stack, tiles
 from .messages import FAILURES, one_line, printable, write_line
 from .signals import Terminated, raising_on_termination
 
 # A command is a module with SUMMARY, USAGE, EXAMPLES, `add_flags`, and `run`.
-COMMANDS = {"info": info, "tiles": tiles, "stack": stack, "mode": mode}
+COMMANDS = {"info": info, "tiles": tiles, "regions": regions, "stack": stack, "mode": mode}
 EXAMPLES = """\
   torchframes info clip.mp4
   torchframes tiles clip.mp4 --grid 9x16 -o tiles.png
+  torchframes regions movie.tif --labels cells.tif -o traces.csv
   torchframes stack movie.tif --stat mean -o mean.tif
   torchframes mode labels.png --radius 2 -o smooth.png
 

@@ -14,7 +14,7 @@ FAILURES = (OSError, ValueError, TypeError, ImportError, MemoryError, RuntimeErr
 
 _OPTION = (
     "(?:start|stop|step|format|stream|color|dtype|pitch|offset|rate|dataset|axis|select|layout"
-    "|device|decoder|palette|pixel_format|max_frame_bytes|memory_limit)"
+    "|device|decoder|palette|packing|pixel_format|max_frame_bytes|memory_limit)"
 )
 # The library's messages name Python arguments, and these patterns turn them into flags. Most names
 # are also ordinary words, so each pattern needs some context. Paths and quotes are left alone.

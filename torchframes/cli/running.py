@@ -1,4 +1,4 @@
-"""What `tiles`, `stack` and `mode` have in common: an output, a device, ranks and live pipes."""
+"""What the commands that read frames share: an output, a device, ranks and live pipes."""
 
 import contextlib
 import sys
@@ -27,6 +27,15 @@ def add_run_flags(parser: ArgumentParser, output_help: str) -> None:
         type=values.byte_count,
         metavar="SIZE",
         help="of the device's memory for frames, such as 512M or 2GiB",
+    )
+
+
+def add_ignore_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--ignore",
+        type=values.pixel_value,
+        metavar="VALUE",
+        help="leave out pixels of this value, such as 0, -200 or nan",
     )
 
 

@@ -11,7 +11,7 @@ from ..io import FrameWriter
 from . import inputs, text, values
 from .messages import print_report
 from .preview import preview, viewable
-from .running import IMAGE_EXTENSIONS, add_run_flags, output_extension, running
+from .running import IMAGE_EXTENSIONS, add_ignore_flag, add_run_flags, output_extension, running
 from .text import Array
 
 SUMMARY = "combine all frames into one image"
@@ -34,12 +34,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("files", nargs="+", metavar="FILE", help=inputs.FILE_HELP)
     add("--stat", type=str.lower, choices=STATS, default="mean", help="default: mean")
     add("--align", action="store_true", help="move each frame onto the first, by whole pixels")
-    add(
-        "--ignore",
-        type=values.pixel_value,
-        metavar="VALUE",
-        help="leave out pixels of this value, such as 0, -200 or nan",
-    )
+    add_ignore_flag(parser)
     add_run_flags(parser, ".npy, .tif or .fits at full precision, or a scaled .png preview")
 
     add = parser.add_argument_group("--stat clipped-mean").add_argument

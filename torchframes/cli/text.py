@@ -35,8 +35,18 @@ def table(rows: Mapping[str, object]) -> str:
     return "\n".join(printable(f"{name:{width}}  {value}") for name, value in shown.items())
 
 
-def extremes(values: Array, is_empty: Array | None = None) -> dict[str, str]:
-    """Rows that say where a `(..., rows, cols)` array is lowest and highest."""
+def columns(lines: Sequence[Sequence[str]]) -> str:
+    width = max(len(cell) for line in lines for cell in line)
+    return "\n".join("  ".join(cell.rjust(width) for cell in line) for line in lines)
+
+
+def extremes(
+    values: Array, is_empty: Array | None = None, colors: Sequence[str] = ()
+) -> dict[str, str]:
+    """Rows that say where a `(..., rows, cols)` array is lowest and highest.
+
+    `colors` are the names of its channels, if they have any.
+    """
     empty = 0 if is_empty is None else np.count_nonzero(is_empty)
     places = np.flatnonzero(np.isfinite(values) & (True if is_empty is None else ~is_empty))
     rows = {}
@@ -45,6 +55,7 @@ def extremes(values: Array, is_empty: Array | None = None) -> dict[str, str]:
         for name, at in ("lowest", finite.argmin()), ("highest", finite.argmax()):
             *channel, row, col = map(int, np.unravel_index(places[at], values.shape))
             within = f" of channel {', '.join(map(str, channel))}" if channel else ""
+            within = f" of {colors[channel[0]]}" if colors else within
             rows[name] = f"{number(finite[at])} at row {row}, column {col}{within}"
     for name, count in ("all ignored", empty), ("not finite", values.size - len(places) - empty):
         if count:

@@ -1,21 +1,21 @@
-"""The picture of a file's tiles: heat maps, and a curve over time."""
+"""The picture of a file's tiles: heat maps, and curves over time."""
 
-import importlib
-import io
-import warnings
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from .. import FrameFile
 from . import text
+from .plotting import WIDTH_INCHES, as_png, draw_curve, new_figure
 from .preview import as_plane, display_range
 from .text import Array
 from .tile_summary import TileSummary, level_name
 
-WIDTH_INCHES, CURVE_INCHES, DPI = 12, 2.2, 110
+CURVE_INCHES = 2.2
 SHOWN_PIXELS = 1024  # A frame is subsampled to at most this many pixels along a side
-MARKED_POINTS = 60  # A curve with no more points than this has a dot on each
+INKS = {"R": "tab:red", "Gr": "tab:olive", "Gb": "tab:green", "B": "tab:blue"}
 
 
 class ShownFrame(NamedTuple):
@@ -24,73 +24,90 @@ class ShownFrame(NamedTuple):
     tiles: Array
 
 
-def check_plotting(name: str) -> None:
-    try:
-        importlib.import_module("matplotlib.figure")
-    except ImportError as error:
-        raise ImportError(
-            f"{name}: this needs the module matplotlib; "
-            "install it with: pip install 'torchframes[plot]'"
-        ) from error
+class PlottedFrame:
+    """Keeps the frame to draw: the middle one, or `first` if the file is shorter than it said."""
+
+    def __init__(self, frames: FrameFile, first: int) -> None:
+        self._frames = frames
+        self._wanted = sorted({0, first, (frames.estimated_length or 0) // 2})
+        self._pixels: dict[int, Array] = {}
+        self._chunk_start = self._tiles_start = 0
+
+    def offer_pixels(self, chunk: Tensor) -> None:
+        start, self._chunk_start = self._chunk_start, self._chunk_start + len(chunk)
+        for index in self._wanted:
+            if start <= index < self._chunk_start:
+                self._pixels = {index: chunk[index - start].cpu().numpy().copy()}
+
+    def offer_tiles(self, numbers: Sequence[int], tiles: Array) -> None:
+        start, self._tiles_start = self._tiles_start, self._tiles_start + len(numbers)
+        for index in self._wanted:
+            if start <= index < self._tiles_start:
+                self._chosen = index, numbers[index - start], tiles[index - start].copy()
+
+    def result(self) -> ShownFrame:
+        index, number, tiles = self._chosen
+        if index not in self._pixels:  # another rank measured it
+            self._pixels[index] = self._frames[index].numpy()
+        return ShownFrame(number, self._pixels[index], tiles)
 
 
-def _draw_maps(
-    figure: Any, stat: str, measured: TileSummary, shown: ShownFrame, is_square: bool
+def _draw_heat(
+    panels: Sequence[Any], maps: Array, alphas: Sequence[float], measured: TileSummary, label: str
 ) -> None:
-    left, right = figure.subplots(1, 2)
+    """Maps side by side, on one scale."""
+    height, width = (edges[-1] for edges in measured.edges)
+    low, high = display_range(maps)
+    for axes, tiles, alpha in zip(panels, maps, alphas, strict=True):
+        heat = axes.pcolormesh(
+            *measured.edges[::-1], tiles, cmap="inferno", vmin=low, vmax=high, alpha=alpha
+        )
+        axes.set(xlim=(0, width), ylim=(height, 0), xlabel="column")
+        axes.set_aspect("equal" if 1 / 8 <= height / width <= 8 else "auto")
+        axes.tick_params(labelleft=axes is panels[0])
+    panels[0].set_ylabel("row")
+    bar = axes.inset_axes((1.03, 0, 0.0175 * len(panels), 1))
+    axes.figure.colorbar(heat, cax=bar, label=label, extend="both")  # outliers are clipped
+
+
+def _draw_frame(figure: Any, stat: str, measured: TileSummary, shown: ShownFrame) -> None:
+    left, right = panels = figure.subplots(1, 2)
     height, width = shown.pixels.shape[-2:]
     stride = -(-max(height, width) // SHOWN_PIXELS)
     grey = as_plane(shown.pixels[..., ::stride, ::stride])
     black, white = display_range(grey)
     left.imshow(grey, cmap="gray", vmin=black, vmax=white, extent=(0, width, height, 0))
-    left.set(title=f"Frame {shown.number} under its tiles", ylabel="row")
+    left.set_title(f"Frame {shown.number} under its tiles")
     right.set_title(f"Average of {text.counted(measured.count, 'frame')}")
-    right.tick_params(labelleft=False)
-
-    maps = as_plane(shown.tiles), as_plane(measured.average())
-    low, high = display_range(np.stack(maps))
-    for axes, tiles, alpha in zip((left, right), maps, (0.5, 1), strict=True):
-        heat = axes.pcolormesh(
-            *measured.edges[::-1], tiles, cmap="inferno", vmin=low, vmax=high, alpha=alpha
-        )
-        axes.set(xlim=(0, width), ylim=(height, 0), xlabel="column")
-        axes.set_aspect("equal" if is_square else "auto")
-    bar = right.inset_axes((1.03, 0, 0.035, 1))
+    maps = np.stack([as_plane(shown.tiles), as_plane(measured.average())])
     label = f"tile {stat}{', over channels' * (shown.tiles.ndim > 2)}"
-    figure.colorbar(heat, cax=bar, label=label, extend="both")  # outliers are clipped
+    _draw_heat(panels, maps, (0.5, 1), measured, label)
 
 
-def _draw_curve(axes: Any, stat: str, measured: TileSummary) -> None:
-    numbers, times, mean, low, high = measured.curve()
-    has_times = not np.isnan(times).any()
-    x = times if has_times else numbers
-    axes.fill_between(x, low, high, alpha=0.3, linewidth=0)
-    axes.plot(x, mean, marker="o" if len(x) <= MARKED_POINTS else "", ms=3)
-    axes.set(xlabel="time (s)" if has_times else "frame", ylabel=level_name(stat))
-    axes.ticklabel_format(useOffset=False)
-    if not has_times:
-        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-    axes.margins(x=0.01)
-    axes.grid(alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
+def _draw_colors(figure: Any, stat: str, measured: TileSummary) -> None:
+    panels = figure.subplots(1, len(measured.colors))
+    for axes, color in zip(panels, measured.colors, strict=True):
+        axes.set_title(f"{color}, average of {text.counted(measured.count, 'frame')}")
+    _draw_heat(panels, measured.average(), [1] * len(panels), measured, f"tile {stat}")
 
 
-def draw_png(path: str, stat: str, measured: TileSummary, shown: ShownFrame) -> bytes:
-    from matplotlib.figure import Figure
-
-    aspect = shown.pixels.shape[-2] / shown.pixels.shape[-1]
-    map_inches = float(np.clip(0.42 * WIDTH_INCHES * aspect, 1.5, 6.5))
-    figure = Figure(figsize=(WIDTH_INCHES, map_inches + CURVE_INCHES + 1.7), layout="constrained")
-    name = (Path(path).name or path).encode(errors="replace").decode()
-    grid = text.size(shown.tiles.shape[-2:])
-    figure.suptitle(f"{name}: the {stat} of each tile, in a grid of {grid}", parse_math=False)
+def draw_png(path: str, stat: str, measured: TileSummary, plotted: PlottedFrame | None) -> bytes:
+    """Without a frame to draw, it has a map for each of the Bayer colours."""
+    rows, cols = measured.edges
+    share = 0.42 if plotted else 0.21  # of the figure's width, for one map
+    map_inches = float(np.clip(share * WIDTH_INCHES * rows[-1] / cols[-1], 1.5, 6.5))
+    subject = f"the {stat} of each tile, in a grid of {text.size((len(rows) - 1, len(cols) - 1))}"
+    figure = new_figure(path, subject, map_inches + CURVE_INCHES + 1.7)
     layout = figure.add_gridspec(2, height_ratios=[map_inches + 0.8, CURVE_INCHES + 0.5])
-    above, below = figure.add_subfigure(layout[0]), figure.add_subfigure(layout[1])
-    _draw_maps(above, stat, measured, shown, is_square=1 / 8 <= aspect <= 8)
-    _draw_curve(below.subplots(), stat, measured)
-
-    encoded = io.BytesIO()
-    with warnings.catch_warnings():  # The font may lack some letters of the file's name.
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")
-        figure.savefig(encoded, format="png", dpi=DPI)
-    return encoded.getvalue()
+    above, below = figure.add_subfigure(layout[0]), figure.add_subfigure(layout[1]).subplots()
+    curves = measured.levels.curves()
+    if plotted is None:
+        _draw_colors(above, stat, measured)
+        for trace, color in enumerate(measured.colors):
+            draw_curve(below, curves, trace, label=color, color=INKS[color])
+        below.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    else:
+        _draw_frame(above, stat, measured, plotted.result())
+        draw_curve(below, curves, 0)
+    below.set_ylabel(level_name(stat))
+    return as_png(figure)

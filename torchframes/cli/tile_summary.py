@@ -1,6 +1,7 @@
 """Condenses any number of tile results in memory that does not grow, and describes them."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,38 +10,31 @@ from .. import FrameFile
 from . import text
 from .preview import as_plane
 from .text import Array
+from .traces import Traces
 
 PRINTED_ROWS, PRINTED_COLS = 8, 8
-MAX_POINTS = 2048  # With more frames than this, each point of the curve stands for several
-# A point is a row of seven columns: its number of frames, the sums of their numbers and of their
-# times, how many have a level, and the sum, lowest and highest of those levels. To merge points,
-# each column is reduced with its function here.
-_COMBINE = (np.add, np.add, np.add, np.add, np.add, np.fmin, np.fmax)
-
-
-def _combined(points: Array, groups: Array) -> Array:
-    """Merge each run of points that have the same number in `groups`."""
-    starts = np.flatnonzero(np.diff(groups, prepend=-1))
-    columns = zip(_COMBINE, points.T, strict=True)
-    return np.stack([combine.reduceat(column, starts) for combine, column in columns], 1)
 
 
 class TileSummary:
     """Each tile's average over time, and each frame's level: the average of its tiles, by area.
 
-    Values that are not finite are left out of both.
+    Values that are not finite are left out of both. Channels share one level, but if they are the
+    Bayer `colors`, each has its own.
     """
 
-    def __init__(self, edges: tuple[Array, Array]) -> None:
+    def __init__(self, edges: tuple[Array, Array], colors: Sequence[str] = ()) -> None:
         self.edges = edges  # The pixel positions where rows and columns of tiles meet
+        self.colors = colors
         self._areas = np.outer(*map(np.diff, edges)).astype(np.float64)
         self._sums: Array = np.zeros(())
         self._counts: Array = np.zeros(())
-        self._points: Array = np.empty((0, len(_COMBINE)))
-        self._point_frames = 1
-        self.count = 0
-        self.lowest: tuple[float, int] | None = None  # a level, and its frame's number
-        self.highest: tuple[float, int] | None = None
+        self.levels = Traces()
+        # For each trace that has had a level, its lowest and highest, with their frames' numbers.
+        self.ends: dict[int, tuple[tuple[float, int], tuple[float, int]]] = {}
+
+    @property
+    def count(self) -> int:
+        return self.levels.count
 
     @np.errstate(invalid="ignore", over="ignore")
     def add(self, numbers: Sequence[int], times: Array, tiles: Array) -> None:
@@ -48,41 +42,22 @@ class TileSummary:
         values = np.where(is_finite, tiles, 0)
         self._sums = self._sums + values.sum(0, dtype=np.float64)
         self._counts = self._counts + is_finite.sum(0)
-        by_channel = len(values), -1, *self._areas.shape
+        by_trace = len(values), len(self.colors) or 1, -1, *self._areas.shape
         total, area = (
-            np.einsum("tcij,ij->t", each.reshape(by_channel), self._areas)
+            np.einsum("tkcij,ij->tk", each.reshape(by_trace), self._areas)
             for each in (values, is_finite)
         )
-        self._add_levels(numbers, times, total / area)
-
-    def _add_levels(self, numbers: Sequence[int], times: Array, levels: Array) -> None:
-        known = ~np.isnan(levels)
-        if known.any():
-            low, high = int(np.nanargmin(levels)), int(np.nanargmax(levels))
-            if self.lowest is None or levels[low] < self.lowest[0]:
-                self.lowest = levels[low], numbers[low]
-            if self.highest is None or levels[high] > self.highest[0]:
-                self.highest = levels[high], numbers[high]
-
-        old = np.arange(len(self._points)) * self._point_frames
-        firsts = np.concatenate([old, self.count + np.arange(len(levels))])
-        self.count += len(levels)
-        while self.count > MAX_POINTS * self._point_frames:
-            self._point_frames *= 2
-        counted = np.array(numbers)
-        sums = np.ones(len(levels)), counted, times, known, np.where(known, levels, 0)
-        points = np.concatenate([self._points, np.stack([*sums, levels, levels], 1)])
-        self._points = _combined(points, firsts // self._point_frames)
+        self.levels.add(numbers, times, levels := total / area)
+        for trace, own in enumerate(levels.T):
+            if not np.isnan(own).all():
+                places = int(np.nanargmin(own)), int(np.nanargmax(own))
+                new = ((own[at], numbers[at]) for at in places)
+                ends, level = [*self.ends.get(trace, ()), *new], operator.itemgetter(0)
+                self.ends[trace] = min(ends, key=level), max(ends, key=level)
 
     @np.errstate(invalid="ignore")
     def average(self) -> Array:
         return self._sums / self._counts
-
-    @np.errstate(invalid="ignore")
-    def curve(self) -> tuple[Array, Array, Array, Array, Array]:
-        """Each point's frame number and time, and the mean, lowest and highest of its levels."""
-        frames, numbers, times, known, total, low, high = self._points.T
-        return (numbers / frames).astype(int), times / frames, total / known, low, high
 
 
 def level_name(stat: str) -> str:
@@ -102,8 +77,7 @@ def _grid(average: Array) -> str:
     lines = [["", *(f"col {col}" for col in cols)]]
     for row, values in zip(rows, shown, strict=True):
         lines.append([f"row {row}", *(format(value, style) for value in values)])
-    width = max(len(cell) for line in lines for cell in line)
-    return "\n".join("  ".join(cell.rjust(width) for cell in line) for line in lines)
+    return text.columns(lines)
 
 
 def report(frames: FrameFile, stat: str, measured: TileSummary) -> str:
@@ -113,11 +87,16 @@ def report(frames: FrameFile, stat: str, measured: TileSummary) -> str:
         "frames": f"{measured.count:,} of {text.shape_and_dtype(frames)}",
         "tiles": f"the {stat} of each, in {average.shape[-2]} rows and {average.shape[-1]} columns",
     }
-    if measured.lowest and measured.highest:
-        ends = (f"{text.number(v)} in frame {n}" for v, n in (measured.lowest, measured.highest))
-        rows[level_name(stat)] = "from {} to {}".format(*ends)
+    for trace, ends in sorted(measured.ends.items()):
+        name = level_name(stat) + (f" of {measured.colors[trace]}" if measured.colors else "")
+        rows[name] = "from {} to {}".format(*(f"{text.number(v)} in frame {n}" for v, n in ends))
     is_sampled = average.shape[-2] > PRINTED_ROWS or average.shape[-1] > PRINTED_COLS
-    heading = f"{'Some tiles' if is_sampled else 'Tiles'}, averaged over time"
-    heading += " and channels:" if average.ndim > 2 else ":"
-    extremes = "Of all tiles, averaged over time:\n" + text.table(text.extremes(average))
-    return "\n\n".join([text.table(rows), f"{heading}\n{_grid(as_plane(average))}", extremes])
+    which = "Some tiles" if is_sampled else "Tiles"
+    grids = [
+        f"{which} of {color}, averaged over time:\n{_grid(tiles)}"
+        for color, tiles in zip(measured.colors, average, strict=False)
+    ]
+    over = "time and channels" if average.ndim > 2 else "time"
+    grids = grids or [f"{which}, averaged over {over}:\n{_grid(as_plane(average))}"]
+    extremes = text.table(text.extremes(average, colors=measured.colors))
+    return "\n\n".join([text.table(rows), *grids, f"Of all tiles, averaged over time:\n{extremes}"])

@@ -1,133 +1,161 @@
 """`torchframes tiles`: one statistic of each tile of each frame."""
 
-import contextlib
 import functools
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from .. import FrameFile, imap_chunks, tile_means, tile_stats
-from ..io import FileError, FrameWriter
+from .. import FrameFile, distributed
+from ..io import FileError
 from . import inputs, text, values
-from .messages import print_report
-from .running import add_run_flags, output_extension, running
+from .measuring import PLOT, check_output, measure_frames
+from .percentiles import TileLayout
+from .running import add_ignore_flag, add_run_flags
+from .tables import Keys, channel_keys
 from .text import Array
-from .tile_csv import TileCsvWriter
-from .tile_plot import ShownFrame, check_plotting, draw_png
+from .tile_plot import PlottedFrame, draw_png
+from .tile_statistics import STATS, TileStatistic
 from .tile_summary import TileSummary, report
 
 SUMMARY = "measure each tile of a grid in every frame"
 USAGE = "FILE [--grid ROWSxCOLS | --tile ROWSxCOLS] [--stat STAT] [-o OUT]"
 EXAMPLES = """\
   torchframes tiles clip.mp4 -o tiles.png
-  torchframes tiles clip.mp4 --grid 9x16 --stat std -o tiles.csv
-  torchframes tiles 'scan/*.tif' --tile 64x128 -o tiles.npy
+  torchframes tiles clip.mp4 --grid 9x16 --stat motion -o motion.csv
+  torchframes tiles 'scan/*.tif' --tile 64x128 --stat p99.9 --ignore 0 -o tiles.npy
+  torchframes tiles dump.raw --width 1920 --height 1080 --packing mipi10 --bayer rggb
   ffmpeg -v error -i /dev/video0 -s 640x480 -f rawvideo -pix_fmt gray - |
       torchframes tiles - --width 640 --height 480 --pixel-format gray8 -o live.csv"""
 
-STATS: dict[str, Callable[..., Tensor]] = {
-    "mean": tile_means,
-    "std": lambda *arguments, **options: tile_stats(*arguments, **options).std,
-    "min": lambda *arguments, **options: tile_stats(*arguments, **options).min,
-    "max": lambda *arguments, **options: tile_stats(*arguments, **options).max,
-}
 DEFAULT_GRID = 32, 32
-ARRAY, TABLE, PLOT = ".npy", ".csv", ".png"
+PATTERNS, COLORS = ("rggb", "bggr", "grbg", "gbrg"), ("R", "Gr", "Gb", "B")
+
+
+def _statistic(word: str) -> str:
+    name = word.lower()
+    if name in STATS or (re.fullmatch(r"p[0-9]+(\.[0-9]+)?", name) and float(name[1:]) <= 100):
+        return name
+    raise ArgumentTypeError(
+        f"must be {', '.join(STATS)}, or a percentile from p0 to p100 such as p50 or p99.9; "
+        f"got {word!r}"
+    )
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help=inputs.FILE_HELP)
-    add = functools.partial(
+    add = parser.add_argument
+    add("file", metavar="FILE", help=inputs.FILE_HELP)
+    add_size = functools.partial(
         parser.add_mutually_exclusive_group().add_argument, type=values.pair, metavar="ROWSxCOLS"
     )
-    add("--grid", help=f"the number of tiles, rows first (default: {text.size(DEFAULT_GRID)})")
-    add("--tile", help="or the size of a tile in pixels, rows first")
-    parser.add_argument(
-        "--stat", type=str.lower, choices=list(STATS), default="mean", help="default: mean"
+    add_size("--grid", help=f"the number of tiles, rows first (default: {text.size(DEFAULT_GRID)})")
+    add_size("--tile", help="or the size of a tile in pixels (with --bayer, those of one colour)")
+    add(
+        "--stat",
+        type=_statistic,
+        default="mean",
+        help=f"{', '.join(STATS)}, or a percentile such as p99 (default: mean)",
     )
+    add(
+        "--bayer",
+        type=str.lower,
+        choices=PATTERNS,
+        metavar="PATTERN",
+        help="measure R, Gr, Gb and B of a mosaic apart: %(choices)s",
+    )
+    add(
+        "--valid",
+        type=values.limits,
+        metavar="LOW:HIGH",
+        help="count only values from LOW to HIGH, both included; either may be left out",
+    )
+    add_ignore_flag(parser)
     add_run_flags(parser, ".npy of (frames, rows, cols), .csv of one line a tile, or a .png plot")
     inputs.add_flags(parser)
 
 
-def _edges(frames: FrameFile, flags: Namespace) -> tuple[Array, Array]:
-    """Where the rows and the columns of tiles meet."""
-    height, width = frames.shape[-2:]
+def _check_mosaic(frames: FrameFile) -> None:
+    if len(frames.shape) > 2:
+        raise FileError(
+            frames.name,
+            f"--bayer needs a mosaic of one channel, but its frames are {text.size(frames.shape)}; "
+            "leave --bayer out",
+        )
+    if any(size % 2 for size in frames.shape):
+        raise FileError(
+            frames.name,
+            "--bayer needs an even number of rows and of columns, but its frames are "
+            f"{text.size(frames.shape)}; crop them, or leave --bayer out",
+        )
+
+
+def _layout(frames: FrameFile, flags: Namespace) -> TileLayout:
+    """With --bayer, that of one colour."""
+    height, width = (size // (2 if flags.bayer else 1) for size in frames.shape[-2:])
     if flags.tile is not None:
         tall, wide = flags.tile
-        return np.r_[0:height:tall, height], np.r_[0:width:wide, width]
-    rows, cols = flags.grid or DEFAULT_GRID
+        return TileLayout(
+            None, flags.tile, np.r_[0:height:tall, height], np.r_[0:width:wide, width]
+        )
+    rows, cols = grid = flags.grid or DEFAULT_GRID
     if rows > height or cols > width:
         raise FileError(
             frames.name,
             f"{'the' if flags.grid else 'the default'} grid of {rows}x{cols} is finer than its "
-            f"frames of {height} rows and {width} columns; pass --grid "
-            f"{min(rows, height)}x{min(cols, width)} or less",
+            f"{'colours' if flags.bayer else 'frames'} of {height} rows and {width} columns; pass "
+            f"--grid {min(rows, height)}x{min(cols, width)} or less",
         )
-    return np.arange(rows + 1) * height // rows, np.arange(cols + 1) * width // cols
+    edges = np.arange(rows + 1) * height // rows, np.arange(cols + 1) * width // cols
+    return TileLayout(grid, None, *edges)
 
 
-class PlottedFrame:
-    """Keeps the frame to draw: the middle one, or the first if the file is shorter than it said."""
+class TileMeasurement:
+    columns: Sequence[str] = ("value",)
 
-    def __init__(self, frames: FrameFile) -> None:
-        self._frames, self._wanted = frames, (0, (frames.estimated_length or 0) // 2)
-        self._pixels: dict[int, Array] = {}
-        self._chunk_start = self._tiles_start = 0
+    def __init__(self, frames: FrameFile, flags: Namespace, is_plotted: bool) -> None:
+        self._frames, self._stat, tiles = frames, flags.stat, _layout(frames, flags)
+        self._statistic = TileStatistic(flags.stat, tiles, flags.bayer, flags.valid, flags.ignore)
+        colors, scale = (COLORS, 2) if flags.bayer else ((), 1)
+        self._summary = TileSummary((scale * tiles.rows, scale * tiles.cols), colors)
+        first = int(flags.stat == "motion")  # the first frame that has a result
+        self._plotted = PlottedFrame(frames, first) if is_plotted and not colors else None
+        self.keys: Keys = {
+            **({"channel": colors} if colors else channel_keys(frames.shape)),
+            "row": range(len(tiles.rows) - 1),
+            "col": range(len(tiles.cols) - 1),
+        }
 
-    def offer_pixels(self, chunk: Tensor) -> None:
-        start, self._chunk_start = self._chunk_start, self._chunk_start + len(chunk)
-        for index in self._wanted:
-            if start <= index < self._chunk_start:
-                self._pixels = {index: chunk[index - start].cpu().numpy().copy()}
+    def start(self, device: Any, group: Any) -> None:
+        """For motion, a rank reads the last frame of the ranks before it."""
+        if self._stat == "motion" and group is not None and group.rank() > 0:
+            own = distributed.shard(np.arange(len(self._frames)), group)
+            if len(own) and own[0] > 0:
+                self._statistic.previous = self._frames[own[0] - 1 : own[0]].read(device)
 
-    def offer_tiles(self, numbers: Sequence[int], tiles: Array) -> None:
-        start, self._tiles_start = self._tiles_start, self._tiles_start + len(numbers)
-        for index in self._wanted:
-            if start <= index < self._tiles_start:
-                self._chosen = index, numbers[index - start], tiles[index - start].copy()
+    def measure(self, chunk: Tensor) -> Tensor:
+        if self._plotted is not None:
+            self._plotted.offer_pixels(chunk)
+        return self._statistic(chunk)
 
-    def result(self) -> ShownFrame:
-        index, number, tiles = self._chosen
-        if index not in self._pixels:  # another rank measured it
-            self._pixels[index] = self._frames[index].numpy()
-        return ShownFrame(number, self._pixels[index], tiles)
+    def add(self, numbers: Sequence[int], times: Array, results: Array) -> None:
+        self._summary.add(numbers, times, results)
+        if self._plotted is not None:
+            self._plotted.offer_tiles(numbers, results)
+
+    def report(self) -> str:
+        return report(self._frames, self._stat, self._summary)
+
+    def draw_png(self) -> bytes:
+        return draw_png(self._frames.name, self._stat, self._summary, self._plotted)
 
 
 def run(flags: Namespace) -> None:
-    extension = output_extension(flags.output, (ARRAY, TABLE, PLOT))
-    if extension == PLOT:
-        check_plotting(flags.output)
+    extension = check_output(flags.output)
     frames = inputs.open_for_work(flags.file, flags)
-    with running(flags, [frames]) as (rank, output, options):
-        plotted = PlottedFrame(frames) if output and extension == PLOT else None
-        array = FrameWriter(output) if output and extension == ARRAY else None
-        table = TileCsvWriter(output) if output and extension == TABLE else None
-
-        def measure(chunk: Tensor) -> Tensor:
-            if plotted is not None:
-                plotted.offer_pixels(chunk)
-            return STATS[flags.stat](chunk, flags.grid, flags.tile, narrow=True)
-
-        results = imap_chunks(measure, frames, copy=False, **options)
-        measured, count = TileSummary(_edges(frames, flags)), 0
-        with contextlib.closing(results):
-            for numbers, times, tiles in results:
-                count += len(numbers)
-                if array is not None:
-                    array.add(tiles)
-                else:
-                    (table or measured).add(numbers, times.numpy(), tiles.numpy())
-                if plotted is not None:
-                    plotted.offer_tiles(numbers, tiles.numpy())
-        if rank > 0:
-            return
-        if count == 0:
-            raise inputs.no_frames(frames, flags)
-        if output is None:
-            print_report(report(frames, flags.stat, measured))
-        elif array is not None:
-            array.finish()
-        elif plotted is not None:
-            output.write(draw_png(frames.name, flags.stat, measured, plotted.result()))
+    inputs.check_measurable(frames)
+    if flags.bayer:
+        _check_mosaic(frames)
+    measure_frames(flags, extension, [frames], TileMeasurement(frames, flags, extension == PLOT))

@@ -82,6 +82,22 @@ def pixel_value(text: str) -> float:
     raise ArgumentTypeError(f"must be a number, such as 0, -200, 1e20 or nan; got {text!r}")
 
 
+def _limit(text: str, default: float) -> float:
+    value = pixel_value(text) if text.strip() else default
+    return value if abs(value) < 2**63 else float(text.strip() or default)
+
+
+def limits(text: str) -> tuple[float, float]:
+    with contextlib.suppress(ArgumentTypeError, ValueError):
+        first, second = text.split(":")
+        low, high = _limit(first, -math.inf), _limit(second, math.inf)
+        if low <= high:
+            return low, high
+    raise ArgumentTypeError(
+        f"must be LOW:HIGH, with LOW at most HIGH, such as 16:235 or :4094; got {text!r}"
+    )
+
+
 def number_or_name(text: str) -> int | str:
     return int(text) if re.fullmatch(rf"\s*-?{DIGITS}\s*", text) else text
 
