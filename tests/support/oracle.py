@@ -37,6 +37,11 @@ def _pair(value):
     return value if isinstance(value, (tuple, list)) else (value, value)
 
 
+def tile_spans(shape, grid, tile):
+    """The slices of the tiles' rows, and of their columns."""
+    return map(_spans, shape[-2:], _pair(grid or 32), _pair(tile))
+
+
 def highest_and_lowest(dtype):
     if dtype.is_floating_point:
         return np.inf, -np.inf
@@ -56,11 +61,9 @@ def _describe(pixels, dtype, correction):
 
 
 def tile_stats(frames, grid=None, tile=None, mask=None, correction=0):
-    grid, tile = _pair(grid or 32), _pair(tile)
     values = widened(frames)
     use = np.broadcast_to(True if mask is None else mask.numpy(), values.shape)
-    rows = _spans(values.shape[-2], grid[0], tile[0])
-    cols = _spans(values.shape[-1], grid[1], tile[1])
+    rows, cols = tile_spans(values.shape, grid, tile)
     shape = (*values.shape[:-2], len(rows), len(cols))
     dtypes = np.float64, np.float64, values.dtype, values.dtype, np.int64
     results = [np.empty(shape, dtype) for dtype in dtypes]

@@ -61,7 +61,7 @@ def _plan(
             tilings,
             out_specs,
             correction or 0,
-            *([limits] if limits else []),
+            limits,
         )
 
     def run_plan(frames: Tensor, mask: Tensor | None, out: Tensor | None) -> Sequence[Tensor]:
