@@ -14,6 +14,7 @@ from ..common import checks, stats
 
 Boxes = Tensor | list[list[int]] | list[tuple[int, int, int, int]]
 Grads = Sequence[Tensor | None]
+Part = tuple[int, int]  # of the boxes: the first, and how many
 
 BOX_DTYPES = (torch.int32, torch.int64)
 SHORT_DTYPES = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32)
@@ -68,7 +69,7 @@ def _python_boxes(boxes: Any, frames: Tensor) -> Any:
         return torch.ops.aten.to.other(boxes, frames.new_empty((), dtype=boxes.dtype))
     if not boxes.is_cpu or frames.is_cpu:
         return boxes
-    if frames.is_cuda and not torch.compiler.is_compiling() and _is_capturing():
+    if frames.is_cuda and _is_capturing():
         raise RuntimeError("a CUDA graph needs a tensor of boxes that is on the GPU")
     # Pinned memory would be read later, when the caller may have changed it.
     return boxes.clone().to(frames.device, non_blocking=frames.is_cuda)
@@ -91,18 +92,19 @@ def as_boxes(boxes: Boxes, frames: Tensor) -> Tensor:
 
 
 def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
-def _masks(boxes: Tensor, frames: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _masks(boxes: Tensor, frames: Tensor) -> Iterator[tuple[Part, Tensor]]:
     """The masks `(boxes, H, W)` of a few boxes at a time, or of all if sizes are symbolic."""
-    parts, count, pixels = [slice(None)], boxes.shape[0], frames.numel()
+    count, pixels = boxes.shape[0], frames.numel()
+    parts = [(0, count)]
     if checks.known(count * pixels > MOST_MASKED):
         step = max(1, MOST_MASKED // pixels)
-        parts = [slice(first, first + step) for first in range(0, count, step)]
+        parts = [(first, min(step, count - first)) for first in range(0, count, step)]
     y, x = (torch.arange(size, device=frames.device) for size in frames.shape[-2:])
     for part in parts:
-        x1, y1, x2, y2 = (boxes[part, i, None] for i in range(4))
+        x1, y1, x2, y2 = (boxes.narrow(0, *part)[:, i, None] for i in range(4))
         yield part, ((y1 <= y) & (y < y2))[:, :, None] & ((x1 <= x) & (x < x2))[:, None, :]
 
 
@@ -121,14 +123,14 @@ def reference_stats(frames: Tensor, boxes: Tensor, correction: int) -> tuple[Ten
 def _part_gradient(
     grads: Grads,
     results: Sequence[Tensor],
-    part: slice,
+    part: Part,
     pixels: Tensor,
     mask: Tensor | None,
     correction: int,
 ) -> Tensor:
     """The gradient that some of the boxes give to `pixels`, in the dtype of the means."""
-    grads = [None if grad is None else grad[..., part] for grad in grads]
-    results = [result[..., part] for result in results]
+    grads = [None if grad is None else grad.narrow(-1, *part) for grad in grads]
+    results = [result.narrow(-1, *part) for result in results]
     pixels = pixels.to(results[0].dtype).unsqueeze(-3)
     pixels = pixels.expand(*results[0].shape, *pixels.shape[-2:])
     return stats.stats_gradient(
@@ -150,9 +152,7 @@ def gradient(
         # Nothing is being traced, so we may read the boxes and visit their pixels alone.
         for i, (x1, y1, x2, y2) in enumerate(boxes.clamp(min=0).tolist()):
             box = ..., slice(y1, y2), slice(x1, x2)
-            total[box] += _part_gradient(
-                grads, results, slice(i, i + 1), frames[box], None, correction
-            )
+            total[box] += _part_gradient(grads, results, (i, 1), frames[box], None, correction)
     else:
         for part, mask in _masks(boxes, frames):
             total = total + _part_gradient(grads, results, part, frames, mask, correction)
