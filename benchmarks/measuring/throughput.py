@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cv2
@@ -90,7 +90,7 @@ def check_peer(name: str, peer: Contender, case: Case, inputs: Inputs) -> None:
     _check(name, _last_frame(peer(*inputs, **case.options)), wanted, 0.51 if rounds else 0)
 
 
-def _call_next(function: Contender, inputs: list[Inputs], turn: Any, **options: Any) -> Any:
+def _call_next(function: Contender, inputs: Sequence[Any], turn: Any, **options: Any) -> Any:
     return function(*inputs[next(turn) % len(inputs)], **options)
 
 

@@ -30,7 +30,8 @@ def launches_of(seed):
         uploading.stages = True
         patch.setattr(device_transfer, "_transfer", lambda device: uploading)
         patch.setattr(staging, "_stage", lambda *_: None)
-        return launches.recorded(functools.partial(getattr(torchframes, seed.op), **arguments))
+        function = getattr(torchframes, case.op.function)
+        return launches.recorded(functools.partial(function, **arguments))
 
 
 def main():

@@ -22,7 +22,7 @@ def _expect_window(case, spans):
     padded = [slice(max(0, start - halo), stop + halo) for start, stop in spans]
     read = [slice(s.start * step, s.stop * step) for s, step in zip(padded, steps, strict=True)]
     arguments, frames = dict(case.arguments), case.arguments["frames"]
-    for name in "frames", "mask":
+    for name in "frames", "reference", "mask":
         if arguments.get(name) is not None:
             arguments[name] = arguments[name].expand(frames.shape)[(..., *read)]
     if case.target:
@@ -30,6 +30,7 @@ def _expect_window(case, spans):
     inner = (
         ...,
         *(slice(min(start, halo), min(start, halo) + stop - start) for start, stop in spans),
+        *[slice(0, None)] * case.op.dims_after_tiles,
     )
     return [
         expected._make(part[inner] if isinstance(part, np.ndarray) else part for part in expected)
@@ -47,8 +48,9 @@ def expectations(case):
     steps, _ = case.op.footprint(case.arguments)
     sides = zip(case.arguments["frames"].shape[-2:], steps, WINDOW, strict=True)
     spans = [_spans(-(-size // step), length, case.draw) for size, step, length in sides]
+    rest = [slice(0, None)] * case.op.dims_after_tiles
     return [
-        ((..., *(slice(*span) for span in pair)), _expect_window(case, pair))
+        ((..., *(slice(*span) for span in pair), *rest), _expect_window(case, pair))
         for pair in zip(*spans, strict=True)
     ]
 

@@ -13,23 +13,27 @@ import torch
 from . import layouts, values
 
 NARROW_DTYPES = [torch.uint8, torch.int16, torch.int8, torch.float16]
+CAMERA_DTYPES = [torch.uint8, torch.uint8, torch.uint16, torch.int16]
+CAMERA_LAYOUTS = ["contiguous", "contiguous", "contiguous", "pitched"]
 ELEMENTS = {"medium": 2**22, "large": 2**31 + 2**25}
 MASKS = [None] * 5 + ["alike", "unalike", "plane", "plane", "rows", "columns", "frames"]
 
 
 class Draw:
-    def __init__(self, seed, dtypes, blank=False):
+    def __init__(self, seed, dtypes, blank=False, camera=False):
         """The tensors of a `blank` draw lie as the real ones do, but hold no values."""
-        self.seed, self.scale, self.blank = seed, seed.scale, blank
+        self.seed, self.scale, self.blank, self.camera = seed, seed.scale, blank, camera
         self.rng = np.random.default_rng(list(str(seed).encode()))
         self.is_big = self.scale in ELEMENTS
         self.kinds = {}  # of values, by tensor
         if self.scale == "large":
-            dtypes = [torch.uint8, torch.int8]
+            dtypes = [dtype for dtype in (torch.uint8, torch.int8) if dtype in dtypes]
         if self.scale == "far":  # so that there are more than 2³¹ elements to skip, too
             dtypes = [dtype for dtype in NARROW_DTYPES if dtype in dtypes]
-        self.dtype = self.trait("dtype", dtypes)
-        self.layout = self.trait("layout", layouts.DENSE if self.scale == "large" else layouts.ALL)
+        options = layouts.DENSE if self.scale == "large" else layouts.ALL
+        if camera:
+            dtypes, options = [d for d in CAMERA_DTYPES if d in dtypes], CAMERA_LAYOUTS
+        self.dtype, self.layout = self.trait("dtype", dtypes), self.trait("layout", options)
 
     def trait(self, name, options):
         """The same in a whole group. Each `len(options)` groups in a row take every option."""
@@ -50,7 +54,9 @@ class Draw:
     def size(self, name, low, high):
         """About that large. The power of two that divides it is a trait: it sets the alignment."""
         power = min(self.trait(f"{name} power", [1, 1, 2, 4, 16, 16]), 2 ** int(math.log2(low)))
-        multiple = self.integer(low, high) // power
+        if self.camera and name == "width":
+            power = self.trait("camera power", [4, 16, 16])
+        multiple = max(1, self.integer(low, high) // power)
         return power * (multiple if power == 16 else multiple | 1)
 
     def channels(self):
@@ -99,6 +105,13 @@ class Draw:
         alike = self.layout if self.layout in options else "contiguous"
         layout = self.trait(name, [alike, "contiguous", self.trait(f"{name} layout", options)])
         return self._filled(name, shape, dtype, layout, values.KINDS)
+
+    def beside(self, name, shape, dtype, kinds=values.KINDS):
+        """A second input. It lies as the frames do, or plainly, or in any way."""
+        options = [self.layout, "contiguous"]
+        if not self.camera and self.scale != "large":
+            options.append(self.trait(f"{name} layout", layouts.ALL))
+        return self._filled(name, shape, dtype, self.trait(f"{name} lies", options), kinds)
 
     def mask(self, frames):
         kind = self.trait("mask", [None, "rows", "columns"] if self.scale == "large" else MASKS)

@@ -35,7 +35,7 @@ def run(case, device):
         if isinstance(value, torch.Tensor) and name not in on_host:
             storage = storage_bytes(value).to(device, copy=name == case.target)
             arguments[name] = in_storage(value, storage)
-    results = getattr(torchframes, case.op.name)(**arguments)
+    results = getattr(torchframes, case.op.function)(**arguments)
     if case.target:
         assert results is arguments[case.target], "it did not return its target"
         return [results]

@@ -33,7 +33,7 @@ def ordinary(dtype):
 
 def test_every_public_op_is_drawn():
     public = {name for name in torchframes.__all__ if hasattr(torch.ops.torchframes, name)}
-    assert set(cases.ops()) == public
+    assert {op.function for op in cases.ops().values()} == public
 
 
 @pytest.mark.slow
