@@ -5,6 +5,7 @@ import numpy as np
 import oracle
 import preprocess_oracle
 import pytest
+import scipy.ndimage
 import scripting
 import stack_oracle
 import torch
@@ -45,12 +46,45 @@ def prepared(frame):
     return preprocess_oracle.preprocess_frame(planes, 2).view(*frame.shape[:-2], 2, 2)
 
 
+def whole(function):
+    """An oracle for one result of each frame."""
+    return lambda frame: function(oracle.widened(frame), axis=(-2, -1))[..., None]
+
+
+def counted(frame):
+    return oracle.widened(frame[..., None] // 64 == torch.arange(4)).sum((-3, -2))
+
+
+def laplacian_variance(values, axis):
+    return scipy.ndimage.laplace(values, mode="mirror", axes=axis).var(axis)
+
+
+def one_region(frame):
+    return torch.zeros(frame.shape[-2:], dtype=torch.int32, device=frame.device), 1
+
+
+def one_box(frame):
+    return torch.tensor([[0, 0, 99, 99]], device=frame.device)
+
+
 # Each call, and its oracle.
 CALLS = {
     "tile_means": (lambda x, **k: tf.tile_means(x, tile=2, **k), tile_means),
     "the op": (lambda x, **k: ops.tile_means(x, None, [2, 2], **k), tile_means),
     "out": (means_into, lambda x: oracle.tile_stats(x, 1)[0]),
     "tile_stats": (lambda x, **k: tf.tile_stats(x, tile=2, **k).mean, tile_means),
+    "tile_histograms": (
+        lambda x, **k: tf.tile_histograms(x, 1, bins=4, **k)[..., 0, 0, :],
+        counted,
+    ),
+    "tile_differences": (lambda x, **k: tf.tile_differences(x, 0 * x, tile=2, **k), tile_means),
+    "tile_sharpness": (
+        lambda x, **k: tf.tile_sharpness(x, 1, **k)[..., 0],
+        whole(laplacian_variance),
+    ),
+    "region_means": (lambda x, **k: tf.region_means(x, *one_region(x), **k), whole(np.mean)),
+    "region_stats": (lambda x, **k: tf.region_stats(x, *one_region(x), **k).std, whole(np.std)),
+    "box_stats": (lambda x, **k: tf.box_stats(x, one_box(x), **k).std, whole(np.std)),
     "chunked": (lambda x, **k: tf.chunked_tile_means(x, tile=2, **k), tile_means),
     "list": (lambda x, **k: tf.chunked_tile_means([x], tile=2, **k)[0], tile_means),
     "mode_filter": (tf.mode_filter, lambda x: mode_oracle.mode_filter(x, 1)),
@@ -69,6 +103,12 @@ OPS = [
     "tile_means",
     "out",
     "tile_stats",
+    "tile_histograms",
+    "tile_differences",
+    "tile_sharpness",
+    "region_means",
+    "region_stats",
+    "box_stats",
     "chunked",
     "mode_filter",
     "preprocess",
@@ -102,6 +142,18 @@ def test_a_red_picture_stays_red_once_its_layout_is_named():
         assert result.flatten(1).unique(dim=1).tolist() == [[255], [0], [0]]
 
 
+@pytest.mark.each_value(name=["tile_means"])
+@pytest.mark.parametrize("name", ["tile_means", "tile_stats", "tile_histograms", "tile_sharpness"])
+def test_bayer_frames_are_judged_before_they_are_split(name):
+    call = getattr(tf, name)
+    with pytest.raises(ValueError, match="channels-last"):
+        call(oracle.random_frames((16, 16, 4)), 1, bayer="rggb")
+    frames = oracle.random_frames((16, 16, 8))  # whose colours are 4 pixels wide
+    torch.testing.assert_close(
+        call(frames, 1, bayer="rggb"), call(frames, 1, bayer="rggb", narrow=True)
+    )
+
+
 def test_a_mapped_picture_is_refused_too(tmp_path):
     picture = np.memmap(tmp_path / "picture", np.uint8, "w+", shape=(64, 64, 3))
     with pytest.raises(ValueError, match="channels-last"):
@@ -129,6 +181,7 @@ def test_ops_that_treat_each_pixel_alone_take_any_layout():
     frames = oracle.random_frames((5, 16, 16, 3))
     np.testing.assert_array_equal(tf.accumulate_(zeros_like(frames[0]), frames), frames.sum(0))
     np.testing.assert_array_equal(tf.frame_median(frames), np.median(frames, 0))
+    np.testing.assert_array_equal(tf.unpack(frames, "mipi12").numpy() >> 4, frames[..., :2])
 
 
 def test_narrow_frames_have_gradients():

@@ -1,5 +1,7 @@
 """Threads, DataLoader workers, streams and CUDA graphs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import oracle
 import pytest
@@ -65,6 +67,73 @@ print(sum(ThreadPoolExecutor(16).map(work, range(16))))
 """
     caches = {"TRITON_CACHE_DIR": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path)}
     assert run_python(code, device, **caches).strip() == "16"
+
+
+# Calls on uint8 frames, int32 labels and boxes. A GPU shares each result among several programs.
+MEASURES = {
+    "valid": lambda frames, labels, boxes: torchframes.tile_means(frames, 1, valid=(9, 200)),
+    "bayer": lambda frames, labels, boxes: torchframes.tile_means(frames, 1, bayer="gbrg"),
+    "histograms": lambda frames, labels, boxes: torchframes.tile_histograms(frames, 1),
+    "differences": lambda frames, labels, boxes: torchframes.tile_differences(frames, frames[0], 1),
+    "sharpness": lambda frames, labels, boxes: torchframes.tile_sharpness(frames, 1),
+    "region_means": lambda frames, labels, boxes: torchframes.region_means(frames, labels, 5),
+    "region_stats": lambda frames, labels, boxes: torchframes.region_stats(frames, labels, 5).std,
+    "boxes": lambda frames, labels, boxes: torchframes.box_stats(frames, boxes).std,
+    "unpack": lambda frames, labels, boxes: torchframes.unpack(frames, "mipi10").view(torch.int16),
+}
+every_measure = pytest.mark.parametrize("measure", MEASURES.values(), ids=MEASURES)
+
+
+def measured_inputs(seed, device="cpu"):
+    frames = oracle.random_frames((2, 600, 640), seed=seed)
+    labels = frames[0, ::20, ::20].int().repeat_interleave(20, 0).repeat_interleave(20, 1) % 5
+    boxes = torch.tensor([[0, seed, 640, 600], [seed, 5, 40, 30 + seed]])
+    return [tensor.to(device) for tensor in (frames, labels, boxes)]
+
+
+@every_measure
+def test_threads_that_share_a_plan_get_their_own_measures(device, measure):
+    inputs = [measured_inputs(seed, device) for seed in range(4)]
+    alone = [measure(*given).cpu() for given in inputs]
+
+    def work(given):
+        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+            return torch.stack([measure(*given) for _ in range(8)]).cpu()
+
+    with ThreadPoolExecutor(4) as pool:
+        for results, expected in zip(pool.map(work, inputs), alone, strict=True):
+            assert torch.equal(results, expected.expand_as(results))
+
+
+@pytest.mark.cuda
+@every_measure
+def test_a_graph_measures_the_frames_labels_and_boxes_of_each_replay(measure):
+    inputs, graph = measured_inputs(0, "cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = measure(*inputs)
+    for seed in 1, 2:
+        fresh = measured_inputs(seed)
+        for tensor, values in zip(inputs, fresh, strict=True):
+            tensor.copy_(values)
+        graph.replay()
+        torch.testing.assert_close(result.cpu(), measure(*fresh))
+
+
+@pytest.mark.cuda
+@every_measure
+def test_a_measure_waits_for_our_kernel_before_it(measure):
+    """Each pair of calls reuses the memory of the pair before, which held other frames."""
+    _, labels, boxes = measured_inputs(0, "cuda")
+    packed = [oracle.random_frames((2, 600, 480), seed=seed).cuda() for seed in (1, 2)]
+
+    def call(source, wait):
+        unpacked = torchframes.unpack(source, "mono12p").view(torch.uint8)
+        wait()
+        return measure(unpacked, labels, boxes)
+
+    expected = [call(source, torch.cuda.synchronize) for source in packed]
+    results = [call(packed[i % 2], lambda: None) for i in range(40)]
+    assert torch.equal(torch.stack(results), torch.stack(expected * 20))
 
 
 @pytest.mark.cuda

@@ -19,6 +19,13 @@ ARGUMENTS = {
     "clipped_mean": lambda frames: (frames,),
     "mode_filter": lambda frames: (frames,),
     "preprocess": lambda frames: (frames, (3, 2)),
+    "tile_histograms": lambda frames: (frames.byte(), (2, 2)),
+    "tile_differences": lambda frames: (frames.byte(), frames[0].byte(), (2, 2)),
+    "tile_sharpness": lambda frames: (frames.byte(), (2, 2)),
+    "region_means": lambda frames: (frames.byte(), frames[0], 7),
+    "region_stats": lambda frames: (frames.byte(), frames[0], 7),
+    "box_stats": lambda frames: (frames.byte(), frames.new_tensor([[0, 1, 3, 4], [2, 0, 4, 2]])),
+    "unpack": lambda frames: (frames.byte().view(4, 12), "mipi12"),
 }
 every_op = pytest.mark.parametrize("name", ARGUMENTS)
 

@@ -19,6 +19,8 @@ WRITES = {
     "chunked": lambda target: tf.chunked_accumulate_(target, FRAMES),
     "chunked list": lambda target: tf.chunked_accumulate_(target, list(FRAMES)),
     "out": lambda target: tf.tile_means(FRAMES[0], 8, out=target),
+    "valid": lambda target: tf.tile_means(FRAMES[0], 8, out=target, valid=(0, 2)),
+    "bayer": lambda target: tf.tile_means(FRAMES[0], 4, out=target.view(4, 4, 4), bayer="grbg"),
 }
 
 
@@ -115,6 +117,24 @@ def as_onnx(function, shape, path):
             [(2, 5, 9)],
         ),
         (
+            lambda x: tf.tile_histograms(x, 6, bins=2)[..., 1],
+            lambda x: oracle.tile_stats(x, 6, mask=x >= 128)[4],
+            (2, 6, 6),
+            [(2, 5, 9)],
+        ),
+        (
+            lambda x: tf.tile_differences(x, x // 2, 6),
+            lambda x: oracle.tile_stats(x - x // 2, 6)[0],
+            (2, 6, 6),
+            [(2, 5, 9)],
+        ),
+        (
+            lambda x: tf.tile_sharpness(x, 6),
+            lambda x: np.zeros((2, 6, 6)),  # the variance of one pixel
+            (2, 6, 6),
+            [(2, 9, 5)],
+        ),
+        (
             lambda x: tf.preprocess(x, 5, crop=(1, 2, 8, 7)),
             lambda x: preprocess_oracle.preprocess_frame(x, 5, (1, 2, 8, 7)),
             (2, 7, 8),
@@ -127,7 +147,7 @@ def as_onnx(function, shape, path):
             [(4, 6, 8), (3, 6, 8)],
         ),
     ],
-    ids=["means", "stats", "crop", "window"],
+    ids=["means", "stats", "histograms", "differences", "sharpness", "crop", "window"],
 )
 def test_onnx_fails_on_frames_that_are_too_small(function, expect, least, too_small, tmp_path):
     run, frames = as_onnx(function, (9, 24, 32), tmp_path / "m.onnx"), oracle.random_frames(least)
