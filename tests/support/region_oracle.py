@@ -1,9 +1,13 @@
 """Labels and boxes to test with, and their statistics worked out one group at a time in NumPy."""
 
+import backends
 import numpy as np
 import oracle
 import torch
 
+QUICK_DTYPES = [torch.uint8, torch.int16, torch.float32]
+# Triton's interpreter is too slow to run every test in the quick run.
+QUICK_BACKENDS = backends.NAMES if torch.cuda.is_available() else ["cpu", "reference"]
 LABEL_DTYPES = [dtype for dtype in oracle.DTYPES if not dtype.is_floating_point]
 # Each makes a view of the shape (2, H, W) from `make(shape)`.
 LAYOUTS = {

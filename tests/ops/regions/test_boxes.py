@@ -7,16 +7,23 @@ import pytest
 import region_oracle
 import torch
 from oracle import random_frames
-from region_oracle import LAYOUTS, assert_same_bits, check_boxes, random_boxes
+from region_oracle import (
+    LAYOUTS,
+    QUICK_BACKENDS,
+    QUICK_DTYPES,
+    assert_same_bits,
+    check_boxes,
+    random_boxes,
+)
 
 import torchframes
 from torchframes.ops.regions import boxes as plain
 
-pytestmark = pytest.mark.each_value
-QUICK_DTYPES = [torch.uint8, torch.int16, torch.float32]
+pytestmark = pytest.mark.each_value(backend=QUICK_BACKENDS)
 
 
-@pytest.mark.each_value(dtype=QUICK_DTYPES)
+@pytest.mark.each_value(backend=["cpu"], dtype=QUICK_DTYPES)
+@pytest.mark.each_value(backend=["triton-crowded"], dtype=[torch.float32])
 @pytest.mark.each_value(backend=["reference"])
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 def test_frames_of_every_dtype(backend, dtype):
@@ -30,8 +37,8 @@ def test_agrees_with_opencv(backend):
     np.testing.assert_allclose(torch.stack(stats[:2], 1), np.squeeze(expected), rtol=2e-7)
 
 
-@pytest.mark.each_value
 @pytest.mark.each_value(backend=["cpu"])
+@pytest.mark.each_value(backend=["triton"], layout=["three channels"], width=[36])
 @pytest.mark.parametrize("width", [48, 36, 37])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_frames_in_any_layout(backend, layout, width):
@@ -45,7 +52,7 @@ def test_thin_frames_and_any_batch(backend, shape):
     check_boxes(backend, frames, torch.tensor([[0, 0, 50, 50], [0, 1, 3, 3]]))
 
 
-@pytest.mark.pairwise
+@pytest.mark.each_value
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_boxes_are_clipped_and_may_be_empty(backend, dtype):
     low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
@@ -70,6 +77,7 @@ def test_boxes_in_any_layout(backend, view):
     check_boxes(backend, random_frames((2, 8, 20)), view(random_boxes(4, 8, 20)))
 
 
+@pytest.mark.each_value
 def test_boxes_in_any_container(device):
     from torchvision.tv_tensors import BoundingBoxes
 
@@ -85,14 +93,14 @@ def test_boxes_in_any_container(device):
     assert torchframes.box_stats(frame.to(device), []).mean.shape == (0,)
 
 
-@pytest.mark.each_value(dtype=[torch.float32])
+@pytest.mark.each_value(backend=QUICK_BACKENDS, dtype=[torch.float32])
 @pytest.mark.parametrize("dtype", [d for d in oracle.DTYPES if d.is_floating_point], ids=str)
 def test_nan_and_infinity_stay_in_their_box(backend, dtype):
     boxes = torch.tensor([*[(0, y, 20, y + 1) for y in range(9)], (1, 0, 11, 4)])
     check_boxes(backend, region_oracle.with_odd_values(dtype), boxes)
 
 
-@pytest.mark.each_value(dtype=[torch.float32])
+@pytest.mark.each_value(backend=QUICK_BACKENDS, dtype=[torch.float32])
 @pytest.mark.parametrize(
     "dtype", [torch.uint16, torch.int32, torch.float32, torch.float64], ids=str
 )

@@ -6,23 +6,32 @@ import pytest
 import region_oracle
 import torch
 from oracle import random_frames
-from region_oracle import LABEL_DTYPES, LAYOUTS, assert_same_bits, cells, check_regions, scattered
+from region_oracle import (
+    LABEL_DTYPES,
+    LAYOUTS,
+    QUICK_BACKENDS,
+    QUICK_DTYPES,
+    assert_same_bits,
+    cells,
+    check_regions,
+    scattered,
+)
 from scipy import ndimage
 
 import torchframes
 
-pytestmark = pytest.mark.each_value
-QUICK_DTYPES = [torch.uint8, torch.int16, torch.float32]
+pytestmark = pytest.mark.each_value(backend=QUICK_BACKENDS)
 
 
-@pytest.mark.each_value(dtype=QUICK_DTYPES)
+@pytest.mark.each_value(backend=["cpu"], dtype=QUICK_DTYPES)
+@pytest.mark.each_value(backend=["triton-crowded"], dtype=[torch.float32])
 @pytest.mark.each_value(backend=["reference"])
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 def test_frames_of_every_dtype(backend, dtype):
     check_regions(backend, random_frames((2, 5, 80), dtype), cells((5, 80), 4), 5, correction=1)
 
 
-@pytest.mark.each_value(dtype=[torch.bool, torch.uint16, torch.int64])
+@pytest.mark.each_value(backend=QUICK_BACKENDS, dtype=[torch.uint16, torch.int64])
 @pytest.mark.parametrize("dtype", LABEL_DTYPES, ids=str)
 def test_labels_of_every_dtype(backend, dtype):
     """The dtype's extremes must not wrap into a region, and `count` need not fit the dtype."""
@@ -46,8 +55,8 @@ def test_agrees_with_scipy(backend):
         np.testing.assert_allclose(result, expected, rtol=2e-7)
 
 
-@pytest.mark.each_value
 @pytest.mark.each_value(backend=["cpu"])
+@pytest.mark.each_value(backend=["triton"], layout=["three channels"], width=[36])
 @pytest.mark.parametrize("width", [48, 36, 37])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_frames_in_any_layout(backend, layout, width):
@@ -78,7 +87,7 @@ def test_nothing_to_count(backend, shape, count):
     check_regions(backend, random_frames(shape), torch.full((4, 8), -1).int(), count)
 
 
-@pytest.mark.each_value(dtype=[torch.float32])
+@pytest.mark.each_value(backend=QUICK_BACKENDS, dtype=[torch.float32])
 @pytest.mark.parametrize("dtype", [d for d in oracle.DTYPES if d.is_floating_point], ids=str)
 def test_nan_and_infinity_stay_in_their_region(backend, dtype):
     frame, rows = region_oracle.with_odd_values(dtype), torch.arange(9).int()[:, None]
@@ -86,7 +95,7 @@ def test_nan_and_infinity_stay_in_their_region(backend, dtype):
     check_regions(backend, frame, torch.where(frame.isfinite(), rows, -1), 9)
 
 
-@pytest.mark.each_value(dtype=[torch.float32])
+@pytest.mark.each_value(backend=QUICK_BACKENDS, dtype=[torch.float32])
 @pytest.mark.parametrize(
     "dtype", [torch.uint16, torch.int32, torch.float32, torch.float64], ids=str
 )
@@ -115,6 +124,7 @@ def test_short_integers_give_the_same_bits_everywhere(device, dtype):
     assert_same_bits(together, map(torch.stack, zip(*one_at_a_time, strict=True)))
 
 
+@pytest.mark.each_value(backend=["triton"])
 @pytest.mark.parametrize("backend", ["triton", "triton-crowded"], indirect=True)
 def test_gpu_kernels_give_the_bits_of_the_cpu(backend, monkeypatch):
     frames, labels = random_frames((2, 5, 48), torch.int16), cells((5, 48), 7)
@@ -179,6 +189,7 @@ def test_results_do_not_depend_on_the_threads():
     assert_same_bits(*results)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize(
     ("labels", "dtype", "count"),
     [

@@ -43,7 +43,7 @@ class BoxSchedule(NamedTuple):
     cols: Dim
     end: int  # see `end_of`
     stage: int  # see `stager`
-    count: int
+    boxes: int
     box_stride: int
     side_stride: int
     is_int64: int
@@ -78,7 +78,7 @@ def _measure_boxes(
     staged = partial + CACHE_LINE
     zeros = full(0, pixel.bits, config.lanes)
     for task in range(start, stop):
-        frame, box = divmod(task, schedule.count)
+        frame, box = divmod(task, schedule.boxes)
         corner, _, out = frame_offsets(schedule.batch, frame)
         top, height = _span(schedule, boxes, box, rows)
         left, unread = _span(schedule, boxes, box, cols)
@@ -134,7 +134,15 @@ def plan_box_stats(
         rows, cols = cols, rows
     table, is_int64 = batch_table(merge_dims(batch)), int(boxes.itemsize == 8)
     schedule = BoxSchedule(
-        table, rows, cols, end_of(frames), stager(frames), count, *boxes.strides, is_int64
+        table,
+        rows,
+        cols,
+        end_of(frames),
+        stager(frames),
+        count,
+        boxes.strides[0],
+        boxes.strides[1],
+        is_int64,
     )
     kernel, tasks = _measure_boxes.bind(config), math.prod(frames.shape[:-2]) * count
     scratch_bytes = 2 * CACHE_LINE + MAX_TERMS * config.lanes * frames.itemsize

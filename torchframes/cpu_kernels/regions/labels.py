@@ -56,8 +56,9 @@ class RegionSchedule(NamedTuple):
     cols: Dim
     sharing: int  # this many frames in a row have the same labels
     together: int  # and this many of them are read in turns
-    count: int
+    regions: int
     label_bytes: int
+    longest_run: int
     end: int  # see `end_of`
     stage: int  # see `stager`
     find_runs: int
@@ -118,7 +119,7 @@ def _add_block(
             partial = partials + region * config.partial_bytes
             pivot = pivot_of(config, partial, pixels + at * pixel.itemsize)
             one = load(pixels, at, pixel.bits, 1)
-            fold(config, partial, types.int64(1), lane_moments(config, one, one == one, pivot))
+            fold(config, partial, 1, lane_moments(config, one, one == one, pivot))
 
 
 @Kernel
@@ -132,7 +133,8 @@ def _measure_regions(
     frame: int,
     stop: int,
 ) -> None:
-    rows, cols, count, base = schedule.rows, schedule.cols, schedule.count, aligned_address(scratch)
+    rows, cols, count = schedule.rows, schedule.cols, schedule.regions
+    base = aligned_address(scratch)
     partials, area = base + schedule.partials, rows.size * cols.size
     gap = schedule.batch[0, 1]  # between two frames
     while frame < stop:
@@ -145,7 +147,7 @@ def _measure_regions(
         while start < area:
             block = LabelBlock(
                 source, rows.mask, cols.mask, cols.size, start, min(area - start, BLOCK), count,
-                types.int64(config.lanes), base + schedule.labels, base + schedule.runs,
+                schedule.longest_run, base + schedule.labels, base + schedule.runs,
                 base + schedule.found,
             )  # fmt: skip
             call(schedule.find_runs, block)
@@ -193,8 +195,9 @@ def plan_region_stats(
         cols=cols,
         sharing=sharing,
         together=together,
-        count=count,
+        regions=count,
         label_bytes=labels.itemsize,
+        longest_run=config.lanes,
         end=end_of(frames),
         stage=stager(frames),
         find_runs=find_runs.address(pixel_of(labels.dtype), LabelBlock(*[0] * 11)),

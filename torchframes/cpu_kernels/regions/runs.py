@@ -27,7 +27,7 @@ class LabelBlock(NamedTuple):
     width: int
     start: int  # of the block, in pixels of the frame
     pixels: int
-    count: int  # of regions
+    regions: int
     longest: int  # run; longer ones are split
     labels: int  # for int32 labels, with room for COMPARED more
     runs: int
@@ -48,12 +48,12 @@ def find_runs(label: PixelType, block: LabelBlock) -> None:
             many = decode(
                 label, take(source, at * stride, label.bits, offsets, stride != 1), types.int64
             )
-            many = where(convert(many, types.uint64) < block.count, many, NO_REGION)
+            many = where(convert(many, types.uint64) < block.regions, many, NO_REGION)
             store(labels, done + at, convert(many, types.int32))
             at += LABEL_LANES
         while at < length:
             one = decode(label, load(source, at * stride, label.bits, 1), types.int64)
-            one = where(convert(one, types.uint64) < block.count, one, NO_REGION)
+            one = where(convert(one, types.uint64) < block.regions, one, NO_REGION)
             store(labels, done + at, convert(one, types.int32))
             at += 1
         done, row, column = done + length, row + 1, 0

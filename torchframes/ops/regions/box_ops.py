@@ -45,16 +45,12 @@ def _compute(
     return compute(frames, boxes)
 
 
-def _reference(
-    frames: Tensor, boxes: Tensor, correction: int = 0, narrow: bool = False
-) -> tuple[Tensor, ...]:
+def _reference(frames: Tensor, boxes: Tensor, correction: int, narrow: bool) -> tuple[Tensor, ...]:
     _check(frames, boxes, correction, narrow)
     return reference_stats(frames, boxes, correction)
 
 
-def _fake(
-    frames: Tensor, boxes: Tensor, correction: int = 0, narrow: bool = False
-) -> tuple[Tensor, ...]:
+def _fake(frames: Tensor, boxes: Tensor, correction: int, narrow: bool) -> tuple[Tensor, ...]:
     return stats.empty_stats(frames, _check(frames, boxes, correction, narrow))
 
 

@@ -9,18 +9,9 @@ from torch.fx import Proxy
 from ...core.layout import value_range
 from ...core.torch_private import is_exporting
 from ..common import checks, stats
-from ..common.checks import known, shown
+from ..common.checks import known
 
 MAX_COUNT = 2**31 - 1
-
-
-def check_label_shape(shape: Sequence[int], frames_shape: Sequence[int]) -> None:
-    pairs = zip(reversed(shape), reversed(frames_shape), strict=False)
-    if len(shape) > len(frames_shape) or any(known(m != 1) and known(m != n) for m, n in pairs):
-        raise ValueError(
-            f"labels have the shape {shown(shape)}, which does not broadcast to the frames' "
-            f"shape {shown(frames_shape)}; counted from the last, each size must match or be 1"
-        )
 
 
 def check_labels(labels: Tensor, frames: Tensor) -> None:
@@ -31,7 +22,7 @@ def check_labels(labels: Tensor, frames: Tensor) -> None:
         )
     checks.check_strided("labels", labels)
     checks.check_device("labels", labels, frames)
-    check_label_shape(labels.shape, frames.shape)
+    checks.check_mask_shape(labels.shape, frames.shape, "labels")
 
 
 def check_count(count: int) -> None:

@@ -9,9 +9,9 @@ from torch import Tensor
 from ...core.layout import TensorSpec, placement
 from ...core.torch_private import can_skip_dispatch
 from ..common import checks, plan_cache, registry, stats
-from ..common.batching import Dims, batch_first
+from ..common.batching import Dims, batch_first, batch_mask
 from ..common.stats import Stats
-from .labels import RegionIndex, check_count, check_label_shape, check_labels, count_regions
+from .labels import RegionIndex, check_count, check_labels, count_regions
 from .results import Compute, with_new_results
 
 
@@ -57,11 +57,10 @@ def _batch_arguments(
     size: int, dims: Dims, frames: Tensor, labels: Tensor, narrow: bool
 ) -> tuple[Tensor, Tensor]:
     """For vmap: check one sample's shapes, then move the mapped dimension to the front."""
-    frames, labels = batch_first(frames, dims[0], size), batch_first(labels, dims[1], size)
+    frames = batch_first(frames, dims[0], size)
     checks.check_frames(frames.shape[1:], frames.dtype)
     checks.check_channels_first(frames.shape[1:], narrow)
-    check_label_shape(labels.shape[1:], frames.shape[1:])
-    return frames, labels[(slice(None), *[None] * (frames.dim() - labels.dim()))]
+    return frames, batch_mask(labels, dims[1], frames, "labels")
 
 
 # region_means
@@ -71,12 +70,12 @@ def _means(frames: Tensor, labels: Tensor, count: int, narrow: bool = False) -> 
     return _compute(frames, labels, count, None, narrow)[0]
 
 
-def _reference_means(frames: Tensor, labels: Tensor, count: int, narrow: bool = False) -> Tensor:
+def _reference_means(frames: Tensor, labels: Tensor, count: int, narrow: bool) -> Tensor:
     _check(frames, labels, count, 0, narrow)
     return RegionIndex(labels, frames.shape, count).mean(frames).contiguous()
 
 
-def _fake_means(frames: Tensor, labels: Tensor, count: int, narrow: bool = False) -> Tensor:
+def _fake_means(frames: Tensor, labels: Tensor, count: int, narrow: bool) -> Tensor:
     shape = _check(frames, labels, count, 0, narrow)
     return frames.new_empty(shape, dtype=stats.mean_dtype(frames.dtype))
 
@@ -117,14 +116,14 @@ registry.define(
 
 
 def _reference_stats(
-    frames: Tensor, labels: Tensor, count: int, correction: int = 0, narrow: bool = False
+    frames: Tensor, labels: Tensor, count: int, correction: int, narrow: bool
 ) -> tuple[Tensor, ...]:
     _check(frames, labels, count, correction, narrow)
     return RegionIndex(labels, frames.shape, count).stats(frames, correction)
 
 
 def _fake_stats(
-    frames: Tensor, labels: Tensor, count: int, correction: int = 0, narrow: bool = False
+    frames: Tensor, labels: Tensor, count: int, correction: int, narrow: bool
 ) -> tuple[Tensor, ...]:
     return stats.empty_stats(frames, _check(frames, labels, count, correction, narrow))
 
