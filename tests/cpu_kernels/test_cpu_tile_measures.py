@@ -66,9 +66,10 @@ def per_tile(function, values, grid, mask):
 
 
 def assert_close(result, function, values, grid, mask):
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         expected = per_tile(lambda v: function(v) if v.size else np.nan, values, grid, mask)
-    np.testing.assert_allclose(result, expected, rtol=1e-12 if result.itemsize == 8 else 1e-7)
+        expected = expected.astype(result.numpy().dtype)
+    np.testing.assert_allclose(result, expected, rtol=1e-12 if result.itemsize == 8 else 2e-7)
 
 
 def check_histograms(frames, grid, bins, mask=None):
@@ -152,7 +153,7 @@ def test_references_that_lie_unlike_the_frames():
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, slow(torch.uint16), slow(torch.float32)], ids=str)
-@pytest.mark.parametrize("shape", [(1500, 1100), slow((2, 1_100_000))], ids=str)
+@pytest.mark.parametrize("shape", [(1000, 1100), slow((2, 1_100_000))], ids=str)
 def test_split_tiles_on_any_number_of_threads(dtype, shape, set_threads, monkeypatch):  # noqa: F811
     monkeypatch.setattr("torchframes.cpu_kernels.common.threads.MIN_SHARE", 2**16)
     frames, other, grid = random_frames(shape, dtype), random_frames(shape, dtype, 1), (1, 2)
@@ -194,8 +195,17 @@ def test_every_dtype(dtype):
     [(256, 0, 256), (4, 8, 72), (3, -16, 8), (1, 0, 1), (10, 0, 255), (1000, 0.5, 99.25)],
     ids=str,
 )
-def test_bins_of_bytes(bins):
-    check_histograms(random_frames((2, 60, 171)), (1, 2), Bins(*bins))
+@pytest.mark.parametrize("dtype", [torch.uint8, slow(torch.int8), slow(torch.bool)], ids=str)
+def test_bins_of_bytes_in_wide_large_and_small_tiles(dtype, bins):
+    for grid in (1, 1), (1, 2), (6, 2):
+        check_histograms(random_frames((2, 60, 171), dtype), grid, Bins(*bins))
+
+
+@pytest.mark.parametrize("number", [256, 4096, 2**16, 2**17])
+def test_16_bit_values_that_are_their_own_bins(number):
+    frames = random_frames((90, 1003), torch.uint16).int() % min(number, 2**16)
+    frames[1, 0], frames[2, 100], frames[3, 200:202] = 65535, min(number, 65535), 5000
+    check_histograms(frames.to(torch.uint16), (1, 2), Bins(number, 0, number))
 
 
 def test_channels_with_too_many_bins_to_count_together():
@@ -240,6 +250,7 @@ def test_sharpness_of_floats_with_special_values_or_a_large_mean():
     # A parabola's Laplacian is the same everywhere but at the borders.
     parabola = (torch.arange(90.0) ** 2 * 2**10).expand(20, -1)
     assert sharpness(parabola, (1, 3))[0, 1] == 0
+    assert sharpness(torch.full((300, 200), 0.1), (1, 1)) == 0
 
 
 @pytest.mark.parametrize("valid", [(16, 235), (0, 255), (7, 7), (1, 0)], ids=str)

@@ -108,6 +108,7 @@ def _add_rows(config: "TileMoments", args: StatsArgs, strip: StripColumns, rows:
                 pivot = load(columns.pivots, slot, config.total, config.lanes)
             if config.stats:
                 squares = load(columns.squares, slot, config.squares, config.lanes)
+            if config.extremes:
                 low = load(columns.lows, slot, pixel.bits, config.lanes)
                 high = load(columns.highs, slot, pixel.bits, config.lanes)
         elif config.pivoted and not config.counted:
@@ -120,7 +121,8 @@ def _add_rows(config: "TileMoments", args: StatsArgs, strip: StripColumns, rows:
                 row = top + below
                 if row >= height:
                     break
-                prefetch(pixels, row * pitch + column + ahead, pixel.bits)
+                if not config.derived:
+                    prefetch(pixels, row * pitch + column + ahead, pixel.bits)
                 bits = load(pixels, row * pitch + column, pixel.bits, config.lanes)
                 use = count == count
                 if config.masked:
@@ -148,6 +150,7 @@ def _add_rows(config: "TileMoments", args: StatsArgs, strip: StripColumns, rows:
             store(columns.pivots, place, pivot)
         if config.stats:
             store(columns.squares, place, squares)
+        if config.extremes:
             store(columns.lows, place, low)
             store(columns.highs, place, high)
         slot += config.lanes
@@ -199,7 +202,7 @@ def _add_columns(
         elif config.stats:
             square = convert(take(columns.squares, at, config.squares, offsets, apart), config.wide)
             squares += where(use, square, 0)
-        if config.stats:
+        if config.extremes:
             low = take(columns.lows, at, pixel.bits, offsets, apart)
             high = take(columns.highs, at, pixel.bits, offsets, apart)
             lows = minimum(lows, where(use, low, pixel.highest))
@@ -342,6 +345,7 @@ def _finish_narrow(
 class TileMoments(MomentTypes, TileReduction):
     total_bytes: int  # for each column
     squares_bytes: int
+    extremes: bool  # whether the lowest and highest value are kept
     limited: bool  # whether only a range of values is valid
     counted: bool  # whether any pixels may be left out, by that range or by a mask
 
@@ -361,6 +365,7 @@ class TileMoments(MomentTypes, TileReduction):
             **vars(numbers),
             total_bytes=total,
             squares_bytes=squares,
+            extremes=numbers.stats and not derived,
             limited=limited,
             counted=counted,
             derived=derived,

@@ -92,7 +92,8 @@ def strip_layout(
     frames: TensorSpec, mask: TensorSpec | None, out_strides: tuple[int, ...]
 ) -> Layout:
     """Read interleaved channels together even if they are masked or many, unlike the GPU."""
-    layout = describe(frames.shape, frames.strides, mask and mask.strides, out_strides)
+    mask_strides = None if mask is None else mask.strides
+    layout = describe(frames.shape, frames.strides, mask_strides, out_strides)
     stride = layout.cols.frames
     if layout.dense or not 1 < stride <= MAX_CHANNELS:
         return layout

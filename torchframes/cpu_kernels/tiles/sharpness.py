@@ -89,7 +89,7 @@ def _write_laplacians(
 
 
 @inline
-def _finish(config: "TileVariance", outs: StatsArgs, index: int, partial: int) -> None:
+def _finish(config: TileMoments, outs: StatsArgs, index: int, partial: int) -> None:
     used, _, total, squares, _, _ = load_partial(config, partial)
     if not config.pivoted and used > 0:
         # Move the pivot to the integer nearest to the mean, which is exact.
