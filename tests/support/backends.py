@@ -2,19 +2,18 @@
 
 import inspect
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
+import shared_counters
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import torchframes
 from torchframes import cpu_kernels
 from torchframes.core.layout import TensorSpec
 from torchframes.ops.common import plan_cache, registry
-from torchframes.ops.preprocess import op as preprocess_op
-from torchframes.ops.tiles import tiling
 
 # "triton" plans for an idle GPU and "triton-crowded" for a full one, whatever the input's size.
 # Without a GPU both run in Triton's interpreter.
@@ -28,10 +27,6 @@ def storage_bytes(tensor):
 def from_tensors(planner):
     """The same planner, taking tensors in place of their specs."""
     return lambda *arguments: planner(*tree_map_only(torch.Tensor, TensorSpec.of, arguments))
-
-
-def _pairs(grid, tile):
-    return tiling.as_pair("grid", grid), tiling.as_pair("tile", tile)
 
 
 def move(tensor, device):
@@ -53,6 +48,11 @@ def _take(results):
     return taken
 
 
+class _UseReferences(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        return registry.references.get(op, op)(*arguments, **(keywords or {}))
+
+
 class Backend:
     def __init__(self, name, device):
         self.name = name
@@ -64,8 +64,8 @@ class Backend:
     def _run(self, name, *arguments, **keywords):
         arguments = self._moved(arguments)
         if self.name == "reference":
-            op = getattr(torch.ops.torchframes, name).default
-            return registry.references[op](*arguments, *keywords.values())
+            with _UseReferences():
+                return getattr(torchframes, name)(*arguments, **keywords)
         if self.device == "cuda":  # the first launch of a plan takes another path
             first = _take(getattr(torchframes, name)(*arguments, **keywords))
         results = getattr(torchframes, name)(*arguments, **keywords)
@@ -76,8 +76,8 @@ class Backend:
     def _run_in_place(self, name, target, *arguments):
         """Changes `target`, and whatever else in its storage the op changes."""
         if self.name == "reference":
-            target.copy_(self._run(f"_{name}copy", target, *arguments))
-            return target
+            op = getattr(torch.ops.torchframes, f"_{name}copy").default
+            return target.copy_(registry.references[op](target, *arguments))
         copies = [move(target, self.device) for _ in range(2 if self.device == "cuda" else 1)]
         for copy in copies:
             assert getattr(torchframes, name)(copy, *self._moved(arguments)) is copy
@@ -85,23 +85,14 @@ class Backend:
         storage_bytes(target).copy_(storage_bytes(copies[0]))
         return target
 
-    def means(self, frames, grid=None, tile=None, mask=None):
-        return self._run("tile_means", frames, *_pairs(grid, tile), mask, narrow=True)
+    def means(self, *arguments, **keywords):
+        return self.tile_means(*arguments, **keywords)
 
-    def stats(self, frames, grid=None, tile=None, mask=None, correction=0):
-        results = self._run(
-            "tile_stats", frames, *_pairs(grid, tile), mask, correction, narrow=True
-        )
-        return torchframes.Stats(*results)
-
-    def preprocess(self, *arguments, **keywords):
-        if self.name != "reference":
-            return self.__getattr__("preprocess")(*arguments, **keywords)
-        with mock.patch.object(preprocess_op, "compute", preprocess_op.reference):
-            return torchframes.preprocess(*arguments, **{"narrow": True, **keywords})
+    def stats(self, *arguments, **keywords):
+        return self.tile_stats(*arguments, **keywords)
 
     def __getattr__(self, name):
-        """Any other op, with the arguments of its public function. Frames may be narrow."""
+        """Any op, with the arguments of its public function. Frames may be narrow."""
         signature = inspect.signature(getattr(torchframes, name))
 
         def call(*arguments, **keywords):
@@ -147,11 +138,14 @@ def _shrink_tile_kernels(monkeypatch):
 
     `test_tile_configs.py` runs the configurations that ship.
     """
+    from torchframes.triton_kernels.regions import label_plan
     from torchframes.triton_kernels.tiles import config, gather_tuning, vector_tuning
 
     count = config.count_subtiles
     monkeypatch.setattr(vector_tuning, "_choose_loop", lambda *_: (2, None))
     monkeypatch.setattr(gather_tuning, "_budget", lambda *_: (8, None))
+    monkeypatch.setattr(label_plan, "THREADS", 512)
+    monkeypatch.setattr(label_plan, "UNIT_PIXELS", 4)
     monkeypatch.setattr(config, "count_subtiles", lambda chosen: 16 * count(chosen))
 
 
@@ -201,9 +195,10 @@ def gpu_kernels(name, load=cpu_kernels.load):
 def use_triton(monkeypatch, crowded, as_shipped=False):
     """Send the ops to the Triton kernels. Gives the device for their tensors."""
     triton = pytest.importorskip("triton")
+    from torchframes.triton_kernels.regions import label_plan
     from torchframes.triton_kernels.temporal import plan as accumulation
     from torchframes.triton_kernels.temporal import tuning
-    from torchframes.triton_kernels.tiles import config
+    from torchframes.triton_kernels.tiles import config, differences, histograms, sharpness
     from torchframes.triton_kernels.tiles import planning as tiles
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -215,11 +210,13 @@ def use_triton(monkeypatch, crowded, as_shipped=False):
         _keep_interpreted_comparisons_boolean(monkeypatch)
         _hurry_interpreter(monkeypatch)
         _check_interpreted_assertions(monkeypatch)
+        shared_counters.emulate(monkeypatch)
         if not as_shipped:
             _shrink_tile_kernels(monkeypatch)
     real = tiles.describe_device(torch.device(device))
     pretended = real._replace(processors=1 if crowded else 2**30)
-    monkeypatch.setattr(tiles, "describe_device", lambda device: pretended)
+    for planner in tiles, differences, histograms, sharpness, label_plan:
+        monkeypatch.setattr(planner, "describe_device", lambda device: pretended)
     monkeypatch.setattr(config, "SATURATING_THREADS", 1)
     # An idle GPU cuts time into parts, even for these short stacks; a full one never does.
     pretended_for_stacks = real._replace(

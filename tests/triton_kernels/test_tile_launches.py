@@ -166,7 +166,7 @@ def test_views_are_not_copied(grid):
 
 @pytest.mark.parametrize("name", ["triton", "triton-crowded"])
 def test_a_batch_too_large_for_one_launch(name, monkeypatch):
-    monkeypatch.setattr(tiles, "MAX_SUBTILES", 10)
+    monkeypatch.setattr(tiles, "MAX_INDEX", 10)
     backend = backends.Backend(name, backends.use_triton(monkeypatch, name != "triton"))
     frames = oracle.random_frames((5, 8, 32))
     oracle.check(backend, frames, grid=2, mask=frames > 50)

@@ -118,6 +118,12 @@ def float_bits(value: float) -> int:
     return bits
 
 
+@triton.jit
+def from_bits(bits: tl.tensor) -> tl.tensor:
+    """The opposite of `float_bits`."""
+    return bits.to(tl.int64).to(tl.float64, bitcast=True)
+
+
 def fraction(numerator: int, denominator: int) -> int:
     """A ratio of at most 1 in the fixed-point form that `scale` takes."""
     return -((-numerator << 63) // denominator)
@@ -179,10 +185,12 @@ class Launch:
         warps: int,
         registers: int | None = None,
         asserts: bool = False,
+        fuses: bool = True,
     ) -> None:
         """Without a budget of `registers` a thread, ptxas keeps few loads in flight.
 
-        Triton compiles a kernel's `tl.device_assert` only if `asserts` is true.
+        Triton compiles a kernel's `tl.device_assert` only if `asserts` is true. Unless `fuses` is
+        false, it may round a product and a sum once instead of twice.
         """
         self.function = function
         self.programs = programs
@@ -192,6 +200,8 @@ class Launch:
             self.options["maxnreg"] = registers
         if asserts:  # debugging alone would also check every 32-bit sum and product
             self.options |= {"debug": True, "sanitize_overflow": False}
+        if not fuses:
+            self.options["enable_fp_fusion"] = False
         self.packed: driver.PackedLaunch | None = None
 
     def run(self, tensors: Sequence[torch.Tensor | None], leading: Sequence[int] = ()) -> None:

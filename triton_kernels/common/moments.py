@@ -27,6 +27,24 @@ class Moments(NamedTuple):
     high: tl.tensor
 
 
+class StatsPointers(NamedTuple):
+    """Where the results go. All but the mean are None for an op that gives only means."""
+
+    mean: tl.tensor
+    std: tl.tensor
+    min: tl.tensor
+    max: tl.tensor
+    count: tl.tensor
+
+
+NO_OUTS = (None,) * 5
+
+
+def count_fields(stats: bool) -> int:
+    """How many int64 values `store_partial` writes."""
+    return int((FIELDS if stats else FIELDS_WITHOUT_STATS).value)
+
+
 @triton.jit
 def start(
     like: tl.tensor,
@@ -213,12 +231,12 @@ def load_partial(
     place: tl.tensor,
     field_stride: tl.tensor,
     live: tl.tensor,
-    dtype: tl.constexpr,
     STATS: tl.constexpr,
+    HIGHEST: tl.constexpr,
 ) -> Moments:
-    """What `store_partial` wrote for frames of `dtype`, in 64 bits."""
-    float_values: tl.constexpr = dtype.is_floating()
-    float_sums: tl.constexpr = float_values or dtype.primitive_bitwidth > 16
+    """What `store_partial` wrote for values of a dtype that ends at HIGHEST, in 64 bits."""
+    float_values: tl.constexpr = HIGHEST > 2**63
+    float_sums: tl.constexpr = HIGHEST > 2**16
     count = _load_field(place, live, False)
     total = _load_field(place + field_stride, live, float_sums)
     live = live & STATS
@@ -227,6 +245,28 @@ def load_partial(
     low = _load_field(place + 4 * field_stride, live, float_values)
     high = _load_field(place + 5 * field_stride, live, float_values)
     return Moments(count, pivot, total, squares, low, high)
+
+
+@triton.jit
+def mean_about_pivot(moments: Moments) -> tl.tensor:
+    """Merging can make NaN of infinite sums, but the extremes still tell the mean."""
+    count, pivot, total, _, low, high = moments
+    infinite = (low == float("-inf")) | (high == float("inf"))
+    return tl.where(infinite, low.to(tl.float64) + high, pivot + total / count.to(tl.float64))
+
+
+@triton.jit
+def variance(moments: Moments) -> tl.tensor:
+    """Of the population, in float64. From integer sums it has the same bits as on the CPU."""
+    count, _, total, squares, _, _ = moments
+    size = count.to(tl.float64)
+    if not total.dtype.is_floating():
+        nearest = tl.floor(total.to(tl.float64) / tl.maximum(size, 1.0) + 0.5).to(tl.int64)
+        remainder = total - nearest * count
+        squares -= nearest * (total + remainder)
+        total = remainder
+    spread = squares.to(tl.float64) - total.to(tl.float64) * total.to(tl.float64) / size
+    return tl.where(spread < 0, 0.0, spread) / size
 
 
 @triton.jit
@@ -244,7 +284,7 @@ def store_results(
     `fits_float32` says that float32 holds every count and sum exactly. Its one rounded division
     then equals the float64 one, which is slow on all but data-centre GPUs.
     """
-    count, pivot, total, squares, low, high = moments
+    count, _, total, squares, low, high = moments
     if fits_float32:
         mean = tl.div_rn(total.to(tl.float32), count.to(tl.float32)).to(outs[0].dtype.element_ty)
     else:
@@ -252,10 +292,7 @@ def store_results(
     if STATS:
         size = count.to(tl.float64)
         if total.dtype.is_floating():
-            # Merging can make NaN of infinite sums, but the extremes still tell the mean.
-            infinite = (low == float("-inf")) | (high == float("inf"))
-            mean = tl.where(infinite, low.to(tl.float64) + high, pivot + total / size)
-            mean = mean.to(outs[0].dtype.element_ty)
+            mean = mean_about_pivot(moments).to(outs[0].dtype.element_ty)
         else:
             # Move the pivot to an integer next to the mean, exactly.
             nearest = tl.floor(tl.where(count > 0, mean, 0.0) + 0.5).to(tl.int64)

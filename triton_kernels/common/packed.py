@@ -14,7 +14,7 @@ ONES = tl.constexpr(0x01010101)
 
 
 @triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """`total` plus the products of the four pairs of bytes."""
     if ARCH >= PTX_ARCH:
         total = tl.inline_asm_elementwise(
@@ -23,6 +23,19 @@ def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, ARCH: tl.constexpr
     else:
         for shift in tl.static_range(0, 32, 8):
             total += (left >> shift & 255) * (right >> shift & 255)
+    return total
+
+
+@triton.jit
+def weigh(word: tl.tensor, weights: tl.tensor, total: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """As `dot`, with signed bytes on the right."""
+    if ARCH >= PTX_ARCH:
+        total = tl.inline_asm_elementwise(
+            "dp4a.u32.s32 $0, $1, $2, $3;", "=r,r,r,r", [word, weights, total], tl.int32, True, 1
+        )
+    else:
+        for shift in tl.static_range(0, 32, 8):
+            total += (word >> shift & 255) * (weights << 24 - shift >> 24)
     return total
 
 
@@ -44,7 +57,7 @@ def _highest(best: tl.tensor, word: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _permute(low: tl.tensor, high: tl.tensor, selector: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+def permute(low: tl.tensor, high: tl.tensor, selector: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """Four of the eight bytes of two words, each numbered by four bits of `selector`."""
     if ARCH >= PTX_ARCH:
         result = tl.inline_asm_elementwise(
@@ -59,6 +72,20 @@ def _permute(low: tl.tensor, high: tl.tensor, selector: tl.tensor, ARCH: tl.cons
 
 
 @triton.jit
+def span_bits(start: tl.tensor, span: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """A bit for each byte that lies in a run of `span`, of vectors that begin `start` into it."""
+    first = tl.minimum(tl.maximum(-start, 0), VECTOR)
+    last = tl.minimum(tl.maximum(span - start, first), VECTOR)
+    return (1 << last) - (1 << first)
+
+
+@triton.jit
+def from_nibble(bits: tl.tensor) -> tl.tensor:
+    """The choice that has bit i in byte i."""
+    return (bits & 15) * 0x00204081 & ONES
+
+
+@triton.jit
 def choose(
     start: tl.tensor,
     span: tl.tensor,
@@ -67,15 +94,12 @@ def choose(
     VECTOR: tl.constexpr,
 ) -> tl.tensor:
     """The bytes of one channel in vectors that begin `start` bytes into a run of `span`."""
-    first = tl.minimum(tl.maximum(-start, 0), VECTOR)
-    last = tl.minimum(tl.maximum(span - start, first), VECTOR)
-    bits = (1 << last) - (1 << first)
+    bits = span_bits(start, span, VECTOR)
     if PIXEL_STRIDE > 1:
         EVERY_PIXEL: tl.constexpr = (2**24 - 1) // (2**PIXEL_STRIDE - 1)
         phase = (start + (VECTOR * PIXEL_STRIDE + PIXEL_STRIDE - 1 - channel)).to(tl.uint32)
         bits &= EVERY_PIXEL << (PIXEL_STRIDE - 1) >> (phase % PIXEL_STRIDE).to(tl.int32)
-    nibbles = bits[:, None] >> 4 * tl.arange(0, VECTOR // 4)[None, :] & 15
-    return nibbles * 0x00204081 & ONES  # bit i moves to byte i
+    return from_nibble(bits[:, None] >> 4 * tl.arange(0, VECTOR // 4)[None, :])
 
 
 @triton.jit
@@ -109,7 +133,7 @@ def every(words: tl.tuple, START: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor
     picked = words[0]
     for word in tl.static_range(1, len(words)):
         selector = tl.full(picked.shape, _selector(START, len(words), word), tl.int32)
-        picked = _permute(picked, words[word], selector, ARCH)
+        picked = permute(picked, words[word], selector, ARCH)
     return picked
 
 
@@ -117,6 +141,33 @@ def every(words: tl.tuple, START: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor
 def nonzero(word: tl.tensor) -> tl.tensor:
     """The choice of the bytes that are not 0."""
     return ((word & 0x7F7F7F7F) + 0x7F7F7F7F | word) >> 7 & ONES
+
+
+@triton.jit
+def _at_least(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """In the top bit of each byte, whether the left word's byte is at least the right's."""
+    lower_bits = (left | ~0x7F7F7F7F) - (right & 0x7F7F7F7F)  # no byte borrows from the next
+    return left & ~right | ~(left ^ right) & lower_bits
+
+
+@triton.jit
+def within(word: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """The choice of the bytes from `low` to `high`, which are between 0 and 255."""
+    return (_at_least(word, low * ONES) & _at_least(high * ONES, word)) >> 7 & ONES
+
+
+@triton.jit
+def distance(left: tl.tensor, right: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """The absolute difference of each pair of bytes."""
+    if ARCH >= PTX_ARCH:
+        result = tl.inline_asm_elementwise(
+            "vabsdiff4.u32.u32.u32 $0, $1, $2, $1;", "=r,r,r", [left, right], tl.int32, True, 1
+        )
+    else:
+        result = tl.zeros_like(left)
+        for shift in tl.static_range(0, 32, 8):
+            result |= tl.abs((left >> shift & 255) - (right >> shift & 255)) << shift
+    return result
 
 
 @triton.jit
@@ -138,12 +189,12 @@ def add(
     count, pivot, total, squares, low, high = sums
     if STATS:
         kept = word & choice * 255
-        squares = _dot(kept, kept, squares, ARCH)
+        squares = dot(kept, kept, squares, ARCH)
         high = _highest(high, kept, ARCH)
         # The minimum is kept as the maximum of the complement, so that a 0 byte is neutral to both.
         low = _highest(low, tl.where(use, ~word & choice * 255, 0), ARCH)
-    count = _dot(choice, choice, count, ARCH)
-    return Moments(count, pivot, _dot(word, choice, total, ARCH), squares, low, high)
+    count = dot(choice, choice, count, ARCH)
+    return Moments(count, pivot, dot(word, choice, total, ARCH), squares, low, high)
 
 
 @triton.jit

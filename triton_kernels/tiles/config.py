@@ -37,6 +37,12 @@ class TileProblem(NamedTuple):
     masked: bool
     stats: bool  # whether it needs squares and extremes as well as sums
     device: Device
+    limited: bool = False  # whether only the values between two limits count
+
+    @property
+    def counts(self) -> bool:
+        """Whether the pixels that are used have to be counted."""
+        return self.masked or self.limited
 
     @property
     def frame_count(self) -> int:
@@ -66,14 +72,9 @@ class TileProblem(NamedTuple):
         return SATURATING_THREADS * self.device.processors
 
     @property
-    def scratch_fields(self) -> int:
-        """How many int64 values of scratch one channel of a subtile writes."""
-        return int((moments.FIELDS if self.stats else moments.FIELDS_WITHOUT_STATS).value)
-
-    @property
     def fewest_pixels(self) -> int:
         """The smallest subtile that is worth its scratch."""
-        return ceil_div(SCRATCH_SHARE * 8 * self.scratch_fields, self.dtype.itemsize)
+        return ceil_div(SCRATCH_SHARE * 8 * moments.count_fields(self.stats), self.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class TileKernelConfig:
     pixel_stride: int = 1
     splits: bool = False  # whether a tile has several subtiles
     masked: bool = False
+    limited: bool = False
     stats: bool = False
     lowest: float = 0  # of the dtype
     highest: float = 0  # 1 for bools, which are read as bytes, of which any but 0 is true
@@ -144,6 +146,7 @@ def complete_config(problem: TileProblem, split: TileSplit) -> TileKernelConfig:
         pixel_stride=problem.layout.pixel_stride,
         splits=split.parts > 1,
         masked=problem.masked,
+        limited=problem.limited,
         stats=problem.stats,
         lowest=lowest,
         highest=highest,

@@ -13,6 +13,7 @@ def plan_reading(
     out: TensorSpec,
     tilings: tuple[Tiling, Tiling],
     stats: bool,
+    limited: bool = False,
 ) -> tuple[TileProblem, TileSplit]:
     """With wide loads where they suit, and otherwise by gathers. `mask` has the frames' shape."""
     layout = describe(
@@ -30,6 +31,7 @@ def plan_reading(
         masked=mask is not None,
         stats=stats,
         device=describe_device(frames.device),
+        limited=limited,
     )
     split = vector_tuning.choose_split(problem)
     if split is None:

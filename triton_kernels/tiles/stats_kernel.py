@@ -1,50 +1,61 @@
-"""The kernels of `tile_means` and `tile_stats`: the reduction that keeps `Moments`.
+"""The kernel of `tile_means` and `tile_stats`: the reduction that keeps `Moments`.
 
-`reduce_tiles` reads the frames. Where it splits tiles into subtiles it writes their moments to
-scratch, and `merge_subtiles` joins them.
+Where it splits tiles into subtiles it writes their moments to scratch, for `merging.py` to join.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..common import moments, packed
-from ..common.launch import await_earlier_kernels, kernel
-from ..common.moments import Moments
+from ..common.launch import from_bits, kernel
+from ..common.moments import Moments, StatsPointers
 from .subtiles import TileGeometry, reduce_subtiles
 
 
-class StatsPointers(NamedTuple):
-    """All but the mean are None for `tile_means`, and all are None where tiles are split."""
-
-    mean: tl.tensor
-    std: tl.tensor
-    min: tl.tensor
-    max: tl.tensor
-    count: tl.tensor
-
-
-class FiveDims(NamedTuple):
-    outer: tl.int64
-    inner: tl.int64
-    channels: tl.int64
-    rows: tl.int64
-    cols: tl.int64
-
-
 @triton.jit
-def _start(like: tl.tensor, dtype: tl.constexpr, _: tl.tuple, CONFIG: tl.constexpr) -> Moments:
+def _start(
+    like: tl.tensor, dtype: tl.constexpr, context: tl.tuple, CONFIG: tl.constexpr
+) -> tl.tuple:
+    """The state is the moments, and the limits of the values that count."""
     if CONFIG.packed:
         empty = packed.start(like)
     elif CONFIG.gathers:  # a lane adds many values here, so floats are always summed in float64
         empty = moments.start(like, dtype, True, True, CONFIG.lowest, CONFIG.highest)
         empty = Moments(empty[0], tl.zeros_like(empty.low), empty[2], empty[3], empty[4], empty[5])
     else:
-        empty = moments.start(
-            like, dtype, CONFIG.masked, CONFIG.stats, CONFIG.lowest, CONFIG.highest
-        )
-    return empty
+        COUNTS: tl.constexpr = CONFIG.masked or CONFIG.limited
+        empty = moments.start(like, dtype, COUNTS, CONFIG.stats, CONFIG.lowest, CONFIG.highest)
+    low, high = context[5], context[6]
+    if dtype.is_floating():
+        low, high = from_bits(low), from_bits(high)
+    return empty, low.to(empty.low.dtype), high.to(empty.low.dtype)
+
+
+@triton.jit
+def _keep_valid(
+    values: tl.tuple,
+    uses: tl.tuple,
+    live: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> tl.tuple:
+    """The values and their uses, without the values outside the limits."""
+    kept, kept_uses = (), ()
+    for i in tl.static_range(len(values)):
+        value = values[i]
+        if CONFIG.packed:
+            use = tl.where(live, uses[i] & packed.within(value, low, high), 0)
+        else:
+            value = value.to(low.dtype)
+            if CONFIG.highest < 2**16:  # one comparison, in which values below `low` wrap round
+                span = tl.where(uses[i], high - low + 1, 0)
+                use = (value - low).to(tl.uint32) < span.to(tl.uint32)
+            else:
+                use = uses[i] & (value >= low) & (value <= high)
+            value = tl.where(use, value, 0)
+        kept, kept_uses = kept + (value,), kept_uses + (use,)
+    return kept, kept_uses
 
 
 @triton.jit
@@ -89,13 +100,16 @@ def _add_gathered(sums: Moments, values: tl.tuple, uses: tl.tuple, CONFIG: tl.co
 
 @triton.jit
 def _add(
-    sums: Moments,
+    state: tl.tuple,
     values: tl.tuple,
     uses: tl.tuple,
     live: tl.tensor,
     CONFIG: tl.constexpr,
     ARCH: tl.constexpr,
-) -> Moments:
+) -> tl.tuple:
+    sums, low, high = state
+    if CONFIG.limited:
+        values, uses = _keep_valid(values, uses, live, low, high, CONFIG)
     if CONFIG.packed:
         for i in tl.static_range(len(values)):
             sums = packed.add(sums, values[i], uses[i], live, CONFIG.stats, ARCH)
@@ -103,11 +117,12 @@ def _add(
         sums = _add_gathered(sums, values, uses, CONFIG)
     else:  # it is cheaper to drop the columns that are not live once, in `_finish`
         sums = moments.add(sums, values[0], uses[0], CONFIG.stats)
-    return sums
+    return sums, low, high
 
 
 @triton.jit
-def _finish(sums: Moments, chosen: tl.tensor, CONFIG: tl.constexpr) -> Moments:
+def _finish(state: tl.tuple, chosen: tl.tensor, CONFIG: tl.constexpr) -> Moments:
+    sums = state[0]
     TEAM: tl.constexpr = CONFIG.lanes * CONFIG.row_lanes
     # A lane's 32-bit sums of 16-bit values have room for only a few more lanes.
     IS_16_BITS: tl.constexpr = CONFIG.highest == 32767 or CONFIG.highest == 65535
@@ -136,8 +151,8 @@ def _write(
     live: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
-    partials, outs, field_stride, correction, fits_float32 = context
-    if not CONFIG.masked:
+    partials, outs, field_stride, correction, fits_float32, _, _ = context
+    if not CONFIG.masked and not CONFIG.limited:
         sums = Moments(pixels, sums[1], sums[2], sums[3], sums[4], sums[5])
     if CONFIG.splits:
         moments.store_partial(partials + offset, field_stride, sums, live, CONFIG.stats)
@@ -155,53 +170,11 @@ def reduce_tiles(
     field_stride: tl.int64,
     correction: tl.int64,
     fits_float32: tl.int32,
+    low: tl.int64,
+    high: tl.int64,
     CONFIG: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    context = partials, outs, field_stride, correction, fits_float32
+    """`outs` are None where tiles are split. For floats the limits are from `float_bits`."""
+    context = partials, outs, field_stride, correction, fits_float32, low, high
     reduce_subtiles(frames, mask, geometry, context, _start, _add, _finish, _write, CONFIG, ARCH)
-
-
-@kernel
-def merge_subtiles(
-    frames: tl.tensor,
-    partials: tl.tensor,
-    outs: StatsPointers,
-    tiles: tl.int64,
-    parts: tl.int32,
-    sizes: FiveDims,
-    out_strides: FiveDims,
-    correction: tl.int64,
-    TILES: tl.constexpr,
-    PARTS: tl.constexpr,
-    STATS: tl.constexpr,
-    LOWEST: tl.constexpr,
-    HIGHEST: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> None:
-    """Join the subtiles of each tile, always in the same order. `frames` only gives the dtype.
-
-    `partials` has the shape `(field, *sizes, parts)`.
-    """
-    dtype: tl.constexpr = frames.dtype.element_ty
-    lane = tl.arange(0, TILES * PARTS)
-    tile = tl.program_id(0).to(tl.int64) * TILES + lane // PARTS
-    place = partials + tile * parts + lane % PARTS
-    parts_left = tl.where(tile < tiles, parts - lane % PARTS, 0)
-
-    await_earlier_kernels(ARCH)
-    merged = moments.load_partial(place, tiles * parts, parts_left > 0, dtype, STATS)
-    for done in range(PARTS, parts, PARTS):
-        more = moments.load_partial(place + done, tiles * parts, parts_left > done, dtype, STATS)
-        pairs = [tl.join(merged[i], more[i]) for i in (0, 1, 2, 3, 4, 5)]
-        merged = moments.reduce(pairs, pairs[0] > 0, 1, STATS, LOWEST, HIGHEST)
-    column = [field[:, None] for field in merged]
-    merged = moments.reduce(column, column[0] > 0, PARTS, STATS, LOWEST, HIGHEST)
-
-    index, offset = tile.to(tl.int32), tl.zeros_like(tile)
-    for dim in tl.static_range(4, 0, -1):
-        offset += index % sizes[dim].to(tl.int32) * out_strides[dim].to(tl.int64)
-        index //= sizes[dim].to(tl.int32)
-    offset += index * out_strides.outer.to(tl.int64)
-    live = (tile < tiles) & (lane % PARTS == 0)
-    moments.store_results(outs, offset, merged, live, correction, False, STATS)

@@ -1,30 +1,21 @@
 """Plans the launches of `tile_means` and `tile_stats`."""
 
-import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from torchframes.core.layout import (
-    TensorSpec,
-    Tiling,
-    ceil_div,
-    sums_exactly,
-    value_range,
-)
+from torchframes.core.layout import TensorSpec, Tiling, ceil_div, sums_exactly, value_range
 
-from ..common.launch import Launch
-from .config import TileKernelConfig, TileProblem, TileSplit, complete_config, count_warps
+from ..common.batches import MAX_INDEX, FiveDims, Run, plan_in_slices
+from ..common.launch import Launch, float_bits
+from ..common.moments import NO_OUTS
+from .config import TileProblem, TileSplit, complete_config, count_warps
+from .merging import SubtileMerge
 from .planning import plan_reading
-from .stats_kernel import FiveDims, merge_subtiles, reduce_tiles
+from .stats_kernel import reduce_tiles
 from .subtiles import describe_geometry, five_dims
 
-Run = Callable[[torch.Tensor, torch.Tensor | None, Sequence[torch.Tensor]], None]
-
-MAX_SUBTILES = 2**31 - 2**10  # in one launch, since their indices have 32 bits
-MERGE_THREADS = 256
-NO_OUTS = (None,) * 5
+Limits = tuple[float, float] | None
 
 
 def _fits_float32(problem: TileProblem) -> bool:
@@ -37,35 +28,12 @@ def _fits_float32(problem: TileProblem) -> bool:
     return dtype.is_floating_point and dtype.itemsize < 8 and not problem.stats
 
 
-def _merge_launch(
-    sizes: FiveDims,
-    out_strides: FiveDims,
-    parts: int,
-    correction: int,
-    config: TileKernelConfig,
-    arch: int,
-) -> Launch:
-    lanes, tiles = 8 if parts <= 32 else MERGE_THREADS, math.prod(sizes)
-    arguments = dict(
-        tiles=tiles,
-        parts=parts,
-        sizes=sizes,
-        out_strides=out_strides,
-        correction=correction,
-        TILES=MERGE_THREADS // lanes,
-        PARTS=lanes,
-        STATS=config.stats,
-        LOWEST=config.lowest,
-        HIGHEST=config.highest,
-        ARCH=arch,
-    )
-    return Launch(merge_subtiles, ceil_div(tiles * lanes, MERGE_THREADS), arguments, warps=8)
-
-
 class TileStatsPlan:
     """One launch, or two where tiles are split."""
 
-    def __init__(self, problem: TileProblem, split: TileSplit, correction: int) -> None:
+    def __init__(
+        self, problem: TileProblem, split: TileSplit, correction: int, valid: Limits
+    ) -> None:
         dims, config, arch = (
             five_dims(problem),
             complete_config(problem, split),
@@ -73,21 +41,22 @@ class TileStatsPlan:
         )
         tiles = problem.row_tiling.tiles, problem.col_tiling.tiles
         sizes = FiveDims(dims[0].size, dims[1].size, dims[2].size, *tiles)
-        field_stride = math.prod(sizes) * split.parts
-        self.scratch, self.merge = problem.scratch_fields * field_stride, None
+        self.merge = None
         if config.splits:  # the first kernel then writes to scratch, and not to the outputs
-            out_strides = FiveDims(*(dim.out for dim in dims))
-            self.merge = _merge_launch(sizes, out_strides, split.parts, correction, config, arch)
-            dims = tuple(
-                dim._replace(out=split.parts * math.prod(sizes[i + 1 :]))
-                for i, dim in enumerate(dims)
+            out_strides, extremes = FiveDims(*(dim.out for dim in dims)), value_range(problem.dtype)
+            self.merge = SubtileMerge(
+                sizes, out_strides, split.parts, extremes, arch, config.stats, correction
             )
+            dims = tuple(d._replace(out=n) for d, n in zip(dims, self.merge.strides, strict=True))
+        low, high = map(float_bits if problem.dtype.is_floating_point else int, valid or (0, 0))
         geometry = describe_geometry(problem, split, dims)
         arguments = dict(
             geometry=geometry,
-            field_stride=field_stride,
+            field_stride=self.merge.field_stride if self.merge else 0,
             correction=correction,
             fits_float32=int(_fits_float32(problem)),
+            low=low,
+            high=high,
             CONFIG=config,
             ARCH=arch,
         )
@@ -103,46 +72,12 @@ class TileStatsPlan:
         packed = self.reduce.packed
         if packed is not None and self.merge is None and packed.run((frames, mask, *outs)):
             return
-        unused = NO_OUTS[len(outs) :]
         if self.merge is None:
-            self.reduce.run((frames, mask, None, *outs, *unused))
+            self.reduce.run((frames, mask, None, *outs, *NO_OUTS[len(outs) :]))
         else:
-            partials = frames.new_empty(self.scratch, dtype=torch.int64)
+            partials = self.merge.new_scratch(frames)
             self.reduce.run((frames, mask, partials, *NO_OUTS))
-            self.merge.run((frames, partials, *outs, *unused))
-
-
-def _plan_in_slices(
-    frames: TensorSpec,
-    mask: TensorSpec | None,
-    tilings: tuple[Tiling, Tiling],
-    outs: Sequence[TensorSpec],
-    correction: int,
-    one_by_one: bool,
-) -> Run:
-    """Take the batch's shortest dimension an index at a time, or else in halves."""
-    size, dim = min((size, dim) for dim, size in enumerate(frames.shape[:-2]) if size > 1)
-    step = 1 if one_by_one else ceil_div(size, 2)
-    slices = [(dim, start, min(step, size - start)) for start in range(0, size, step)]
-    plan = functools.cache(plan_tile_stats)  # most slices lie alike
-    runs = [
-        plan(
-            frames.narrow(*at),
-            mask and mask.narrow(*at),
-            tilings,
-            tuple(out.narrow(dim, 0, at[2]) for out in outs),
-            correction,
-        )
-        for at in slices
-    ]
-
-    def run(frames: torch.Tensor, mask: torch.Tensor | None, outs: Sequence[torch.Tensor]) -> None:
-        mask = None if mask is None else mask.expand(frames.shape)
-        for at, run_slice in zip(slices, runs, strict=True):
-            own_mask = None if mask is None else mask.narrow(*at)
-            run_slice(frames.narrow(*at), own_mask, [out.narrow(*at) for out in outs])
-
-    return run
+            self.merge.run(partials, outs)
 
 
 def plan_tile_stats(
@@ -151,14 +86,21 @@ def plan_tile_stats(
     tilings: tuple[Tiling, Tiling],
     outs: Sequence[TensorSpec],
     correction: int,
+    valid: Limits = None,
 ) -> Run:
     """`run(frames, mask, outs)` fills `(mean,)` or `(mean, std, min, max, count)`.
 
     The outputs all have the same strides. `mask` has the frames' shape, and nothing is empty.
     """
-    problem, split = plan_reading(frames, mask, outs[0], tilings, stats=len(outs) > 1)
+    problem, split = plan_reading(frames, mask, outs[0], tilings, len(outs) > 1, valid is not None)
     subtiles = problem.tile_count * problem.layout.channels.size * split.parts
     has_too_many_dims = len(problem.layout.batch) > 2
-    if has_too_many_dims or subtiles > MAX_SUBTILES:  # too much for one launch
-        return _plan_in_slices(frames, mask, tilings, outs, correction, has_too_many_dims)
-    return TileStatsPlan(problem, split, correction)
+    if not has_too_many_dims and subtiles <= MAX_INDEX:
+        return TileStatsPlan(problem, split, correction, valid)
+
+    def plan_slice(frames: TensorSpec, mask: TensorSpec | None, *outs: TensorSpec) -> Run:
+        run = plan_tile_stats(frames, mask, tilings, outs, correction, valid)
+        return lambda frames, mask, *outs: run(frames, mask, outs)
+
+    run = plan_in_slices(plan_slice, (frames, mask, *outs), has_too_many_dims)
+    return lambda frames, mask, outs: run(frames, mask, *outs)

@@ -53,7 +53,6 @@ class TileAxis(NamedTuple):
     part_size: tl.int32
     subtiles: tl.int32
     per_subtiles: tl.uint64
-    strides: TensorStrides
 
 
 class TileGeometry(NamedTuple):
@@ -67,6 +66,8 @@ class TileGeometry(NamedTuple):
     repeats: tl.int32  # inner frames in a group, from which a program reads the same subtiles
     groups: tl.int32
     per_groups: tl.uint64
+    row_strides: TensorStrides
+    col_strides: TensorStrides
     inner_strides: TensorStrides
     outer_strides: TensorStrides
     channel_strides: TensorStrides
@@ -85,11 +86,11 @@ def five_dims(problem: TileProblem) -> tuple[Dim, ...]:
     return *(UNIT, UNIT, *layout.batch)[-2:], layout.channels, layout.rows, layout.cols
 
 
-def _describe_axis(dim: Dim, tiling: Tiling, parts: int, part_size: int) -> TileAxis:
-    size, rest = divmod(tiling.extent, tiling.tiles)
+def describe_axis(size: int, tiling: Tiling, parts: int, part_size: int) -> TileAxis:
+    whole, rest = divmod(tiling.extent, tiling.tiles)
     subtiles = tiling.tiles * parts
-    tile = size, fraction(rest, tiling.tiles), parts, part_size
-    return TileAxis(dim.size, *tile, subtiles, fraction(1, subtiles), TensorStrides(*dim[1:]))
+    tile = whole, fraction(rest, tiling.tiles), parts, part_size
+    return TileAxis(size, *tile, subtiles, fraction(1, subtiles))
 
 
 def describe_geometry(
@@ -98,8 +99,8 @@ def describe_geometry(
     """`dims` are those of `five_dims`, with the strides of what the kernel writes."""
     (outer, inner, channels, row_dim, col_dim), config = dims, split.config
     part_height = ceil_div(problem.row_tiling.largest, split.row_parts)
-    rows = _describe_axis(row_dim, problem.row_tiling, split.row_parts, part_height)
-    cols = _describe_axis(col_dim, problem.col_tiling, split.col_parts, split.part_width)
+    rows = describe_axis(row_dim.size, problem.row_tiling, split.row_parts, part_height)
+    cols = describe_axis(col_dim.size, problem.col_tiling, split.col_parts, split.part_width)
     groups, bundles = ceil_div(inner.size, split.repeats), channels.size // config.channels
     across, steps = 1, ceil_div(part_height, config.row_lanes)
     if config.gathers:
@@ -115,6 +116,8 @@ def describe_geometry(
         repeats=split.repeats,
         groups=groups,
         per_groups=fraction(1, groups),
+        row_strides=TensorStrides(*row_dim[1:]),
+        col_strides=TensorStrides(*col_dim[1:]),
         inner_strides=TensorStrides(*inner[1:]),
         outer_strides=TensorStrides(*outer[1:]),
         channel_strides=TensorStrides(*channels[1:]),
@@ -127,7 +130,7 @@ def describe_geometry(
 
 
 @triton.jit
-def _locate(index: tl.tensor, axis: TileAxis, SPLIT: tl.constexpr) -> tl.tuple:
+def locate(index: tl.tensor, axis: TileAxis, SPLIT: tl.constexpr) -> tl.tuple:
     """Along one axis: a subtile's tile, its part of that tile, its first pixel and its length."""
     tile = index // axis.parts if SPLIT else index
     part = index - tile * axis.parts
@@ -158,7 +161,7 @@ def reduce_subtiles(
     SPLIT: tl.constexpr = CONFIG.splits
     TEAM: tl.constexpr = CONFIG.row_lanes * CONFIG.lanes
     INTERLEAVE: tl.constexpr = CONFIG.interleave
-    down, across = geometry.rows.strides, geometry.cols.strides
+    down, across = geometry.row_strides, geometry.col_strides
     inner, outer, channel = geometry.inner_strides, geometry.outer_strides, geometry.channel_strides
 
     # Each lane works out every value for itself, so that none has to move between threads.
@@ -179,8 +182,8 @@ def reduce_subtiles(
         band - group * geometry.rows.subtiles,
         index - band * geometry.cols.subtiles,
     )
-    tile_row, row_part, top, rows = _locate(row_index, geometry.rows, SPLIT)
-    tile_col, col_part, left, cols = _locate(col_index, geometry.cols, SPLIT)
+    tile_row, row_part, top, rows = locate(row_index, geometry.rows, SPLIT)
+    tile_col, col_part, left, cols = locate(col_index, geometry.cols, SPLIT)
     corner = outer_index * outer.frames + first_frame * inner.frames + top * down.frames
     corner += left * across.frames
     mask_corner = outer_index * outer.mask + first_frame * inner.mask

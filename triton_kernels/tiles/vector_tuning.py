@@ -46,7 +46,7 @@ def _has_light_sums(problem: TileProblem) -> bool:
         return problem.layout.channels.size == 1 and (
             not half_idle or problem.is_small or problem.ragged
         )
-    return sums_exactly(problem.dtype) and problem.layout.pixel_stride <= 2 and not problem.masked
+    return sums_exactly(problem.dtype) and problem.layout.pixel_stride <= 2 and not problem.counts
 
 
 def _room(problem: TileProblem, lanes: int, vector: int) -> int:
@@ -76,9 +76,9 @@ def _choose_loop(
     A loop with little arithmetic keeps more loads in flight. One with much needs the registers.
     """
     steps = ceil_div(problem.row_tiling.largest, row_lanes)
-    if problem.stats and (problem.masked or drifts):
+    if problem.stats and (problem.counts or drifts):
         return 4, 96
-    if problem.stats or problem.masked or drifts:
+    if problem.stats or problem.counts or drifts:
         return 4, 64 if sums_exactly(problem.dtype) and problem.dtype != torch.int8 else 80
     if row_lanes == 1 and steps <= 4:
         return (2 if steps <= 2 else 4), None

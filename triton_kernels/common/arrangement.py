@@ -1,0 +1,77 @@
+"""Orders the dimensions of frames and their companions for `units.py`, and finds their vectors."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torchframes.core.layout import WIDEST_LOAD, TensorSpec, is_transposed, merge_dims
+
+from .batches import FiveDims
+
+
+class Axis(NamedTuple):
+    """One dimension: its length, and its stride in each tensor."""
+
+    size: int
+    frames: int = 0
+    mask: int = 0
+    second: int = 0  # the reference or the labels
+    out: int = 0
+
+
+class Arrangement(NamedTuple):
+    sizes: FiveDims
+    frames: FiveDims  # this and the next three are strides
+    mask: FiveDims
+    second: FiveDims
+    out: FiveDims
+    transposed: bool  # whether `rows` is the caller's last dimension
+    paired: bool  # whether vectors hold two channels in turn, as the rows of a Bayer frame do
+    vector: int  # the most pixels that an aligned load can take without leaving the frames
+
+
+def interleaved(axis: Axis, cols: Axis) -> bool:
+    return 0 < axis.frames < cols.frames
+
+
+def _widest_vector(axes: Sequence[Axis], specs: Sequence[TensorSpec | None], step: int) -> int:
+    *others, cols = axes
+    vector = math.gcd(WIDEST_LOAD, cols.size * step)
+    for field, spec in enumerate(specs, 1):
+        if spec is None:
+            continue
+        if cols[field] != step or (step == 2 and others[2][field] != 1):
+            return 1
+        strides = [axis[field] for axis in others if step == 1 or axis is not others[2]]
+        vector = math.gcd(vector, spec.address // spec.itemsize, *strides)
+    return max(1, min(vector, WIDEST_LOAD // specs[0].itemsize) // step)  # type: ignore[union-attr]
+
+
+def arrange(
+    frames: TensorSpec,
+    mask: TensorSpec | None,
+    second: TensorSpec | None,
+    out_strides: Sequence[int],
+    as_channels: Callable[[Axis, Axis], bool] = interleaved,
+) -> Arrangement | None:
+    """None if the batch has too many dimensions. `out_strides` has one for each of the frames'.
+
+    The densest batch dimension for which `as_channels(axis, cols)` holds becomes the channels.
+    """
+    specs = frames, mask, second
+    strides = [spec.strides if spec else [0] * len(frames.shape) for spec in specs]
+    *batch, rows, cols = map(Axis, frames.shape, *strides, out_strides)
+    transposed = is_transposed(rows, cols)
+    if transposed:
+        rows, cols = cols, rows
+    batch = list(merge_dims(batch))
+    channels = next((axis for axis in reversed(batch) if as_channels(axis, cols)), Axis(1))
+    batch = [axis for axis in batch if axis is not channels]
+    if len(batch) > 2:
+        return None
+    outer, inner = [Axis(1), Axis(1), *batch][-2:]
+    axes = outer, inner, channels, rows if rows.size > 1 else Axis(1), cols
+    step = 2 if cols.frames == channels.size == 2 else 1
+    vector = _widest_vector(axes, specs, step)
+    sizes, *all_strides = (FiveDims(*column) for column in zip(*axes, strict=True))
+    return Arrangement(sizes, *all_strides, transposed, step == 2 and vector > 1, vector)

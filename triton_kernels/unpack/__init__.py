@@ -1,0 +1,5 @@
+"""The GPU kernel of `unpack`."""
+
+from .kernel import plan_unpack
+
+__all__ = ["plan_unpack"]
