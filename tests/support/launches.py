@@ -86,5 +86,5 @@ def compile_and_check(target, call, tensors):
     expected = sum(t is not None for t in tensors) + len(integers) + driver.SCRATCH_POINTERS
     assert len(re.findall(rf"\.param .*{compiled.name}_param_\d+", ptx)) == expected
     if int(target) >= 90:
-        assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global")
+        assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global", ptx).start()
     return ptx

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torchframes.core.layout import WIDEST_LOAD, TensorSpec, is_transposed, merge_dims
 
-from .batches import FiveDims
+from .batches import MAX_INDEX, FiveDims
 
 
 class Axis(NamedTuple):
@@ -32,6 +32,15 @@ class Arrangement(NamedTuple):
 
 def interleaved(axis: Axis, cols: Axis) -> bool:
     return 0 < axis.frames < cols.frames
+
+
+def check_countable(sizes: FiveDims, unit_count: int) -> None:
+    """For kernels that may take a whole frame as one rectangle, whose indices have 32 bits."""
+    if max(sizes.rows, sizes.cols, unit_count) > MAX_INDEX:
+        raise ValueError(
+            f"frames of {sizes.rows} by {sizes.cols} pixels are too large for this op on a GPU; "
+            "cut them into parts"
+        )
 
 
 def _widest_vector(axes: Sequence[Axis], specs: Sequence[TensorSpec | None], step: int) -> int:

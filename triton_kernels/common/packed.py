@@ -39,6 +39,28 @@ def weigh(word: tl.tensor, weights: tl.tensor, total: tl.tensor, ARCH: tl.conste
     return total
 
 
+@triton.constexpr_function
+def _dot_instruction(bits: int, signed: bool) -> str:
+    return f"{'dp4a' if bits == 8 else 'dp2a.lo'}.{'s' if signed else 'u'}32.u32 $0, $1, $2, $3;"
+
+
+@triton.jit
+def add_chosen(
+    word: tl.tensor, choice: tl.tensor, total: tl.tensor, dtype: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """For a word of any 8- or 16-bit integers. Two of them take the choice's two lower bytes."""
+    BITS: tl.constexpr = dtype.primitive_bitwidth
+    if ARCH >= PTX_ARCH:
+        instruction: tl.constexpr = _dot_instruction(BITS, dtype.is_int_signed())
+        total = tl.inline_asm_elementwise(
+            instruction, "=r,r,r,r", [word, choice, total], tl.int32, True, 1
+        )
+    else:
+        for i in tl.static_range(32 // BITS):
+            total += (word >> BITS * i).to(dtype).to(tl.int32) * (choice >> 8 * i & 1)
+    return total
+
+
 @triton.jit
 def _highest(best: tl.tensor, word: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """Fold the bytes of `word` into a running maximum kept in the two halves of `best`."""

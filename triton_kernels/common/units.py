@@ -37,7 +37,7 @@ class UnitConfig:
     height: int
     paired: bool  # see `Arrangement`
     masked: bool
-    packed: bool  # whether rows come as words of four unsigned bytes
+    packed: bool  # whether rows come as words of several pixels
     splits: bool = False  # whether a tile has several subtiles
 
 
@@ -108,7 +108,7 @@ def at(pixels: UnitSource, unit: Unit, CONFIG: tl.constexpr) -> UnitSource:
 
 @triton.jit
 def load_row(
-    pixels: UnitSource, row: tl.tensor, live: tl.tensor, CONFIG: tl.constexpr
+    pixels: UnitSource, row: tl.tensor, live: tl.tensor, WORDS: tl.constexpr, CONFIG: tl.constexpr
 ) -> tl.tensor:
     """The vector so many rows below the corner of `at`, or 0 where `live` fails."""
     VECTOR: tl.constexpr = CONFIG.vector
@@ -116,8 +116,9 @@ def load_row(
     starts = (
         pixels.base + whole_vectors(pixels.corner, SPAN) + row * whole_vectors(pixels.rows, SPAN)
     )
-    if CONFIG.packed:
-        values = load_vectors(starts.to(tl.pointer_type(tl.int32)), live[:, None], VECTOR // 4)
+    if WORDS:
+        COUNT: tl.constexpr = VECTOR * starts.dtype.element_ty.primitive_bitwidth // 32
+        values = load_vectors(starts.to(tl.pointer_type(tl.int32)), live[:, None], COUNT)
     else:
         values = _load_wide(starts, live, SPAN)
     if CONFIG.paired:
@@ -131,7 +132,7 @@ def load(pixels: UnitSource, unit: Unit, BOOLS: tl.constexpr, CONFIG: tl.constex
     """A unit's rows. Bools are read as bytes, of which any but 0 is true."""
     own, rows = at(pixels, unit, CONFIG), ()
     for i in tl.static_range(CONFIG.height):
-        values = load_row(own, i, i < unit.rows, CONFIG)
+        values = load_row(own, i, i < unit.rows, CONFIG.packed, CONFIG)
         if BOOLS:
             values = packed.nonzero(values) if CONFIG.packed else (values != 0).to(tl.uint8)
         rows += (values,)

@@ -1,16 +1,15 @@
 """The kernel of `box_stats`, and its plan. A program reads one box of one frame."""
 
 import functools
-import math
 
 import torch
 import triton
 import triton.language as tl
 
-from torchframes.core.layout import WARP, TensorSpec, value_range
+from torchframes.core.layout import WARP, TensorSpec, ceil_div, value_range
 
 from ..common import moments, unit_moments, units
-from ..common.arrangement import arrange
+from ..common.arrangement import arrange, check_countable
 from ..common.batches import MAX_INDEX, FiveDims, Run, divide, frame_offset, plan_in_slices
 from ..common.launch import Launch, await_earlier_kernels, describe_device, kernel
 from ..common.moments import StatsPointers
@@ -81,11 +80,7 @@ def _plan(correction: int, frames: TensorSpec, boxes: TensorSpec, *outs: TensorS
         return plan_in_slices(plan_slice, (frames, boxes, *outs), layout is None)
     # Moments in float64 take many registers for each column.
     vector = layout.vector if value_range(frames.dtype)[1] < 2**16 else min(layout.vector, 2)
-    rows, cols = layout.sizes[3:]
-    if max(rows, cols, math.ceil(rows / HEIGHT) * cols // vector) > MAX_INDEX:
-        raise ValueError(
-            f"frames of {rows} by {cols} pixels are too large for box_stats; crop them"
-        )
+    check_countable(layout.sizes, ceil_div(layout.sizes.rows, HEIGHT) * layout.sizes.cols // vector)
     packs = frames.dtype in (torch.uint8, torch.bool) and vector >= 4 and not layout.paired
     box_stride, step = boxes.strides[-2:]
     arguments = dict(

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from torchframes.core.layout import WARP, TensorSpec, ceil_div, sums_exactly, value_range
 
-from ..common.arrangement import arrange
+from ..common.arrangement import Axis, arrange, check_countable, interleaved
 from ..common.batches import MAX_INDEX, Run, plan_in_slices
 from ..common.launch import Launch, describe_device
 from ..common.moments import NO_OUTS
 from ..common.unit_moments import SumConfig
 from ..common.units import UnitConfig
-from .label_kernel import BLOCK, RegionScratch, add_regions, finish_regions
+from .label_kernel import add_regions
+from .totals import BLOCK, RegionScratch, finish_regions
 
 THREADS = WARP  # a program goes on until its last lane has no label left, so it is small
 FRAME_LANES = 4  # their 64-bit totals fill one 32-byte sector
@@ -24,15 +25,13 @@ REGISTERS = 128
 PROGRAMS_WANTED = 32  # for each SM
 
 
+def _shares_labels(axis: Axis, cols: Axis) -> bool:
+    return axis.second == 0 and not interleaved(axis, cols)
+
+
 def _plan(correction: int | None, frames: TensorSpec, labels: TensorSpec, *outs: TensorSpec) -> Run:
     out_strides, count = (*outs[0].strides[:-1], 0, 0), outs[0].shape[-1]
-    layout = arrange(
-        frames,
-        None,
-        labels,
-        out_strides,
-        lambda axis, cols: axis.second == 0 and axis.frames >= cols.frames,
-    )
+    layout = arrange(frames, None, labels, out_strides, _shares_labels)
     if layout is None or outs[0].numel() > MAX_INDEX:
         plan_slice = functools.partial(_plan, correction)
         return plan_in_slices(plan_slice, (frames, labels, *outs), layout is None)
@@ -40,12 +39,10 @@ def _plan(correction: int | None, frames: TensorSpec, labels: TensorSpec, *outs:
     sums = SumConfig(correction is not None, *value_range(frames.dtype))
     vector = min(layout.vector, WIDEST_UNIT)
     height = min(ceil_div(UNIT_PIXELS, vector), TALLEST_UNIT)
+    packs = exact and not sums.stats and vector >= 4 and frames.dtype is not torch.bool
     lanes = FRAME_LANES if sizes.channels >= FRAME_LANES else 1
     unit_count = ceil_div(sizes.rows, height) * sizes.cols // vector
-    if max(sizes.rows, sizes.cols, unit_count) > MAX_INDEX:
-        raise ValueError(
-            f"frames of {sizes.rows} by {sizes.cols} pixels are too large for regions; crop them"
-        )
+    check_countable(sizes, unit_count)
 
     planes, groups = sizes.outer * sizes.inner, ceil_div(sizes.channels, lanes)
     blocks = ceil_div(unit_count * lanes, THREADS)
@@ -64,7 +61,7 @@ def _plan(correction: int | None, frames: TensorSpec, labels: TensorSpec, *outs:
         spans=spans,
         span=span,
         BOOL_LABELS=labels.dtype is torch.bool,
-        CONFIG=UnitConfig(THREADS, lanes, vector, height, False, False, False),
+        CONFIG=UnitConfig(THREADS, lanes, vector, height, False, False, packs),
     )
     programs, warps = planes * spans * blocks, max(1, THREADS // WARP)
     passes = [

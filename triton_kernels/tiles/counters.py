@@ -1,7 +1,7 @@
 """Counters in a program's shared memory. Triton has no atomics there, so these are in NVIDIA's PTX.
 
-Every argument must be 1-D with an element for each thread, or Triton would run an instruction twice.
-Addresses count bytes.
+Every argument must be 1-D with an element for each thread, or Triton would run an instruction
+twice. Addresses count bytes.
 """
 
 import triton

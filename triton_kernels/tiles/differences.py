@@ -16,8 +16,7 @@ from ..common.unit_moments import SumConfig
 from . import unit_sums
 from .unit_tiles import UnitGeometry, UnitMenu, own_subtile, plan_units, result_spec
 
-MENU = UnitMenu(threads=128, lanes=(1, 8, 32, 64, 128), heights=(4, 1, 6, 8), fewest_pixels=2**13)
-REGISTERS = 96
+MENU = UnitMenu(threads=128, lanes=(1, 8, 32, 64, 128), heights=(4, 1, 2), fewest_pixels=2**13)
 
 
 @triton.jit
@@ -115,7 +114,8 @@ def _plan(
         ARCH=device.arch,
     )
     sums = SumConfig(False, *value_range(torch.uint16 if exact or counts else torch.float64))
-    return unit_sums.plan_sums(sum_differences, plan, layout, tilings, sums, arguments, REGISTERS)
+    registers = 64 if exact and mask is None else 96
+    return unit_sums.plan_sums(sum_differences, plan, layout, tilings, sums, arguments, registers)
 
 
 def plan_tile_differences(

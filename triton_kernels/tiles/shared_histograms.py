@@ -35,7 +35,7 @@ def _increment(addresses: tl.tensor) -> None:
 def _count_words(
     words: tl.tuple, uses: tl.tuple, inside: tl.tensor, own: OwnCounters, ARCH: tl.constexpr
 ) -> tl.tensor:
-    """It is quicker to count unused bytes as zeros than to skip them. Returns how many they were."""
+    """Counting unused bytes as zeros is quicker than skipping them. Returns how many they were."""
     zero, unused, chosen = tl.zeros_like(own.first), tl.zeros_like(own.first), columns(inside)
     for i in tl.static_range(len(words)):
         row, flags = columns(words[i]), columns(uses[i])

@@ -19,7 +19,6 @@ from . import unit_sums
 from .unit_tiles import UnitGeometry, UnitMenu, own_subtile, plan_units, result_spec
 
 MENU = UnitMenu(128, lanes=(1, 8, 32, 64, 128), heights=(4, 6, 8), fewest_pixels=2**14, halo=2)
-REGISTERS = 128
 ALONG_ROW = tl.constexpr(0x01FC01)  # the bytes 1, -4 and 1
 
 
@@ -32,6 +31,7 @@ def _load_with_border(
     The frame is mirrored about its outermost pixels, as OpenCV does it.
     """
     HEIGHT: tl.constexpr = CONFIG.height
+    WORDS: tl.constexpr = CONFIG.packed
     height, width, pixels = geometry.rows.size, geometry.cols.size, units.at(frame, unit, CONFIG)
     has_rows, has_cols = (height > 1).to(tl.int32), (width > 1).to(tl.int32)
     above = tl.where(unit.top > 0, -1, has_rows)
@@ -39,15 +39,15 @@ def _load_with_border(
     right = CONFIG.vector - tl.where(unit.left + CONFIG.vector < width, 0, 1 + has_cols)
     rows_to_end = tl.minimum(height - unit.top, HEIGHT + 1).to(tl.int32)
 
-    rows, lefts, rights = (units.load_row(pixels, above, unit.rows > 0, CONFIG),), (), ()
+    rows, lefts, rights = (units.load_row(pixels, above, unit.rows > 0, WORDS, CONFIG),), (), ()
     for i in tl.static_range(HEIGHT):
         start = pixels.base + pixels.corner + i * pixels.rows
         lefts += (tl.load(start + left * pixels.cols, i < unit.rows, other=0),)
         rights += (tl.load(start + right * pixels.cols, i < unit.rows, other=0),)
         if i == 0:
-            rows += (units.load_row(pixels, 0, unit.rows > 0, CONFIG),)
+            rows += (units.load_row(pixels, 0, unit.rows > 0, WORDS, CONFIG),)
         below = tl.where(i + 1 == rows_to_end, i - has_rows, i + 1)
-        rows += (units.load_row(pixels, below, i < unit.rows, CONFIG),)
+        rows += (units.load_row(pixels, below, i < unit.rows, WORDS, CONFIG),)
     return rows, lefts, rights
 
 
@@ -160,17 +160,17 @@ def _plan(
         return plan_in_slices(functools.partial(_plan, tilings), (frames, mask, out), not layout)
     (lowest, highest), device = value_range(frames.dtype), describe_device(frames.device)
     most_squares = tilings[0].largest * tilings[1].largest * (4 * (highest - lowest)) ** 2
-    exact, menu = sums_exactly(frames.dtype) and most_squares < 2**63, MENU
+    exact = sums_exactly(frames.dtype) and most_squares < 2**63
+    has_bytes = exact and frames.dtype is torch.uint8
+    menu = MENU if has_bytes else MENU._replace(heights=MENU.heights[:1])
     if not exact:  # values in float64 take many registers
-        menu = menu._replace(heights=menu.heights[:1])
         lowest, highest = value_range(torch.float64)
         layout = layout._replace(vector=min(layout.vector, 4))
-    plan = plan_units(
-        layout, tilings, menu, device, mask is not None, exact and frames.dtype is torch.uint8
-    )
+    plan = plan_units(layout, tilings, menu, device, mask is not None, has_bytes)
     arguments = dict(BOOLS=frames.dtype is torch.bool, ARCH=device.arch)
     sums = SumConfig(True, lowest, highest)
-    return unit_sums.plan_sums(sum_laplacians, plan, layout, tilings, sums, arguments, REGISTERS)
+    registers = 80 if exact and not has_bytes and mask is None else 128
+    return unit_sums.plan_sums(sum_laplacians, plan, layout, tilings, sums, arguments, registers)
 
 
 def plan_tile_sharpness(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchframes.core.layout import TensorSpec, Tiling, ceil_div
+from torchframes.core.layout import WARP, TensorSpec, Tiling, ceil_div
 
 from ..common.arrangement import Arrangement
 from ..common.batches import FiveDims, divide, frame_offset
@@ -87,9 +87,7 @@ def _choose_config(
         steps = _count_steps(config, height, width, _period(tilings[1]))
         work = steps * (config.height + menu.halo) * (config.vector + ROW_COST) + SUBTILE_COST
         # Too few lanes to span a row leave cache lines half used.
-        spans_row = config.lanes >= min(
-            ceil_div(width, config.vector), 8 if config.vector > 1 else 32
-        )
+        spans_row = config.lanes >= min(ceil_div(width, config.vector), WARP)
         return work * max(config.lanes * tiles, threads) * (1 if spans_row else 2)
 
     choices = itertools.product(vectors, heights, lanes)
