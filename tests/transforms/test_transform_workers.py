@@ -20,6 +20,10 @@ FRAMES = random_frames((2, 3, 16, 24))
 MAKERS = {
     "TileMeans": (lambda: transforms.TileMeans(2), "tiles"),
     "TileStats": (lambda: transforms.TileStats(2), "tiles"),
+    "TileHistograms": (lambda: transforms.TileHistograms(2), "tiles"),
+    "TileSharpness": (lambda: transforms.TileSharpness(2), "tiles"),
+    "RegionMeans": (lambda: transforms.RegionMeans(FRAMES[0, 0] % 4), "regions"),
+    "Unpack": (lambda: transforms.Unpack("mipi12"), "unpack"),
     "FrameStats": (transforms.FrameStats, "temporal"),
     "WindowMean": (lambda: transforms.WindowMean(2), "temporal"),
     "ModeFilter": (transforms.ModeFilter, "mode"),

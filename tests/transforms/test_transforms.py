@@ -198,9 +198,7 @@ def exported(module, frames):
     return program.run_decompositions(torchframes.export.decompositions()).module()
 
 
-@pytest.mark.each_value
-@pytest.mark.parametrize("name", AVERAGES)
-@pytest.mark.parametrize(
+IN_EACH_GRAPH = pytest.mark.parametrize(
     "convert",
     [
         lambda module, _: torch.compile(module, fullgraph=True, backend="aot_eager"),
@@ -209,6 +207,11 @@ def exported(module, frames):
     ],
     ids=["compiled", "fx", "exported"],
 )
+
+
+@pytest.mark.each_value
+@pytest.mark.parametrize("name", AVERAGES)
+@IN_EACH_GRAPH
 def test_scale_in_a_graph(device, name, convert):
     torch.compiler.reset()  # all transforms share one __call__, and its limit of recompiles
     frames = oracle.random_frames((3, 6, 9))

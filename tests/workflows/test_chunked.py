@@ -5,6 +5,7 @@ import numpy as np
 import oracle
 import pytest
 import scripting
+import tile_oracle
 import torch
 from late_devices import linger
 from oracle import random_frames
@@ -46,6 +47,59 @@ def zeros(device="cpu"):
 def test_any_source_and_chunk_size_gives_the_same_bits(late, name, chunk_frames):
     means = chunked_tile_means(SOURCES[name](), 3, chunk_frames=chunk_frames, device=late)
     check((means, chunked_accumulate_(zeros(late), SOURCES[name](), chunk_frames)))
+
+
+@pytest.mark.each_value
+@pytest.mark.parametrize("bayer", [None, "rggb", "bggr", "grbg", "gbrg"])
+@pytest.mark.parametrize("name", SOURCES)
+def test_valid_values_of_each_colour(late, name, bayer):
+    arguments = {"tile": (4, 3), "valid": (9000, 50000), "bayer": bayer}
+    means = chunked_tile_means(SOURCES[name](), chunk_frames=4, device=late, **arguments)
+    oracle.assert_means(means, tile_oracle.tile_stats(FRAMES, **arguments)[0], FRAMES)
+
+
+class MosaicModel(torch.nn.Module):
+    def forward(self, frames: torch.Tensor):
+        return chunked_tile_means(frames, 2, chunk_frames=4, valid=(9000, 50000), bayer="gbrg")
+
+
+def decomposed(model):
+    program = torch.export.export(model, (FRAMES,))
+    program = program.run_decompositions(torchframes.export.decompositions())
+    assert "ops.torchframes" not in program.graph_module.code
+    return program.module()
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        scripting.SCRIPTED,
+        pytest.param(torch.vmap, id="vmap"),
+        pytest.param(decomposed, id="exported", marks=pytest.mark.slow),
+        pytest.param(
+            lambda model: torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager"),
+            id="compiled",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_mosaic_in_a_graph(convert):
+    expected = tile_oracle.tile_stats(FRAMES, 2, valid=(9000, 50000), bayer="gbrg")[0]
+    oracle.assert_means(convert(MosaicModel())(FRAMES), expected, FRAMES)
+
+
+@pytest.mark.parametrize("source", [lambda frames: frames, iter], ids=["tensor", "iterator"])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"bayer": "rgb"}, "bayer must be"),
+        ({"bayer": "rggb"}, "got 11 rows and 20 columns"),
+        ({"valid": (2, 1)}, "low <= high"),
+    ],
+)
+def test_a_bad_pattern_or_range(source, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        chunked_tile_means(source(FRAMES[:, 1:]), 2, **arguments)
 
 
 def test_pinned_frames_may_change_at_once(late):
@@ -101,10 +155,15 @@ def test_compile_export_and_vmap(device):
     check([result[1] for result in mapped])
 
 
-def test_gradients(device):
-    frames = random_frames((3, 4, 5), torch.float64).requires_grad_()
+@pytest.mark.each_value
+@pytest.mark.parametrize("bayer", [None, "grbg"])
+@pytest.mark.parametrize("valid", [None, (-70, 110)], ids=str)
+def test_gradients(device, bayer, valid):
+    frames = random_frames((3, 8, 10), torch.float64).requires_grad_()
     assert torch.autograd.gradcheck(
-        lambda x: chunked_tile_means(x, 2, None, 2, device), frames, fast_mode=True
+        lambda x: chunked_tile_means(x, 2, None, 2, device, valid=valid, bayer=bayer),
+        frames,
+        fast_mode=True,
     )
 
 
@@ -154,3 +213,5 @@ def test_an_empty_part_of_a_file_has_no_means(tmp_path):
     for path in tmp_path.iterdir():
         means = chunked_tile_means(torchframes.open_frames(path)[:0], (2, 3))
         assert (means.shape, means.dtype) == ((0, 2, 3), torch.float32)
+        means = chunked_tile_means(torchframes.open_frames(path)[:0], (2, 3), bayer="rggb")
+        assert means.shape == (0, 4, 2, 3)

@@ -2,10 +2,23 @@
 
 from .mode import ModeFilter
 from .preprocess import Preprocess
+from .regions import RegionMeans
 from .temporal import FrameStats, WindowMean
-from .tiles import TileMeans, TileStats
+from .tiles import TileHistograms, TileMeans, TileSharpness, TileStats
+from .unpack import Unpack
 
-__all__ = ["FrameStats", "ModeFilter", "Preprocess", "TileMeans", "TileStats", "WindowMean"]
+__all__ = [
+    "FrameStats",
+    "ModeFilter",
+    "Preprocess",
+    "RegionMeans",
+    "TileHistograms",
+    "TileMeans",
+    "TileSharpness",
+    "TileStats",
+    "Unpack",
+    "WindowMean",
+]
 
 for _name in __all__:
     globals()[_name].__module__ = __name__  # the name that pickles and scripted models store

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from ..core import samples
+from ..core.interop import is_pil_image
+from ..core.torch_private import tree_map
 from ..cpu_kernels import workers
 from ..ops.common import checks
 
@@ -16,6 +18,10 @@ from ..ops.common import checks
 def _holds_integers(value: Tensor) -> bool:
     tensor = samples.as_tensor(value)
     return not tensor.is_floating_point() and tensor.dtype != torch.bool
+
+
+def _without_image_type(value: Any) -> Any:
+    return samples.as_tensor(value) if samples.is_image(value) else value
 
 
 class Transform(nn.Module):
@@ -60,7 +66,45 @@ class Transform(nn.Module):
         return nn.Module.__call__(module, frames)
 
 
-class AveragingTransform(Transform):
+class FrameTransform(Transform):
+    """A transform of a sample's frames, which never treats labels as pixel values."""
+
+    _gives_pictures = True  # whether a result ends in rows and columns
+
+    def _map(self, sample: Any) -> Any:
+        result = samples.map_frames(self._transform, sample, self._follow)
+        return result if self._gives_pictures else tree_map(_without_image_type, result)
+
+    def _transform(self, value: Any) -> Any:
+        self._check(value)
+        if is_pil_image(value) and value.width <= checks.MAX_CHANNELS:
+            # a PIL image's layout is never in doubt
+            return self._run(samples.as_tensor(value), narrow=True)
+        return self._run(samples.as_tensor(value))
+
+    def _follow(self, value: Any, frames: list[Any]) -> Any:
+        """Update a value of the sample that is not frames, such as a mask or boxes."""
+        return value
+
+    def _check(self, value: Any) -> None:
+        is_mask = samples.is_tv_tensor(value, "Mask")
+        if samples.is_annotation(value) and (not is_mask or _holds_integers(value)):
+            raise TypeError(
+                f"{type(self).__name__} got a {type(value).__name__} without its image; pass both "
+                "in one call, or pass data.as_subclass(torch.Tensor) to use its values"
+            )
+
+    def _shown(self, *names: str) -> str:
+        """Those of these arguments that were given, for `extra_repr`."""
+        values = {name: getattr(self, name) for name in names}
+        return "".join(
+            f", {name}={tuple(value) if isinstance(value, list) else value!r}"
+            for name, value in values.items()
+            if value is not None and (name != "narrow" or value)
+        )
+
+
+class AveragingTransform(FrameTransform):
     """A transform that averages, so its results are floats whatever the dtype of the frames."""
 
     scale: bool | None
@@ -75,32 +119,12 @@ class AveragingTransform(Transform):
         # Pickles of version 0.1 have no `scale`. That version always kept the frames' scale.
         super().__setstate__({"scale": False} | state)
 
-    def _map(self, sample: Any) -> Any:
-        return samples.map_frames(self._transform, sample, self._follow)
-
-    def _transform(self, value: Any) -> Any:
-        self._check(value)
-        return self._run(samples.as_tensor(value))
-
-    def _follow(self, value: Any, frames: list[Any]) -> Any:
-        """Update a value of the sample that is not frames, such as a mask or boxes."""
-        return value
-
     def _check(self, value: Any) -> None:
-        name, kind = type(self).__name__, type(value).__name__
-        is_mask = samples.is_tv_tensor(value, "Mask")
-        if samples.is_annotation(value) and (not is_mask or _holds_integers(value)):
-            raise TypeError(
-                f"{name} got a {kind} without its image; pass both in one call, or pass "
-                "data.as_subclass(torch.Tensor) to average its values"
-            )
+        super()._check(value)
         is_marked = samples.is_tv_tensor(value, "Image", "Video")
         if self.scale is None and is_marked and _holds_integers(value):
             raise ValueError(
-                f"{name} turns this {value.dtype} {kind} into floats, which torchvision expects "
-                "to lie from 0 to 1; make it with scale=True for that range, or with scale=False "
-                "to keep the frames' scale"
+                f"{type(self).__name__} turns this {value.dtype} {type(value).__name__} into "
+                "floats, which torchvision expects to lie from 0 to 1; make it with scale=True for "
+                "that range, or with scale=False to keep the frames' scale"
             )
-
-    def _scale_repr(self) -> str:
-        return "" if self.scale is None else f", scale={self.scale}"

@@ -57,7 +57,7 @@ class FrameStats(_TimeTransform):
         return scaling.scaled_stats(stats, frames) if self.scale is True else stats
 
     def extra_repr(self) -> str:
-        return f"correction={self.correction}{self._scale_repr()}"
+        return f"correction={self.correction}{self._shown('scale')}"
 
 
 class WindowMean(_TimeTransform):
@@ -88,4 +88,4 @@ class WindowMean(_TimeTransform):
         return samples.follow_windows(value, frames, self.size)
 
     def extra_repr(self) -> str:
-        return f"size={self.size}{self._scale_repr()}"
+        return f"size={self.size}{self._shown('scale')}"

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,9 +17,10 @@ from ..core.interop import is_viewable
 from ..ops.common import checks, registry, stacks
 from ..ops.temporal import accumulate
 from ..ops.temporal.overflow import OVERFLOW_CHOICES
-from ..ops.tiles import tile_ops as tiles
-from ..ops.tiles.tile_ops import Sizes
-from ..ops.tiles.tiling import Pair, as_pair
+from ..ops.tiles import means as tiles
+from ..ops.tiles import mosaic
+from ..ops.tiles.limits import Limits, LimitsLike, as_limits
+from ..ops.tiles.tiling import Pair, Sizes, as_pair
 from ..streaming import sources
 from ..streaming.chunks import stream_chunks, tune_for_kernels
 from ..streaming.device_transfer import DeviceTransfer, open_transfer
@@ -71,9 +72,31 @@ def _like(frames: Tensor, device: torch.device | str) -> Tensor:
 # chunked_tile_means
 
 
-def _chunk_means(grid: Sizes, tile: Sizes, chunk: Tensor) -> Tensor:
+def _apply(
+    function: Callable[..., Tensor],
+    frames: Tensor,
+    grid: Sizes,
+    tile: Sizes,
+    narrow: bool,
+    valid: Limits,
+    bayer: str | None,
+) -> Tensor:
+    """Call one implementation of the op `tile_means`, which knows nothing of mosaics.
+
+    Here `bayer` is an argument of the op, so that a mosaic is split only once it is on the device.
+    """
+    if bayer is None:
+        return function(frames, grid, tile, None, narrow, valid)
+    colors, _ = mosaic.split(frames, None, bayer, narrow)
+    return mosaic.join(function(colors, grid, tile, None, True, valid), bayer)
+
+
+def _chunk_means(
+    grid: Sizes, tile: Sizes, valid: Limits, bayer: str | None, chunk: Tensor
+) -> Tensor:
     stacks.check_stack_shape(chunk.shape, chunk.dtype)
-    return tiles.compute_means(chunk, grid, tile, narrow=True)  # the source has been checked
+    narrow = True  # the source has been checked
+    return _apply(tiles.compute_means, chunk, grid, tile, narrow, valid, bayer)
 
 
 def _source_means(
@@ -83,6 +106,8 @@ def _source_means(
     chunk_frames: int | None,
     device: Any,
     narrow: bool,
+    valid: Limits,
+    bayer: str | None,
     out: Any = None,
 ) -> Tensor:
     transfer = open_transfer(device)
@@ -90,11 +115,11 @@ def _source_means(
     sizing = ChunkSizing(chunk_frames, 0, None)
     if opened.spec is None and isinstance(source, FrameFile):
         nothing = torch.empty(0, *source.shape, dtype=source.dtype, device="cpu")
-        return tiles.fake_means(nothing, grid, tile, narrow=True)
+        return _apply(tiles.fake_means, nothing, grid, tile, True, valid, bayer)
     if opened.spec is not None:  # an array may be one (H, W, C) image, so check its whole shape
         checks.check_channels_first(source.shape if is_array(source) else opened.spec.shape, narrow)
     tune_for_kernels(sizing, opened, transfer, by_frame=True)
-    fn = functools.partial(_chunk_means, grid, tile)
+    fn = functools.partial(_chunk_means, grid, tile, valid, bayer)
     means: Tensor = map_source(fn, opened, transfer, sizing, out, retry=True)
     return means
 
@@ -106,9 +131,11 @@ def _fake_means(
     chunk_frames: int | None = None,
     device: torch.device | None = None,
     narrow: bool = False,
+    valid: Limits = None,
+    bayer: str | None = None,
 ) -> Tensor:
     _check_chunk_frames(chunk_frames)
-    means = tiles.fake_means(frames, grid, tile, narrow=narrow)
+    means = _apply(tiles.fake_means, frames, grid, tile, narrow, valid, bayer)
     return torch.empty_like(means, device="cpu") if frames.is_cuda else means
 
 
@@ -119,13 +146,16 @@ def _means(
     chunk_frames: int | None = None,
     device: torch.device | None = None,
     narrow: bool = False,
+    valid: Limits = None,
+    bayer: str | None = None,
 ) -> Tensor:
-    like = _fake_means(_like(frames, "meta"), grid, tile, chunk_frames, device, narrow)
+    arguments = grid, tile, chunk_frames, device
+    like = _fake_means(_like(frames, "meta"), *arguments, narrow, valid, bayer)
     check_fits("the result", like.nbytes, torch.device("cpu"))
     out = prefer_huge_pages(torch.empty_like(like, device="cpu"))
     stack, rows = (frames[None], out[None]) if frames.dim() == 2 else (frames, out)
     if len(stack):
-        _source_means(stack.detach(), grid, tile, chunk_frames, device, narrow=True, out=rows)
+        _source_means(stack.detach(), *arguments, narrow=True, valid=valid, bayer=bayer, out=rows)
     return out
 
 
@@ -136,36 +166,47 @@ def _reference_means(
     chunk_frames: int | None = None,
     device: torch.device | None = None,
     narrow: bool = False,
+    valid: Limits = None,
+    bayer: str | None = None,
 ) -> Tensor:
     _check_chunk_frames(chunk_frames)
-    return tiles.reference_means(frames, grid, tile, narrow=narrow).cpu()
+    return _apply(tiles.reference_means, frames, grid, tile, narrow, valid, bayer).cpu()
 
 
 def _batched_means(
     info: Any, dims: Sequence[int], frames: Tensor, *others: Any
 ) -> tuple[Tensor, int]:
+    *arguments, narrow, valid, bayer = others
     dim = 1 if frames.dim() > 3 else 0  # time stays first
     sample_shape = frames.movedim(dims[0], 0).shape[1:]
     checks.check_frames(sample_shape, frames.dtype)
-    checks.check_channels_first(sample_shape, narrow=any(others[4:]))
-    return ops.chunked_tile_means(frames.movedim(dims[0], dim), *others[:4], narrow=True), dim
+    checks.check_channels_first(sample_shape, narrow)
+    return ops.chunked_tile_means(frames.movedim(dims[0], dim), *arguments, True, valid, bayer), dim
 
 
 def _means_backward(
     grads: Sequence[Tensor], results: Sequence[Tensor], frames: Tensor, *others: Any
 ) -> Tensor:
-    return tiles.means_backward([grads[0].to(frames.device)], results, frames, *others[:2])
+    grid, tile, *_, valid, bayer = others
+    grad = grads[0].to(frames.device)
+    if bayer is None:
+        return tiles.means_backward([grad], results, frames, grid, tile, valid=valid)
+    # Ordering the colours a second time puts each back in its place in the pattern.
+    grad = mosaic.join(grad.unflatten(-3, (2, 2)), bayer).unflatten(-3, (2, 2))
+    colors = tiles.means_backward([grad], results, mosaic.colors(frames), grid, tile, valid=valid)
+    return colors.movedim((-4, -3), (-3, -1)).reshape(frames.shape)
 
 
 registry.define(
     "chunked_tile_means(Tensor frames, SymInt[2]? grid=None, SymInt[2]? tile=None,"
-    " int? chunk_frames=None, Device? device=None, bool narrow=False) -> Tensor",
+    " int? chunk_frames=None, Device? device=None, bool narrow=False, float[]? valid=None,"
+    " str? bayer=None) -> Tensor",
     compiled=_means,
     reference=_reference_means,
     fake=_fake_means,
     batched=_batched_means,
     backward=_means_backward,
-    linear=True,
+    linear=lambda frames, grid, tile, chunk_frames, device, narrow, valid, bayer: valid is None,
     tags=TAGS,
 )
 
@@ -245,17 +286,20 @@ def chunked_tile_means(
     chunk_frames: int | None = None,
     device: torch.device | None = None,
     narrow: bool = False,
+    valid: LimitsLike = None,
+    bayer: str | None = None,
 ) -> Tensor:
     """`tile_means` of a host stack of any size. The result is on the host, and safe to read.
 
     Args:
         frames: `(T, ..., H, W)`. Outside TorchScript, any source that `chunks` takes.
-        grid, tile, narrow: As for `tile_means`.
+        grid, tile, narrow, valid, bayer: As for `tile_means`.
         chunk_frames: The frames that go to the device at a time. By default up to 256 MiB of them.
         device: Where they go. The default is CUDA where there is one, and otherwise the CPU.
 
     Returns:
-        `(T, ..., rows, cols)`, with the values and dtype of `tile_means`.
+        `(T, ..., rows, cols)`, or `(T, ..., 4, rows, cols)` with `bayer`. The values and dtype
+        are those of `tile_means`.
 
     Example:
         >>> import torch, torchframes
@@ -264,13 +308,14 @@ def chunked_tile_means(
         torch.Size([100, 3, 4])
     """
     grids, tiles = as_pair("grid", grid), as_pair("tile", tile)
+    limits = as_limits("valid", valid)
     if not torch.jit.is_scripting():
         checks.check_flag("narrow", narrow)
         if not _is_stack(frames):
-            return _source_means(frames, grids, tiles, chunk_frames, device, narrow)
+            return _source_means(frames, grids, tiles, chunk_frames, device, narrow, limits, bayer)
         frames = _as_stack(frames)
     means: Tensor = torch.ops.torchframes.chunked_tile_means(
-        frames, grids, tiles, chunk_frames, device, narrow
+        frames, grids, tiles, chunk_frames, device, narrow, limits, bayer
     )
     return means
 
