@@ -60,6 +60,13 @@ def check_camera_for_hours(output, device):
     assert len(set(numbers("# threads", output))) == 1
 
 
+def check_camera_control(output, device):
+    assert output.count(f"on {device}") == 3
+    assert numbers("level #,", output) == pytest.approx([0.6] * 3, abs=0.015)
+    assert numbers("lens #", output) == pytest.approx([0.27, 0.74, 0.93], abs=0.015)
+    assert matplotlib.image.imread("camera_control.png").std() > 0
+
+
 def check_classify_clips(output, device):
     assert f"on {device}" in output
     scripted = ["scripted"] if scripting.AVAILABLE else []
@@ -110,6 +117,14 @@ def check_many_threads(output, device):
     assert "800 of 800 results went to the right thread\n800 of 800 masks" in output
 
 
+def check_scene_cuts(output, device):
+    assert "Cut at frame 50, 2.00 s\nCut at frame 100, 4.00 s\nFrames" in output
+    first, second, third = numbers("# of 144 zones", output)
+    assert first == third == 0
+    assert 18 <= second <= 24  # the box touches 2 rows of 12 zones, and the outer ones briefly
+    assert matplotlib.image.imread("scene_cuts.png").std() > 0
+
+
 def check_signal_database(output, device):
     assert "The strongest bin is 100 in 100% of the slots" in output
 
@@ -146,6 +161,65 @@ def test_zones_of_a_real_video(shared_data):
         luma = np.stack([frame.to_ndarray()[:180] for frame in file.decode(video=0)])
     found = np.loadtxt(run("zone_brightness", path).splitlines()[1:4])
     np.testing.assert_allclose(found, luma.reshape(-1, 3, 60, 4, 80).mean((0, 2, 4)), atol=0.051)
+
+
+@pytest.mark.parametrize(
+    ("light", "focus", "exposure", "lens"),
+    [
+        ((0.03, 0.025, 0.01), 0.27, 0.01, 1.0),
+        ((0.8, 2.0, 1.7), 0.58, 1000.0, 0.0),
+        ((0.2, 0.2, 0.2), 0.0, 4.0, 0.9),
+        ((0.5, 1.0, 0.4), 1.0, 0.1, 0.45),
+    ],
+    ids=["black", "white", "nearest", "farthest"],
+)
+def test_the_camera_converges_on_the_simulators_truth(device, light, focus, exposure, lens):
+    from examples.camera_control import Sensor, control
+
+    sensor = Sensor(light, focus, device)
+    best_exposure = 0.6 / np.quantile(sensor.scene[1].cpu(), 0.95)
+    for step in control(sensor.capture, exposure, lens)[-3:]:
+        assert step.exposure == pytest.approx(best_exposure, rel=0.05)
+        assert step.gains == pytest.approx(light[1] / np.array(light), rel=0.1)
+        assert step.lens == pytest.approx(focus, abs=0.02)
+
+
+@pytest.mark.parametrize("chunk_frames", [2, 11, 50, 51])
+def test_cuts_and_motion_at_the_ends_of_chunks(device, chunk_frames):
+    from examples.scene_cuts import compare_neighbors, film_three_shots, find_cuts, measure
+
+    video = torchframes.open_frames(film_three_shots("shots.mp4"), color="rgb")
+    scores, moved = measure(video, chunk_frames)
+    at_once = compare_neighbors(video.preprocess((180, 320)).read(device))
+    torch.testing.assert_close((scores, moved), at_once, check_device=False)
+    assert find_cuts(scores, 0.03) == [50, 100]
+    assert not moved[:49].any()
+    assert not moved[100:].any()
+    for number, zones in enumerate(moved[50:99]):
+        # Zones are 20 pixels wide. The box covers two rows of them, and moves by 4 pixels a frame.
+        left = (40 + 4 * number) // 20
+        assert zones[3:5, [left, left + 2]].all()
+        zones[2:6, left - 1 : left + 4] = False  # its colour bleeds a little
+        assert not zones.any()
+
+
+# Model-labelled, from a sheet of all frames. The first also has a dissolve, from 127 to about 150.
+@pytest.mark.parametrize(
+    ("name", "cuts"), [("nasa_13013.mp4", [202]), ("flipping_a_pancake.mkv", [])]
+)
+def test_the_cuts_of_a_real_video(shared_data, name, cuts):
+    output = run("scene_cuts", shared_data(name))
+    assert numbers("Cut at frame #,", output) == cuts
+    assert numbers("Frames # to", output) == [0, *cuts]
+
+
+def test_the_cook_moves_and_the_kitchen_does_not(shared_data):
+    from examples.scene_cuts import measure
+
+    video = torchframes.open_frames(shared_data("flipping_a_pancake.mkv"), color="rgb")
+    shares = measure(video[100:240], 32)[1].float().mean(0)  # model-labelled: she is in the middle
+    assert shares[2:6, 8:10].mean() > 0.5
+    assert shares[:, :4].mean() < 0.05
 
 
 def test_the_projection_of_a_real_stack(shared_data):
