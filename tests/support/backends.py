@@ -139,11 +139,12 @@ def _shrink_tile_kernels(monkeypatch):
     `test_tile_configs.py` runs the configurations that ship.
     """
     from torchframes.triton_kernels.regions import label_plan
-    from torchframes.triton_kernels.tiles import config, gather_tuning, vector_tuning
+    from torchframes.triton_kernels.tiles import config, gather_tuning, unit_tiles, vector_tuning
 
     count = config.count_subtiles
     monkeypatch.setattr(vector_tuning, "_choose_loop", lambda *_: (2, None))
     monkeypatch.setattr(gather_tuning, "_budget", lambda *_: (8, None))
+    monkeypatch.setattr(unit_tiles, "COLUMN_HEIGHTS", (2,))
     monkeypatch.setattr(label_plan, "THREADS", 512)
     monkeypatch.setattr(label_plan, "UNIT_PIXELS", 4)
     monkeypatch.setattr(config, "count_subtiles", lambda chosen: 16 * count(chosen))

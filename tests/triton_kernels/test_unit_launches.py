@@ -147,7 +147,9 @@ def test_more_bins_than_counters_take_several_passes(gpu, dtype, bins, range):
 
 @pytest.mark.slow
 def test_more_results_than_one_launch_can_number(gpu, monkeypatch):
-    for planner in differences, histograms, sharpness, boxes, label_plan:
+    for planner in differences, histograms, sharpness:
+        monkeypatch.setattr(planner, "MOST_TILES", 8)
+    for planner in boxes, label_plan:
         monkeypatch.setattr(planner, "MAX_INDEX", 8)
     frames = as_bytes((5, 4, 8), int16)
     check_tile_ops(gpu, frames, grid=2)

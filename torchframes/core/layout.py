@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -31,6 +31,7 @@ class Dim(NamedTuple):
 
 
 UNIT = Dim(1, 0, 0, 0)
+AnyDim = TypeVar("AnyDim", bound=Any)  # a `Dim`, or a named tuple like it with more strides
 
 
 class Layout(NamedTuple):
@@ -167,14 +168,14 @@ def stack_dims(frames: TensorSpec, mask: TensorSpec | None, out: TensorSpec) -> 
     )
 
 
-def is_transposed(rows: Dim, cols: Dim) -> bool:
+def is_transposed(rows: AnyDim, cols: AnyDim) -> bool:
     """Whether memory is best read down the columns of a frame, not along its rows."""
-    return rows.size > 1 and (cols.size == 1 or 0 < rows.frames < cols.frames)
+    return bool(rows.size > 1 and (cols.size == 1 or 0 < rows.frames < cols.frames))
 
 
-def merge_dims(dims: Iterable[Dim]) -> tuple[Dim, ...]:
+def merge_dims(dims: Iterable[AnyDim]) -> tuple[AnyDim, ...]:
     """Sort dimensions by stride, drop those of length 1, and join those that act as one."""
-    merged: list[Dim] = []
+    merged: list[AnyDim] = []
     for dim in sorted((d for d in dims if d.size > 1), key=lambda d: d[1:], reverse=True):
         if merged and merged[-1][1:] == tuple(stride * dim.size for stride in dim[1:]):
             merged[-1] = dim._replace(size=merged[-1].size * dim.size)

@@ -44,6 +44,7 @@ def check_countable(sizes: FiveDims, unit_count: int) -> None:
 
 
 def _widest_vector(axes: Sequence[Axis], specs: Sequence[TensorSpec | None], step: int) -> int:
+    """The most elements to which every row of every tensor is aligned. Pixels lie `step` apart."""
     *others, cols = axes
     vector = math.gcd(WIDEST_LOAD, cols.size * step)
     for field, spec in enumerate(specs, 1):
@@ -53,7 +54,7 @@ def _widest_vector(axes: Sequence[Axis], specs: Sequence[TensorSpec | None], ste
             return 1
         strides = [axis[field] for axis in others if step == 1 or axis is not others[2]]
         vector = math.gcd(vector, spec.address // spec.itemsize, *strides)
-    return max(1, min(vector, WIDEST_LOAD // specs[0].itemsize) // step)  # type: ignore[union-attr]
+    return vector
 
 
 def arrange(
@@ -81,6 +82,6 @@ def arrange(
     outer, inner = [Axis(1), Axis(1), *batch][-2:]
     axes = outer, inner, channels, rows if rows.size > 1 else Axis(1), cols
     step = 2 if cols.frames == channels.size == 2 else 1
-    vector = _widest_vector(axes, specs, step)
-    sizes, *all_strides = (FiveDims(*column) for column in zip(*axes, strict=True))
-    return Arrangement(sizes, *all_strides, transposed, step == 2 and vector > 1, vector)
+    vector = max(1, min(_widest_vector(axes, specs, step), WIDEST_LOAD // frames.itemsize) // step)
+    columns = [FiveDims(*column) for column in zip(*axes, strict=True)]
+    return Arrangement._make([*columns, transposed, step == 2 and vector > 1, vector])

@@ -10,11 +10,11 @@ from torchframes.core.layout import TensorSpec, Tiling, sums_exactly, value_rang
 
 from ..common import packed, unit_moments, units
 from ..common.arrangement import arrange
-from ..common.batches import MAX_INDEX, FiveDims, Run, plan_in_slices
+from ..common.batches import FiveDims, Run, plan_in_slices
 from ..common.launch import await_earlier_kernels, describe_device, float_bits, from_bits, kernel
 from ..common.unit_moments import SumConfig
 from . import unit_sums
-from .unit_tiles import UnitGeometry, UnitMenu, own_subtile, plan_units, result_spec
+from .unit_tiles import MOST_TILES, UnitGeometry, UnitMenu, own_subtile, plan_units, result_spec
 
 MENU = UnitMenu(threads=128, lanes=(1, 8, 32, 64, 128), heights=(4, 1, 2), fewest_pixels=2**13)
 
@@ -95,7 +95,7 @@ def _plan(
     # Neighbouring frames often share a reference, or are each other's. As channels they are read
     # side by side, so that the second read finds the pixels in the cache.
     layout = arrange(frames, mask, reference, out.strides, as_channels=lambda *_: True)
-    if layout is None or out.numel() > MAX_INDEX:
+    if layout is None or out.numel() > MOST_TILES:
         plan_slice = functools.partial(_plan, tilings, threshold)
         return plan_in_slices(plan_slice, (frames, reference, mask, out), layout is None)
     dtypes, device = {frames.dtype, reference.dtype}, describe_device(frames.device)

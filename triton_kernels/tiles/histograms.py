@@ -16,7 +16,7 @@ from torchframes.core.layout import WARP, TensorSpec, Tiling, ceil_div, sums_exa
 
 from ..common import units
 from ..common.arrangement import arrange
-from ..common.batches import MAX_INDEX, FiveDims, Run, plan_in_slices
+from ..common.batches import FiveDims, Run, plan_in_slices
 from ..common.launch import (
     Launch,
     await_earlier_kernels,
@@ -28,7 +28,7 @@ from ..common.launch import (
 from . import binning, counters
 from .binning import BinRule
 from .shared_histograms import count_in_shared_memory
-from .unit_tiles import UnitGeometry, UnitMenu, own_subtile, plan_units, result_spec
+from .unit_tiles import MOST_TILES, UnitGeometry, UnitMenu, own_subtile, plan_units, result_spec
 
 SHARED_MENU = UnitMenu(threads=256, lanes=(256,), heights=(4, 1, 2), fewest_pixels=2**15)
 DIRECT_MENU = UnitMenu(threads=128, lanes=(1, 8, 32), heights=(4,), fewest_pixels=2**8)
@@ -103,7 +103,7 @@ def _plan_counting(
     out: TensorSpec,
 ) -> Run:
     layout = arrange(frames, mask, None, out.strides[:-1])
-    if layout is None or out.numel() // bins.number > MAX_INDEX:
+    if layout is None or out.numel() // bins.number > MOST_TILES:
         plan_slice = functools.partial(_plan_counting, tilings, bins)
         return plan_in_slices(plan_slice, (frames, mask, edges, out), layout is None)
     device, words = describe_device(frames.device), counters.WORDS.value

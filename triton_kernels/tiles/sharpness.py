@@ -10,13 +10,13 @@ from torchframes.core.layout import TensorSpec, Tiling, sums_exactly, value_rang
 
 from ..common import packed, unit_moments, units
 from ..common.arrangement import arrange
-from ..common.batches import MAX_INDEX, FiveDims, Run, plan_in_slices
+from ..common.batches import FiveDims, Run, plan_in_slices
 from ..common.launch import await_earlier_kernels, describe_device, kernel
 from ..common.moments import Moments
 from ..common.unit_moments import SumConfig
 from ..common.units import Unit, UnitSource
 from . import unit_sums
-from .unit_tiles import UnitGeometry, UnitMenu, own_subtile, plan_units, result_spec
+from .unit_tiles import MOST_TILES, UnitGeometry, UnitMenu, own_subtile, plan_units, result_spec
 
 MENU = UnitMenu(128, lanes=(1, 8, 32, 64, 128), heights=(4, 6, 8), fewest_pixels=2**14, halo=2)
 ALONG_ROW = tl.constexpr(0x01FC01)  # the bytes 1, -4 and 1
@@ -156,7 +156,7 @@ def _plan(
     tilings: tuple[Tiling, Tiling], frames: TensorSpec, mask: TensorSpec | None, out: TensorSpec
 ) -> Run:
     layout = arrange(frames, mask, None, out.strides)
-    if layout is None or out.numel() > MAX_INDEX:
+    if layout is None or out.numel() > MOST_TILES:
         return plan_in_slices(functools.partial(_plan, tilings), (frames, mask, out), not layout)
     (lowest, highest), device = value_range(frames.dtype), describe_device(frames.device)
     most_squares = tilings[0].largest * tilings[1].largest * (4 * (highest - lowest)) ** 2

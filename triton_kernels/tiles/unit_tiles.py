@@ -18,8 +18,11 @@ from . import config as limits
 from .subtiles import TileAxis, describe_axis, locate
 
 WAVES = 8  # times the threads that saturate the GPU, so that its half-idle last wave matters little
+MOST_TILES = 2**30  # in one launch, whose indices have 32 bits and are rounded up to whole groups
 MOST_PIXELS = 2**24  # in a subtile, whose counts have 32 bits
-ROW_COST = 4  # of loading a row of a unit, in pixels that could be added instead
+COLUMN_HEIGHTS = (8, 16, 2)  # of units that are one pixel wide
+UNIT_COST = 16  # of locating a unit, in pixels that could be added instead
+ROW_COST = 2  # of loading a row of a unit, likewise
 SUBTILE_COST = 48  # of locating a subtile and writing its result, likewise
 
 
@@ -34,11 +37,16 @@ class UnitMenu(NamedTuple):
 
 
 class UnitGeometry(NamedTuple):
-    """Subtiles are numbered by outer index, inner index, row, column and then channel."""
+    """Subtiles are numbered by outer index, inner index, row, group of columns, channel and column.
+
+    A warp thus reads whole cache lines of one channel, and the next warps read the other channels.
+    """
 
     subtiles: tl.int32
     inner: tl.int32
     channels: tl.int32
+    groups: tl.int32
+    group_size: tl.int32
     rows: TileAxis
     cols: TileAxis
     steps: tl.int32  # that the busiest lane takes
@@ -77,7 +85,8 @@ def _choose_config(
 ) -> UnitConfig:
     """The configuration that leaves the fewest lanes idle, among `threads` that could work."""
     height, width = tilings[0].largest, tilings[1].largest
-    vectors, heights, lanes = [widest.vector], menu.heights, menu.lanes
+    vectors, lanes = [widest.vector], menu.lanes
+    heights = menu.heights if widest.vector > 1 else COLUMN_HEIGHTS
     if tiles * height * width < limits.SMALL_PIXELS:  # more choices would only mean more compiling
         heights, lanes = heights[:1], lanes[::2]
     elif widest.vector >= 8:
@@ -85,10 +94,11 @@ def _choose_config(
 
     def cost(config: UnitConfig) -> float:
         steps = _count_steps(config, height, width, _period(tilings[1]))
-        work = steps * (config.height + menu.halo) * (config.vector + ROW_COST) + SUBTILE_COST
+        unit = (config.height + menu.halo) * (config.vector + ROW_COST) + UNIT_COST
+        work = steps * unit + SUBTILE_COST
         # Too few lanes to span a row leave cache lines half used.
         spans_row = config.lanes >= min(ceil_div(width, config.vector), WARP)
-        return work * max(config.lanes * tiles, threads) * (1 if spans_row else 2)
+        return work * max(config.lanes * tiles, threads) * (1 if spans_row else 4)
 
     choices = itertools.product(vectors, heights, lanes)
     return min((replace(widest, vector=v, height=h, lanes=n) for v, h, n in choices), key=cost)
@@ -121,7 +131,12 @@ def plan_units(
     cols = describe_axis(layout.sizes.cols, across, ceil_div(width, part_width), part_width)
     parts = rows.parts * cols.parts
     steps = _count_steps(config, part_height, part_width, period)
-    geometry = UnitGeometry(tiles * parts, *layout.sizes[1:3], rows, cols, steps, layout.out)
+    groups = ceil_div(cols.subtiles, ceil_div(WARP, config.lanes))
+    group_size = ceil_div(cols.subtiles, groups)
+    subtiles = math.prod(layout.sizes[:3]) * rows.subtiles * groups * group_size
+    geometry = UnitGeometry(
+        subtiles, *layout.sizes[1:3], groups, group_size, rows, cols, steps, layout.out
+    )
     return UnitPlan(replace(config, splits=parts > 1), geometry)
 
 
@@ -139,8 +154,11 @@ def own_subtile(geometry: UnitGeometry, CONFIG: tl.constexpr) -> Subtile:
     thread = tl.arange(0, CONFIG.threads)
     index = tl.program_id(0) * (CONFIG.threads // CONFIG.lanes) + thread // CONFIG.lanes
     exists = index < geometry.subtiles
+    index, member = divide(index, geometry.group_size)
     index, channel = divide(index, geometry.channels)
-    index, col_index = divide(index, geometry.cols.subtiles)
+    index, group = divide(index, geometry.groups)
+    col_index = group * geometry.group_size + member
+    exists &= col_index < geometry.cols.subtiles
     index, row_index = divide(index, geometry.rows.subtiles)
     outer, inner = divide(index, geometry.inner)
     row, row_part, top, rows = locate(row_index, geometry.rows, CONFIG.splits)

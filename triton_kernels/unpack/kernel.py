@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from torchframes.core.layout import WARP, Dim, TensorSpec, ceil_div, dims_of, merge_dims
+from torchframes.core.layout import WARP, TensorSpec, ceil_div, dims_of, merge_dims
 from torchframes.core.packings import PACKINGS, Packing
 
 from ..common import packed
@@ -117,12 +117,12 @@ def plan_unpack(frames: TensorSpec, packing: Packing) -> Run:
     stride, width = frames.strides[-1], size * 8 // packing.bit_depth
     out = frames.new_empty((*batch, width), torch.uint16)
     rows = list(merge_dims(dims_of(batch, frames.strides[:-1], None, out.strides[:-1])))
-    if rows and rows[-1][1:] == Dim(0, size * stride, 0, width)[1:]:  # rows with no gap are one row
+    if rows and rows[-1].frames == size * stride and rows[-1].out == width:  # no gaps between rows
         width *= rows.pop().size
     arguments = dict(
         stride=stride,
         width=width,
-        NAME=next(name for name, known in PACKINGS.items() if known == packing),
+        NAME=next(name for name in PACKINGS if PACKINGS[name] == packing),
         DEPTH=packing.bit_depth,
         WORDS=stride == 1 and not frames.ragged,
         ALIGNED=width % PIXELS.value == 0,
