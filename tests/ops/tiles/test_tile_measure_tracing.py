@@ -26,7 +26,8 @@ class Model(torch.nn.Module):
     def forward(self, frames: torch.Tensor, reference: torch.Tensor, mask: torch.Tensor):
         bayer = self.bayer
         means = tf.tile_means(frames, 2, valid=(0.1, 200), bayer=bayer)
-        written = tf.tile_means(frames, 2, None, mask, means.clone(), valid=(9, 200), bayer=bayer)
+        out = None if bayer is None else means.clone()  # torch.func.functionalize refuses `out`
+        written = tf.tile_means(frames, 2, None, mask, out, valid=(9, 200), bayer=bayer)
         counts = tf.tile_histograms(frames, (1, 2), None, mask, 7, (0.1, 200.3), bayer=bayer)
         return (
             means,
@@ -72,6 +73,17 @@ def check_model(results, *example, bayer=None):
         assert_result(result, wanted, frames)
 
 
+def as_onnx(program, folder):
+    torch.onnx.export(program, f=folder / "model.onnx", verbose=False)
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+
+    def run(*tensors):
+        pairs = zip(session.get_inputs(), tensors, strict=True)
+        return session.run(None, {arg.name: x.cpu().numpy() for arg, x in pairs})
+
+    return run
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
@@ -93,6 +105,16 @@ class TestFrontEnds(FrontEnds):
     @pytest.mark.parametrize("dims", [(0, 0, 0), (2, None, None), (3, None, 1)], ids=str)
     def test_vmap(self, device, dims):
         self.check_vmap(device, dims)
+
+
+@pytest.mark.slow
+def test_onnx_keeps_limits_and_edges_in_float64(tmp_path):
+    edges = torch.from_numpy(np.append(np.linspace(0.1, 200.3, 8), [40.1, 200]))
+    near = [edges.nextafter(torch.full_like(edges, way)) for way in (-np.inf, np.inf)]
+    frames = torch.stack([edges, *near])[None]
+    example = frames, torch.zeros_like(frames[0]), torch.ones(3, 10, dtype=torch.bool)
+    program = torch.export.export(Model(), example).run_decompositions(tf.export.decompositions())
+    check_model(as_onnx(program, tmp_path)(*example), *example)
 
 
 def test_vmap_over_the_reference_alone(device):
@@ -117,7 +139,8 @@ def test_vmap_over_the_reference_alone(device):
 def test_mosaics_of_other_sizes(device, how, tmp_path):
     model, example = Model("grbg"), inputs((3, 8, 12), device=device)
     if how == "script":
-        program = torch.jit.script(model)
+        torch.jit.save(torch.jit.script(model), tmp_path / "model.pt")
+        program = torch.jit.load(tmp_path / "model.pt")
     elif how == "fx":
         program = torch.fx.symbolic_trace(model)
     elif how == "vmap":
@@ -129,15 +152,7 @@ def test_mosaics_of_other_sizes(device, how, tmp_path):
     else:
         exported = torch.export.export(model, example, dynamic_shapes=TestFrontEnds.dynamic_shapes)
         exported = exported.run_decompositions(tf.export.decompositions())
-        program = exported.module()
-    if how == "onnx":
-        torch.onnx.export(exported, f=tmp_path / "model.onnx", verbose=False)
-        session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-
-        def program(*tensors):
-            pairs = zip(session.get_inputs(), tensors, strict=True)
-            return session.run(None, {arg.name: x.cpu().numpy() for arg, x in pairs})
-
+        program = as_onnx(exported, tmp_path) if how == "onnx" else exported.module()
     for shape in (3, 8, 12), (5, 14, 10):
         example = inputs(shape, device=device, seed=5)
         check_model(program(*example), *example, bayer="grbg")

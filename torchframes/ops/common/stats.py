@@ -61,6 +61,22 @@ def widen_to_float(frames: Tensor) -> Tensor:
     return widen(frames).to(_widest_float(frames))
 
 
+def constant(like: Tensor, value: float) -> Tensor:
+    """A number as a tensor of `like`'s dtype and device, without dimensions.
+
+    The ONNX exporter rounds Python floats to float32, so a float64 is added up from three of those.
+    """
+    if like.dtype != torch.float64 or not abs(value) < 1e38:
+        return like.new_full((), value)
+    parts = []
+    for _ in range(3):
+        scaled = value * (2**29 + 1)  # Veltkamp's splitting, which keeps the first 24 bits
+        parts.append(scaled - (scaled - value))
+        value -= parts[-1]
+    first, second, third = (like.new_full((), part) for part in parts)
+    return first + (second + third)
+
+
 def _sum(values: Tensor, use: Tensor, dims: tuple[int, ...]) -> Tensor:
     return torch.where(use, values.to(_widest_float(values)), 0).sum(dims, keepdim=True)
 

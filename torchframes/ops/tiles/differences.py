@@ -88,7 +88,7 @@ def _reference(
     differences, use = family.gather(_subtract(frames, reference), mask, tilings)
     sizes = torch.where(use, differences, 0).abs()
     if threshold is not None:
-        sizes = (sizes > torch.tensor(threshold, dtype=sizes.dtype, device=sizes.device)).long()
+        sizes = (sizes > stats.constant(sizes, threshold)).long()
     return stats.reference_mean(sizes, use, family.TILE_DIMS, dtype).contiguous()
 
 

@@ -79,6 +79,14 @@ def _compute(
     return compute(frames, mask)
 
 
+def _edges(bins: Bins, dtype: torch.dtype, like: Tensor) -> Tensor:
+    """`Bins.edges` by arithmetic, because an exported reference cannot hold a constant tensor."""
+    width, low, high = (stats.constant(like, value) for value in (bins.width, bins.low, bins.high))
+    steps = torch.arange(bins.number, device=like.device).to(like.dtype)
+    edges = torch.cat([steps * width + low, high[None]])
+    return edges.float().to(like.dtype) if compares_in_float32(dtype) else edges
+
+
 def _reference(
     frames: Tensor,
     grid: Sizes,
@@ -91,9 +99,7 @@ def _reference(
     tilings, shape = family.check(frames, grid, tile, mask, narrow)
     resolved = resolve_bins(bins, range, frames.dtype)
     values, use = family.gather(stats.widen_to_float(frames.detach()), mask, tilings)
-    edges = torch.tensor(
-        resolved.edges(frames.dtype).tolist(), dtype=values.dtype, device=values.device
-    )
+    edges = _edges(resolved, frames.dtype, values)
     use = use & (values >= edges[0]) & (values <= edges[-1])
     values = torch.where(use, values, edges[0])
     # ONNX has no binary search, so find the nearest edge by arithmetic and compare with that.

@@ -98,6 +98,6 @@ def valid_mask(frames: Tensor, mask: Tensor | None, valid: Limits) -> Tensor | N
     if limits is None:
         return mask
     values = stats.widen(frames.detach())
-    low, high = (torch.tensor(limit, dtype=values.dtype, device=values.device) for limit in limits)
+    low, high = (stats.constant(values, limit) for limit in limits)
     inside = (values >= low) & (values <= high)
     return inside if mask is None else inside & mask

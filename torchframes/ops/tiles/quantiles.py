@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core.torch_private import is_exporting
-from ..common import checks
+from ..common import checks, stats
 from .limits import LimitsLike, as_limits
 
 if TYPE_CHECKING:
@@ -38,6 +38,22 @@ def _as_shares(q: Any) -> tuple[list[float], bool]:
     raise TypeError("in TorchScript, q must be a number or a list of floats")
 
 
+def _check_shares(shares: list[float]) -> None:
+    """A saved script loops with `range`, so no loop may be where that names an argument."""
+    if len(shares) == 0:
+        raise ValueError("q is empty; pass at least one quantile, such as 0.5")
+    for share in shares:
+        if not (share >= 0 and share <= 1):
+            raise ValueError(f"q must be from 0 to 1, got {share}; divide a percentile by 100")
+
+
+def _times(values: Tensor, factor: float) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript would compile a second condition)
+        if is_exporting():
+            return values * stats.constant(values, factor)
+    return values * factor
+
+
 def _count_below(ordered: Tensor, targets: Tensor) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript would compile a second condition)
         if is_exporting():  # ONNX has no binary search
@@ -54,11 +70,13 @@ def _quantiles(counts: Tensor, shares: list[float], low: float, high: float) -> 
     cumulative = counts.to(real if counts.is_floating_point() else torch.int64).cumsum(-1).to(real)
     total = cumulative[..., -1:]
     # A tensor of the shares would have to be copied from the host, which a CUDA graph cannot do.
-    targets = torch.cat([total * share for share in shares], -1)
+    targets = torch.cat([_times(total, share) for share in shares], -1)
     # The smallest target is above 0, so that q = 0 finds the first bin that is not empty.
     index = _count_below(cumulative, targets.clamp(min=1e-30))
-    width = torch.full_like(total, high - low) / torch.full_like(total, counts.shape[-1])
-    return torch.where(total > 0, index * width + low, math.nan)
+    ones = torch.ones_like(total)
+    # Dividing by a tensor rounds as NumPy does. CUDA would multiply by a number's reciprocal.
+    width = _times(ones, high - low) / (ones * counts.shape[-1])
+    return torch.where(total > 0, index * width + _times(ones, low), math.nan)
 
 
 def histogram_quantiles(counts: Tensor, q: Shares, range: LimitsLike) -> Tensor:
@@ -83,11 +101,7 @@ def histogram_quantiles(counts: Tensor, q: Shares, range: LimitsLike) -> Tensor:
     if not torch.jit.is_scripting():
         checks.check_tensors(counts=counts)
     shares, is_scalar = _as_shares(q)
-    if len(shares) == 0:
-        raise ValueError("q is empty; pass at least one quantile, such as 0.5")
-    for share in shares:
-        if not (share >= 0 and share <= 1):
-            raise ValueError(f"q must be from 0 to 1, got {share}; divide a percentile by 100")
+    _check_shares(shares)
     limits = as_limits("range", range)
     if limits is None:
         raise TypeError("range must be the (low, high) of the bins, such as (0, 256), got None")
