@@ -13,6 +13,7 @@ import oracle
 import preprocess_oracle
 import pytest
 import robust_oracle
+import scipy.ndimage
 import scripting
 import stack_oracle
 import torch
@@ -74,6 +75,32 @@ def make_preprocess_inputs():
     return oracle.random_frames((2, 3, 24, 32)), boxes, flips, oracle.random_frames((2, 2, 12, 16))
 
 
+class Measuring(torch.nn.Module):
+    def forward(self, packed, frames, mask, labels, boxes):
+        counts = torchframes.tile_histograms(frames, grid=1, mask=mask, bins=16, range=(0.0, 256.0))
+        return (
+            torchframes.unpack(packed, "mipi12"),
+            torchframes.tile_means(frames, grid=2, bayer="bggr"),
+            torchframes.tile_stats(frames, tile=8, valid=(16.0, 235.0)),
+            counts,
+            torchframes.histogram_quantiles(counts, 0.5, (0.0, 256.0)),
+            torchframes.tile_differences(frames, frames[0], grid=(2, 3)),
+            torchframes.tile_differences(frames, frames[0], grid=(2, 3), threshold=40.0),
+            torchframes.tile_sharpness(frames, grid=2),
+            torchframes.region_means(frames, labels, 3),
+            torchframes.region_stats(frames, labels, 3, correction=1),
+            torchframes.box_stats(frames, boxes),
+        )
+
+
+def make_measuring_inputs():
+    """The labels are bands of 8 columns, the last of which does not count."""
+    packed = torch.tensor([[0xAB, 0x12, 0x3C]], dtype=torch.uint8)
+    frames, mask = oracle.random_frames((2, 24, 32)), oracle.random_frames((24, 32), torch.bool, 1)
+    labels = (torch.arange(32, dtype=torch.int32) // 8).repeat(24, 1)
+    return packed, frames, mask, labels, torch.tensor([[-3, 0, 16, 99], [16, 0, 32, 24]])
+
+
 def _write_small(saved, path):
     """Compressed, and without the source's paths and lines."""
     with zipfile.ZipFile(saved) as old, zipfile.ZipFile(path, "x", zipfile.ZIP_DEFLATED) as new:
@@ -116,6 +143,32 @@ def test_a_stored_model_of_preprocess(form):
     tags = {"matrix": "bt709", "color_range": "limited"}
     wanted = preprocess_oracle.preprocess(frames[:, 0], 6, boxes, flips, chroma, **tags)
     preprocess_oracle.assert_close(from_yuv, wanted, torch.uint8)
+
+
+@every_form
+def test_a_stored_model_that_measures_frames(form):
+    _, frames, mask, _, _ = inputs = make_measuring_inputs()
+    pixels, colours, valid, counts, medians, *rest = load(f"measuring_v1_{form}")(*inputs)
+    differences, shares, sharpness, means, regions, boxes = rest
+    values = oracle.widened(frames)
+
+    assert pixels.tolist() == [[0xABC, 0x123]]
+    planes = torch.stack([frames[:, y::2, x::2] for y in (1, 0) for x in (1, 0)], 1)
+    oracle.assert_means(colours, oracle.tile_stats(planes, 2)[0], frames)
+    inside = (frames >= 16) & (frames <= 235)
+    oracle.assert_stats(valid, oracle.tile_stats(frames, tile=8, mask=inside), frames)
+    for i, used in enumerate(values[:, mask.numpy()]):
+        np.testing.assert_array_equal(counts[i, 0, 0], np.histogram(used, 16, (0, 256))[0])
+        assert medians[i].item() == np.quantile(used // 16 * 16, 0.5, method="inverted_cdf")
+    distances = torch.from_numpy(np.abs(values - values[0]))
+    oracle.assert_means(differences, oracle.tile_stats(distances, (2, 3))[0], frames)
+    oracle.assert_means(shares, oracle.tile_stats(distances > 40, (2, 3))[0], frames)
+    laplacian = torch.from_numpy(scipy.ndimage.laplace(values, mode="mirror", axes=(1, 2)))
+    np.testing.assert_allclose(sharpness, oracle.tile_stats(laplacian, 2)[1] ** 2, rtol=1e-6)
+    bands = [field[:, 0, :3] for field in oracle.tile_stats(frames, (1, 4), correction=1)]
+    oracle.assert_means(means, bands[0], frames)
+    oracle.assert_stats(regions, bands, frames)
+    oracle.assert_stats(boxes, [field[:, 0] for field in oracle.tile_stats(frames, (1, 2))], frames)
 
 
 @every_form
