@@ -13,11 +13,10 @@ from tile_oracle import check_histograms
 import torchframes
 
 pytestmark = pytest.mark.each_value(backend=["reference"])
-quick_on_kernels = pytest.mark.each_value(backend=["cpu", "triton"], dtype=[torch.uint8])
 
 
 @pytest.mark.each_value(backend=["reference"])
-@quick_on_kernels
+@pytest.mark.each_value(backend=["cpu", "triton"], dtype=[torch.uint8])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype(backend, dtype):
     frames = random_frames((2, 5, 32), dtype)
@@ -90,6 +89,7 @@ def test_very_many_bins(backend, bins):
     check_histograms(backend, random_frames((2, 300, 400), torch.uint16), grid=(1, 2), bins=bins)
 
 
+@pytest.mark.each_value
 def test_quantiles_against_numpy(device):
     frames, q = random_frames((3, 10, 10)) // 3 + 5, np.linspace(0, 1, 101)
     counts = torchframes.tile_histograms(frames.to(device), 1)[:, 0, 0]
@@ -101,6 +101,7 @@ def test_quantiles_against_numpy(device):
     np.testing.assert_array_equal(median.numpy(), expected[:, 50], strict=True)
 
 
+@pytest.mark.each_value
 def test_quantiles_are_lower_edges_or_nan(device):
     counts = torch.tensor([[0, 1, 0, 2, 0, 0, 1], [0] * 7], device=device)
     found = torchframes.histogram_quantiles(counts, (0, 0.25, 0.26, 1), (-0.3, 1.9)).cpu()

@@ -8,16 +8,11 @@ import pytest
 import tile_oracle
 import torch
 from oracle import DTYPES, random_frames
-from sampling import NOT_NUMBA
 from tile_oracle import check_stats
 
 import torchframes
 
 INF = math.inf
-pytestmark = [
-    pytest.mark.each_value(backend=["reference"]),
-    pytest.mark.each_value(backend=["cpu", "triton"], dtype=[torch.uint8], masked=[False]),
-]
 
 
 def middle_half(frames):
@@ -26,6 +21,8 @@ def middle_half(frames):
     return float(ordered[ordered.size // 4]), float(ordered[-ordered.size // 4])
 
 
+@pytest.mark.each_value(backend=["reference"])
+@pytest.mark.each_value(backend=["cpu", "triton"], dtype=[torch.uint8], masked=[False])
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype(backend, dtype, masked):
@@ -56,7 +53,7 @@ def test_int64_is_compared_exactly(backend, valid):
     assert [x.item() for x in stats[2:]] == [min(inside), max(inside), len(inside)]
 
 
-@pytest.mark.each_value(backend=NOT_NUMBA[:2], dtype=[torch.float32])
+@pytest.mark.each_value(backend=["reference", "triton"], dtype=[torch.float32])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
 def test_floats_on_and_next_to_the_limits(backend, dtype):
     ends = torch.tensor([0.1, 0.7], dtype=dtype)

@@ -38,7 +38,7 @@ def resolve_bins(bins: int, range: Limits, dtype: torch.dtype) -> Bins:
     with np.errstate(over="ignore", invalid="ignore"):
         low, high = real(resolved.low), real(resolved.high)
         overflows = not np.isfinite(high - low) or not np.isfinite(real(range[1] - range[0]))
-        spacing = float(np.spacing(max(abs(low), abs(high))))
+        spacing = float(np.spacing(np.abs([low, high]).max()))
     if overflows:
         raise ValueError(
             f"range {tuple(range)} is too wide for {real.__name__}, in which {dtype} frames are "

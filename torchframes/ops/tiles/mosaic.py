@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...core.torch_private import can_skip_dispatch
 from ..common import checks
 
 
@@ -30,8 +31,14 @@ def _check(frames: Tensor, pattern: str, narrow: bool) -> None:
         )
 
 
+@torch.fx.wrap
 def colors(pixels: Tensor) -> Tensor:
     """View `(..., H, W)` as `(..., 2, 2, H / 2, W / 2)`, by row and column within the pattern."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript would compile a second condition)
+        if can_skip_dispatch(pixels):  # one view is quicker than three, but fixes the strides
+            (*batch, height, width), (*strides, down, right) = pixels.shape, pixels.stride()
+            shape = (*batch, 2, 2, height // 2, width // 2)
+            return pixels.as_strided(shape, (*strides, down, right, 2 * down, 2 * right))
     cells = torch.unflatten(torch.unflatten(pixels, -1, [-1, 2]), -3, [-1, 2])
     return cells.movedim([-3, -1], [-4, -3])
 
