@@ -9,7 +9,7 @@ def emulate(monkeypatch):
 
     from torchframes.triton_kernels.tiles import counters, histograms
 
-    memory = np.empty(counters.WORDS.value + 32, np.int32)
+    memory = np.empty(counters.SIZE, np.int32)
     start = 1024
 
     def words(address):

@@ -176,3 +176,13 @@ def test_loads_stay_within_the_frames(gpu, monkeypatch, width):
     near = offsets[np.abs(offsets) < 2048]
     assert near.min() == 0
     assert frames.nbytes - 4 <= near.max() < frames.nbytes
+
+
+@pytest.mark.parametrize("outlier", [-9999.0, -1e153])
+def test_one_low_outlier_spoils_no_float_region(gpu, outlier):
+    frame = torch.full((16, 32) if gpu.interpreted else (2160, 3840), 0.3, dtype=torch.float64)
+    frame[3, 5] = outlier
+    labels = region_oracle.scattered(frame.shape, 2) * (frame > 0)
+    stats, chosen = gpu.region_stats(frame, labels, 2), frame[labels == 0].numpy()
+    np.testing.assert_allclose([stats.mean[0], stats.std[0]], [chosen.mean(), chosen.std()], 1e-8)
+    assert (stats.mean[1], stats.std[1]) == (0.3, 0)

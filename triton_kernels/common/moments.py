@@ -248,25 +248,49 @@ def load_partial(
 
 
 @triton.jit
-def mean_about_pivot(moments: Moments) -> tl.tensor:
-    """Merging can make NaN of infinite sums, but the extremes still tell the mean."""
-    count, pivot, total, _, low, high = moments
-    infinite = (low == float("-inf")) | (high == float("inf"))
-    return tl.where(infinite, low.to(tl.float64) + high, pivot + total / count.to(tl.float64))
+def _about_mean(moments: Moments, mean: tl.tensor) -> tl.tuple:
+    """The total and the squares in float64. Integer sums first move their pivot next to `mean`."""
+    count, _, total, squares, _, _ = moments
+    if not total.dtype.is_floating():
+        nearest = tl.floor(tl.where(count > 0, mean, 0.0) + 0.5).to(tl.int64)
+        remainder = total - nearest * count
+        squares -= nearest * (total + remainder)
+        total = remainder
+    return total.to(tl.float64), squares.to(tl.float64)
 
 
 @triton.jit
 def variance(moments: Moments) -> tl.tensor:
     """Of the population, in float64. From integer sums it has the same bits as on the CPU."""
-    count, _, total, squares, _, _ = moments
+    count, _, total, _, _, _ = moments
     size = count.to(tl.float64)
-    if not total.dtype.is_floating():
-        nearest = tl.floor(total.to(tl.float64) / tl.maximum(size, 1.0) + 0.5).to(tl.int64)
-        remainder = total - nearest * count
-        squares -= nearest * (total + remainder)
-        total = remainder
-    spread = squares.to(tl.float64) - total.to(tl.float64) * total.to(tl.float64) / size
+    total, squares = _about_mean(moments, total.to(tl.float64) / size)
+    spread = squares - total * total / size
     return tl.where(spread < 0, 0.0, spread) / size
+
+
+@triton.jit
+def deviation(spread: tl.tensor, count: tl.tensor, correction: tl.tensor) -> tl.tensor:
+    """`spread` is the sum of the squared distances from the mean."""
+    freedom = tl.maximum(count - correction, 0).to(tl.float64)
+    return tl.sqrt(tl.where(spread < 0, 0.0, spread) / freedom)
+
+
+@triton.jit
+def store_others(
+    outs: tl.tuple, offset: tl.tensor, std: tl.tensor, moments: Moments, live: tl.tensor
+) -> None:
+    """Write every result but the mean."""
+    count, _, _, _, low, high = moments
+    if outs[2].dtype.element_ty.primitive_bitwidth < 64 and low.dtype.is_floating():
+        low, high = (
+            low.to(tl.float32),
+            high.to(tl.float32),
+        )  # the interpreter needs this for bfloat16
+    tl.store(outs[1] + offset, std, live)
+    tl.store(outs[2] + offset, low, live)
+    tl.store(outs[3] + offset, high, live)
+    tl.store(outs[4] + offset, count, live)
 
 
 @triton.jit
@@ -284,7 +308,7 @@ def store_results(
     `fits_float32` says that float32 holds every count and sum exactly. Its one rounded division
     then equals the float64 one, which is slow on all but data-centre GPUs.
     """
-    count, _, total, squares, low, high = moments
+    count, pivot, total, _, low, high = moments
     if fits_float32:
         mean = tl.div_rn(total.to(tl.float32), count.to(tl.float32)).to(outs[0].dtype.element_ty)
     else:
@@ -292,18 +316,11 @@ def store_results(
     if STATS:
         size = count.to(tl.float64)
         if total.dtype.is_floating():
-            mean = mean_about_pivot(moments).to(outs[0].dtype.element_ty)
-        else:
-            # Move the pivot to an integer next to the mean, exactly.
-            nearest = tl.floor(tl.where(count > 0, mean, 0.0) + 0.5).to(tl.int64)
-            remainder = total - nearest * count
-            squares -= nearest * (total + remainder)
-            total = remainder
-        spread = squares.to(tl.float64) - total.to(tl.float64) * (total.to(tl.float64) / size)
-        freedom = tl.maximum(count - correction, 0).to(tl.float64)
-        std = tl.sqrt(tl.where(spread < 0, 0.0, spread) / freedom)
-        tl.store(outs[1] + offset, std, live)
-        tl.store(outs[2] + offset, low, live)
-        tl.store(outs[3] + offset, high, live)
-        tl.store(outs[4] + offset, count, live)
+            # Merging can make NaN of infinite sums, but the extremes still tell the mean.
+            infinite = (low == float("-inf")) | (high == float("inf"))
+            mean = tl.where(infinite, low.to(tl.float64) + high, pivot + total / size)
+            mean = mean.to(outs[0].dtype.element_ty)
+        total, squares = _about_mean(moments, mean)
+        spread = squares - total * (total / size)
+        store_others(outs, offset, deviation(spread, count, correction), moments, live)
     tl.store(outs[0] + offset, mean, live)

@@ -6,8 +6,11 @@ each column of the vector has its own moments, in float64.
 
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
+
+from torchframes.core.layout import sums_exactly, value_range
 
 from . import moments, packed
 from .moments import Moments
@@ -20,16 +23,21 @@ class SumConfig:
     stats: bool
     lowest: float
     highest: float
+    exact: bool  # whether the sums are integers
+    bools: bool
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, stats: bool) -> "SumConfig":
+        return cls(stats, *value_range(dtype), sums_exactly(dtype), dtype is torch.bool)
 
 
 @triton.jit
 def start(
     lane: tl.tensor, dtype: tl.constexpr, SUMS: tl.constexpr, CONFIG: tl.constexpr
 ) -> Moments:
-    EXACT: tl.constexpr = SUMS.highest < 2**16
-    like = tl.zeros((lane.shape[0], 1 if EXACT else CONFIG.vector), tl.int32)
+    like = tl.zeros((lane.shape[0], 1 if SUMS.exact else CONFIG.vector), tl.int32)
     empty = moments.start(like, dtype, True, True, SUMS.lowest, SUMS.highest)
-    return moments.widen(empty) if EXACT else empty
+    return moments.widen(empty) if SUMS.exact else empty
 
 
 @triton.jit

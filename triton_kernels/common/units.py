@@ -32,7 +32,7 @@ class UnitConfig:
     """Everything but the dtypes that a kernel on units is compiled for."""
 
     threads: int  # in a program
-    lanes: int  # that share a rectangle
+    lanes: int  # that share a rectangle, or in the kernel for labels a unit
     vector: int
     height: int
     paired: bool  # see `Arrangement`
@@ -51,7 +51,7 @@ class Rectangle(NamedTuple):
 class Unit(NamedTuple):
     top: tl.tensor  # in the frame
     left: tl.tensor
-    rows: tl.tensor  # from its top to the rectangle's bottom. None if the lane has no unit
+    rows: tl.tensor  # from its top to the rectangle's bottom; under 1 if the lane has no unit
     start: tl.tensor  # its first column, counted from the rectangle's left edge
     cols: tl.tensor  # of the rectangle
 

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from torchframes.core.layout import WARP, TensorSpec, ceil_div, value_range
+from torchframes.core.layout import WARP, TensorSpec, ceil_div, sums_exactly
 
 from ..common import moments, unit_moments, units
 from ..common.arrangement import arrange, check_countable
@@ -48,7 +48,6 @@ def reduce_boxes(
 ) -> None:
     """A box's top and left are so many elements into it, and their ends `to_end` further."""
     dtype: tl.constexpr = frames.dtype.element_ty
-    BOOLS: tl.constexpr = SUMS.highest == 1
     index, channel = divide(tl.program_id(0), sizes.channels)
     index, box = divide(index, count)
     outer, inner = divide(index, sizes.inner)
@@ -63,7 +62,7 @@ def reduce_boxes(
     area = Rectangle(top, left, rows, cols)
     unit_count = tl.cdiv(rows, CONFIG.height) * units.count_across(area, CONFIG)
     for step in range(tl.cdiv(unit_count, CONFIG.lanes)):
-        values, uses, inside = units.read(pixels, pixels, area, step, lane, BOOLS, CONFIG)
+        values, uses, inside = units.read(pixels, pixels, area, step, lane, SUMS.bools, CONFIG)
         if CONFIG.packed:
             sums = unit_moments.add_words(sums, values, uses, inside, SUMS, ARCH)
         else:
@@ -79,7 +78,7 @@ def _plan(correction: int, frames: TensorSpec, boxes: TensorSpec, *outs: TensorS
         plan_slice = functools.partial(_plan, correction)
         return plan_in_slices(plan_slice, (frames, boxes, *outs), layout is None)
     # Moments in float64 take many registers for each column.
-    vector = layout.vector if value_range(frames.dtype)[1] < 2**16 else min(layout.vector, 2)
+    vector = layout.vector if sums_exactly(frames.dtype) else min(layout.vector, 2)
     check_countable(layout.sizes, ceil_div(layout.sizes.rows, HEIGHT) * layout.sizes.cols // vector)
     packs = frames.dtype in (torch.uint8, torch.bool) and vector >= 4 and not layout.paired
     box_stride, step = boxes.strides[-2:]
@@ -93,7 +92,7 @@ def _plan(correction: int, frames: TensorSpec, boxes: TensorSpec, *outs: TensorS
         to_left=step if layout.transposed else 0,
         to_end=2 * step,
         correction=correction,
-        SUMS=SumConfig(True, *value_range(frames.dtype)),
+        SUMS=SumConfig.of(frames.dtype, stats=True),
         CONFIG=UnitConfig(THREADS, THREADS, vector, HEIGHT, layout.paired, False, packs),
         ARCH=describe_device(frames.device).arch,
     )

@@ -98,12 +98,11 @@ def _first_pass(
     SUMS: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    EXACT: tl.constexpr = SUMS.highest < 2**16
-    if EXACT:
-        total = _fold(sums.total, tl.sum, together, CONFIG)
-        squares = _fold(sums.squares, tl.sum, together, CONFIG) if SUMS.stats else total
-        totals.add_sums(place, total, squares, live, SUMS.stats)
-    if SUMS.stats or not EXACT:
+    if SUMS.exact:
+        totals.add(place, totals.TOTAL, _fold(sums.total, tl.sum, together, CONFIG), live)
+        if SUMS.stats:
+            totals.add(place, totals.SQUARES, _fold(sums.squares, tl.sum, together, CONFIG), live)
+    if SUMS.stats or not SUMS.exact:
         low, high = (
             _fold(sums.low, tl.min, together, CONFIG),
             _fold(sums.high, tl.max, together, CONFIG),
@@ -126,16 +125,15 @@ def _second_pass(
     CONFIG: tl.constexpr,
 ) -> None:
     low, high = totals.load_extremes(place, exists, rows[0].dtype)
-    size, bits = totals.fixed_point(low, high, tl.load(place.count, exists, other=0))
-    pivot, scale = low.to(tl.float64)[:, None], totals.power_of_two(-size)[:, None]
-    terms = [(row.to(tl.float64) - pivot) * scale for row in rows]
-    sums, one = (
-        _reduce_unit(terms, uses, tl.float64, SUMS.stats, SUMS, CONFIG, 0),
-        totals.power_of_two(bits),
-    )
+    count = tl.load(place.count, exists, other=0)
+    scale = totals.power_of_two(-totals.range_exponent(low, high))
+    terms = [(row.to(tl.float64) - low.to(tl.float64)[:, None]) * scale[:, None] for row in rows]
+    sums = _reduce_unit(terms, uses, tl.float64, SUMS.stats, SUMS, CONFIG, 0)
     total = _fold(sums.total, tl.sum, together, CONFIG)
-    squares = _fold(sums.squares, tl.sum, together, CONFIG) if SUMS.stats else total
-    totals.add_sums(place, total * one + 0.5, squares * one + 0.5, live, SUMS.stats)
+    totals.add_fixed_point(place, totals.TOTAL, totals.TOTAL_REST, total, count, live)
+    if SUMS.stats:
+        squares = _fold(sums.squares, tl.sum, together, CONFIG)
+        totals.add_fixed_point(place, totals.SQUARES, totals.SQUARES_REST, squares, count, live)
 
 
 @kernel
@@ -161,7 +159,7 @@ def add_regions(
     `CONFIG.lanes` neighbouring lanes have the same unit, and take its frames in turn.
     """
     dtype: tl.constexpr = frames.dtype.element_ty
-    EXTREMES: tl.constexpr = SUMS.stats or SUMS.highest > 2**16
+    EXTREMES: tl.constexpr = SUMS.stats or not SUMS.exact
     LANES: tl.constexpr = CONFIG.lanes
     thread = tl.arange(0, CONFIG.threads)
     index, block = divide(tl.program_id(0), blocks)
@@ -174,11 +172,11 @@ def add_regions(
 
     await_earlier_kernels(ARCH)
     source = units.source(labels, (outer, inner, zero), label_strides)
-    own_labels = _load_labels(source, unit, layout.labels, BOOL_LABELS, CONFIG)
-    label = _next_label(own_labels, tl.zeros_like(thread), layout.labels)
-    while tl.min(label) < layout.labels:
+    own_labels = _load_labels(source, unit, layout.regions, BOOL_LABELS, CONFIG)
+    label = _next_label(own_labels, tl.zeros_like(thread), layout.regions)
+    while tl.min(label) < layout.regions:
         together = tl.min(label) == tl.max(label)
-        has_label = label < layout.labels
+        has_label = label < layout.regions
         uses = [row == tl.where(has_label, label, -1)[:, None] for row in own_labels]
         counts = joined([tl.sum(use.to(tl.int32), 1) for use in uses])
         needed = columns(counts > 0)
@@ -195,7 +193,7 @@ def add_regions(
             pixels, rows = units.at(pixels, unit, CONFIG), ()
             for i in tl.static_range(CONFIG.height):
                 values = units.load_row(pixels, i, needed[i] & (frame < end), CONFIG.packed, CONFIG)
-                rows += ((values != 0).to(dtype) if SUMS.highest == 1 else values,)
+                rows += ((values != 0).to(dtype) if SUMS.bools else values,)
             place = totals.find_place(scratch, layout, plane, frame, label, LANES)
             exists = has_label & (frame < end)
             if SECOND_PASS:
@@ -203,4 +201,4 @@ def add_regions(
             else:
                 sums = _reduce_unit(rows, uses, dtype, EXTREMES, SUMS, CONFIG, ARCH)
                 _first_pass(sums, place, exists & writes, together, SUMS, CONFIG)
-        label = _next_label(own_labels, tl.minimum(label, layout.labels - 1) + 1, layout.labels)
+        label = _next_label(own_labels, tl.minimum(label, layout.regions - 1) + 1, layout.regions)

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from torchframes.core.layout import WARP, TensorSpec, ceil_div, sums_exactly, value_range
+from torchframes.core.layout import WARP, TensorSpec, ceil_div, sums_exactly
 
 from ..common.arrangement import Axis, arrange, check_countable, interleaved
 from ..common.batches import MAX_INDEX, Run, plan_in_slices
@@ -14,7 +14,7 @@ from ..common.moments import NO_OUTS
 from ..common.unit_moments import SumConfig
 from ..common.units import UnitConfig
 from .label_kernel import add_regions
-from .totals import BLOCK, RegionScratch, finish_regions
+from .totals import BLOCK, RegionScratch, count_fields, finish_regions
 
 THREADS = WARP  # a program goes on until its last lane has no label left, so it is small
 FRAME_LANES = 4  # their 64-bit totals fill one 32-byte sector
@@ -36,7 +36,7 @@ def _plan(correction: int | None, frames: TensorSpec, labels: TensorSpec, *outs:
         plan_slice = functools.partial(_plan, correction)
         return plan_in_slices(plan_slice, (frames, labels, *outs), layout is None)
     sizes, device, exact = layout.sizes, describe_device(frames.device), sums_exactly(frames.dtype)
-    sums = SumConfig(correction is not None, *value_range(frames.dtype))
+    sums = SumConfig.of(frames.dtype, stats=correction is not None)
     vector = min(layout.vector, WIDEST_UNIT)
     height = min(ceil_div(UNIT_PIXELS, vector), TALLEST_UNIT)
     packs = exact and not sums.stats and vector >= 4 and frames.dtype is not torch.bool
@@ -49,7 +49,7 @@ def _plan(correction: int | None, frames: TensorSpec, labels: TensorSpec, *outs:
     steps = planes * groups * blocks // max(1, PROGRAMS_WANTED * device.processors)
     span = lanes * max(1, min(steps, LONGEST_SPAN // lanes))
     spans = ceil_div(sizes.channels, span)
-    group_stride = (1 if exact and not sums.stats else 4) * count * lanes
+    group_stride = count_fields(sums) * count * lanes
     scratch_layout = RegionScratch(count, planes * count, group_stride, groups * group_stride)
     scratch_size = planes * (count + groups * group_stride)
 

@@ -7,14 +7,16 @@ twice. Addresses count bytes.
 import triton
 import triton.language as tl
 
-WORDS = tl.constexpr(8192)  # and 32 more, in which the pixels that do not count are counted
+WORDS = tl.constexpr(8192)
+SPARE_WORDS = tl.constexpr(32)  # which follow those, and take the pixels that do not count
+SIZE = WORDS.value + SPARE_WORDS.value
+DECLARATION = tl.constexpr(f"{{ .shared .align 16 .b32 counters[{SIZE}]; mov.u32 $0, counters; }}")
 
 
 @triton.jit
 def reserve() -> tl.tensor:
     """The address of the first counter. Triton would repeat the declaration for a block of them."""
-    declaration: tl.constexpr = "{ .shared .align 16 .b32 counters[8224]; mov.u32 $0, counters; }"
-    return tl.inline_asm_elementwise(declaration, "=r", [], tl.int32, False, 1)
+    return tl.inline_asm_elementwise(DECLARATION, "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from torchframes.core.layout import TensorSpec, Tiling, sums_exactly, value_range
+from torchframes.core.layout import TensorSpec, Tiling, sums_exactly
 
 from ..common import packed, unit_moments, units
 from ..common.arrangement import arrange
@@ -43,7 +43,7 @@ def sum_differences(
     mask_strides: FiveDims,
     field_stride: tl.int64,
     threshold: tl.int64,
-    COUNTS: tl.constexpr,
+    HAS_THRESHOLD: tl.constexpr,
     EXACT: tl.constexpr,
     BOOLS: tl.constexpr,
     REFERENCE_BOOLS: tl.constexpr,
@@ -51,13 +51,13 @@ def sum_differences(
     CONFIG: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """With COUNTS, a difference becomes 1 if it passes the threshold and otherwise 0."""
+    """With HAS_THRESHOLD, a difference becomes 1 if it passes the threshold and otherwise 0."""
     subtile = own_subtile(geometry, CONFIG)
     pixels = units.source(frames, subtile.frame, frame_strides)
     others = units.source(reference, subtile.frame, reference_strides)
     flags = units.source(mask if CONFIG.masked else frames, subtile.frame, mask_strides)
     WIDE: tl.constexpr = tl.int32 if EXACT else tl.float64
-    SUMMED: tl.constexpr = tl.uint16 if EXACT or COUNTS else tl.float64
+    SUMMED: tl.constexpr = tl.uint16 if EXACT or HAS_THRESHOLD else tl.float64
     limit = threshold.to(tl.int32) if EXACT else from_bits(threshold)
     sums = unit_moments.start(subtile.lane, SUMMED, SUMS, CONFIG)
 
@@ -70,14 +70,14 @@ def sum_differences(
         if CONFIG.packed:
             for i in tl.static_range(CONFIG.height):
                 word = packed.distance(rows[i], other_rows[i], ARCH)
-                if COUNTS:
+                if HAS_THRESHOLD:
                     word = packed.within(word, 0, tl.minimum(limit, 255)) ^ packed.ONES
                 values += (word,)
             sums = unit_moments.add_words(sums, values, uses, inside, SUMS, ARCH)
         else:
             for i in tl.static_range(CONFIG.height):
                 value = _distance(rows[i].to(WIDE), other_rows[i].to(WIDE), ARCH)
-                if COUNTS:
+                if HAS_THRESHOLD:
                     value = (value > limit).to(tl.int32)
                 values += (tl.where(uses[i], value, 0) if CONFIG.masked else value,)
             sums = unit_moments.add(sums, values, uses, inside, SUMMED, SUMS)
@@ -99,7 +99,7 @@ def _plan(
         plan_slice = functools.partial(_plan, tilings, threshold)
         return plan_in_slices(plan_slice, (frames, reference, mask, out), layout is None)
     dtypes, device = {frames.dtype, reference.dtype}, describe_device(frames.device)
-    exact, counts = all(map(sums_exactly, dtypes)), threshold is not None
+    exact, has_threshold = all(map(sums_exactly, dtypes)), threshold is not None
     if not exact:  # values in float64 take many registers
         layout = layout._replace(vector=min(layout.vector, 4))
     has_bytes = dtypes <= {torch.uint8, torch.bool}
@@ -107,13 +107,13 @@ def _plan(
     arguments = dict(
         reference_strides=layout.second,
         threshold=int(min(threshold or 0, 2**17)) if exact else float_bits(threshold or 0),
-        COUNTS=counts,
+        HAS_THRESHOLD=has_threshold,
         EXACT=exact,
         BOOLS=frames.dtype is torch.bool,
         REFERENCE_BOOLS=reference.dtype is torch.bool,
         ARCH=device.arch,
     )
-    sums = SumConfig(False, *value_range(torch.uint16 if exact or counts else torch.float64))
+    sums = SumConfig.of(torch.uint16 if exact or has_threshold else torch.float64, stats=False)
     registers = 64 if exact and mask is None else 96
     return unit_sums.plan_sums(sum_differences, plan, layout, tilings, sums, arguments, registers)
 

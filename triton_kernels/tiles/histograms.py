@@ -48,17 +48,17 @@ def prepare(
     low: tl.int64,
     high: tl.int64,
     width: tl.int64,
-    WHOLE: tl.constexpr,
+    INTEGERS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """With WHOLE, edges are rounded up. That keeps their order among 16-bit integers in float32."""
+    """With INTEGERS, edges are rounded up, so that float32 orders them among 16-bit values."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     await_earlier_kernels(ARCH)
     tl.store(out + index, 0, index < size)
     if tl.program_id(0) <= number // BLOCK:
         edge = index.to(tl.float64) * from_bits(width) + from_bits(low)
         edge = tl.where(index == number, from_bits(high), edge)
-        if WHOLE:
+        if INTEGERS:
             edge = tl.maximum(tl.ceil(edge), -(2.0**20))  # the first must stay finite
         tl.store(edges + index, edge, index <= number)
 
@@ -107,10 +107,8 @@ def _plan_counting(
         plan_slice = functools.partial(_plan_counting, tilings, bins)
         return plan_in_slices(plan_slice, (frames, mask, edges, out), layout is None)
     device, words = describe_device(frames.device), counters.WORDS.value
-    slots, pixels = (
-        256 if frames.itemsize == 1 else bins.number,
-        tilings[0].largest * tilings[1].largest,
-    )
+    slots = 256 if frames.itemsize == 1 else bins.number
+    pixels = tilings[0].largest * tilings[1].largest
     arguments = dict(
         frame_strides=layout.frames,
         mask_strides=layout.mask,
@@ -130,7 +128,7 @@ def _plan_counting(
     menu = SHARED_MENU._replace(fewest_pixels=fewest)
     plan = plan_units(layout, tilings, menu, device, mask is not None, frames.itemsize == 1)
     room = min(words, pixels // plan.parts // PIXELS_PER_COUNTER) // slots
-    copies = 1 << min(WARP, max(room, 1)).bit_length() - 1
+    copies = 1 << (min(WARP, max(room, 1)).bit_length() - 1)
     arguments |= dict(first_bin=0, geometry=plan.geometry, copies=copies, CONFIG=plan.config)
     warps = plan.config.threads // WARP
     launch = Launch(count_in_shared_memory, plan.programs, arguments, warps, REGISTERS)
@@ -156,7 +154,7 @@ def plan_tile_histograms(
         low=float_bits(bins.low),
         high=float_bits(bins.high),
         width=float_bits(bins.width),
-        WHOLE=sums_exactly(frames.dtype),
+        INTEGERS=sums_exactly(frames.dtype),
         ARCH=describe_device(frames.device).arch,
     )
     # NumPy rounds an edge's product and its sum one after the other.

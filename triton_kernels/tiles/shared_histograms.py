@@ -119,7 +119,7 @@ def count_in_shared_memory(
     pixels = units.source(frames, subtile.frame, frame_strides)
     flags = units.source(mask if CONFIG.masked else frames, subtile.frame, mask_strides)
     lane, base = subtile.lane, counters.reserve()
-    spare, unused = base + 4 * (counters.WORDS + lane % 32), tl.zeros_like(lane)
+    spare, unused = base + 4 * (counters.WORDS + lane % counters.SPARE_WORDS), tl.zeros_like(lane)
     own = OwnCounters(base + 4 * (lane & (copies - 1)), 4 * copies, spare)
     slots = 256 if BITS == 8 else tl.minimum(rule.number - first_bin, counters.WORDS)
     for word in range(0, slots * copies, 4 * CONFIG.lanes):
@@ -147,7 +147,7 @@ def count_in_shared_memory(
     for done in range(0, slots, CONFIG.lanes):
         slot, count = tl.minimum(done + lane, slots - 1), tl.zeros_like(lane)
         for copy in range(copies):  # each lane starts at another copy, which is in another bank
-            count += counters.read(base + 4 * (slot * copies + (copy + lane & (copies - 1))))
+            count += counters.read(base + 4 * (slot * copies + ((copy + lane) & (copies - 1))))
         index = first_bin + slot
         if BITS == 8:
             index = binning.find_bins(slot.to(dtype), True, True, edges, rule)

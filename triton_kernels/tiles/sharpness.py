@@ -109,8 +109,8 @@ def _add_words(
             # Of the four pixels in a line and the two pairs in `ends`, the weights pick this one's.
             ends = packed.permute(rows[i], rows[i + 2], zero + 0x5140 + byte // 2 * 0x2222, ARCH)
             use = (uses[i] >> 8 * byte if CONFIG.masked else uses[i]) & 1
-            total = packed.weigh(ends, zero + use * (0x0101 << byte % 2 * 16), zero, ARCH)
-            weights = zero + use * (ALONG_ROW << byte % 2 * 8)
+            total = packed.weigh(ends, zero + use * (0x0101 << 16 * (byte % 2)), zero, ARCH)
+            weights = zero + use * (ALONG_ROW << 8 * (byte % 2))
             laplacians += (packed.weigh(lines[byte // 2], weights, total, ARCH),)
             flags += (use != 0,)
     for byte in tl.static_range(4):
@@ -136,8 +136,7 @@ def sum_laplacians(
     subtile = own_subtile(geometry, CONFIG)
     pixels = units.source(frames, subtile.frame, frame_strides)
     flags = units.source(mask if CONFIG.masked else frames, subtile.frame, mask_strides)
-    EXACT: tl.constexpr = SUMS.highest < 2**16
-    SUMMED: tl.constexpr = frames.dtype.element_ty if EXACT else tl.float64
+    SUMMED: tl.constexpr = frames.dtype.element_ty if SUMS.exact else tl.float64
     sums = unit_moments.start(subtile.lane, SUMMED, SUMS, CONFIG)
 
     await_earlier_kernels(ARCH)
@@ -157,18 +156,19 @@ def _plan(
 ) -> Run:
     layout = arrange(frames, mask, None, out.strides)
     if layout is None or out.numel() > MOST_TILES:
-        return plan_in_slices(functools.partial(_plan, tilings), (frames, mask, out), not layout)
+        return plan_in_slices(
+            functools.partial(_plan, tilings), (frames, mask, out), layout is None
+        )
     (lowest, highest), device = value_range(frames.dtype), describe_device(frames.device)
     most_squares = tilings[0].largest * tilings[1].largest * (4 * (highest - lowest)) ** 2
     exact = sums_exactly(frames.dtype) and most_squares < 2**63
     has_bytes = exact and frames.dtype is torch.uint8
     menu = MENU if has_bytes else MENU._replace(heights=MENU.heights[:1])
     if not exact:  # values in float64 take many registers
-        lowest, highest = value_range(torch.float64)
         layout = layout._replace(vector=min(layout.vector, 4))
     plan = plan_units(layout, tilings, menu, device, mask is not None, has_bytes)
     arguments = dict(BOOLS=frames.dtype is torch.bool, ARCH=device.arch)
-    sums = SumConfig(True, lowest, highest)
+    sums = SumConfig.of(frames.dtype if exact else torch.float64, stats=True)
     registers = 80 if exact and not has_bytes and mask is None else 128
     return unit_sums.plan_sums(sum_laplacians, plan, layout, tilings, sums, arguments, registers)
 

@@ -34,11 +34,8 @@ class TileStatsPlan:
     def __init__(
         self, problem: TileProblem, split: TileSplit, correction: int, valid: Limits
     ) -> None:
-        dims, config, arch = (
-            five_dims(problem),
-            complete_config(problem, split),
-            problem.device.arch,
-        )
+        dims, config = five_dims(problem), complete_config(problem, split)
+        arch = problem.device.arch
         tiles = problem.row_tiling.tiles, problem.col_tiling.tiles
         sizes = FiveDims(dims[0].size, dims[1].size, dims[2].size, *tiles)
         self.merge = None

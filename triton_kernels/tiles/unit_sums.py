@@ -28,7 +28,8 @@ def write(
     CONFIG: tl.constexpr,
 ) -> None:
     """The mean, or with `SUMS.stats` the variance. `out` is scratch where tiles are split."""
-    # Nothing needs the extremes. Replacing them lets the compiler drop the work on them.
+    # Nothing needs the extremes. Replacing them lets the compiler drop the work on them. They
+    # must differ, or the tile would be taken as flat.
     zero = tl.zeros_like(sums.low)
     sums = unit_moments.finish(
         Moments(sums[0], sums[1], sums[2], sums[3], zero + 1, zero), SUMS, CONFIG

@@ -106,7 +106,7 @@ def unpack_rows(
         start, column = target + (first + i * THREADS) * PIXELS, tl.arange(0, PIXELS)[None, :]
         if ALIGNED:
             places = (base + whole_vectors(start, PIXELS))[:, None] + column
-            tl.store(places, joined(pixels), (sizes[i] > 0)[:, None])
+            tl.store(places, joined(pixels), sizes[i][:, None] > 0)
         else:
             tl.store((base + start)[:, None] + column, joined(pixels), column < sizes[i][:, None])
 
