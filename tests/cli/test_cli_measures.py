@@ -12,7 +12,7 @@ import torch
 from test_cli import _in_an_empty_folder, read_csv, read_png, run, saved  # noqa: F401
 from test_packed_files import packed, pixels
 
-from torchframes.cli import percentiles, pixel_masks, tile_statistics, values
+from torchframes.cli import percentiles, pixel_masks, values
 from torchframes.cli.main import main
 from torchframes.workflows import fill_values
 
@@ -71,7 +71,7 @@ def test_every_combination(device, dtype, stat, bayer, flags, monkeypatch):
     frames = (saved((9, 26, 44), "uint16") % 64).astype(dtype)
     frames[3, :14, :16] = 7 if "--ignore" in flags else 63  # an empty tile
     np.save("in.npy", frames)
-    monkeypatch.setattr(tile_statistics, "MASKED_PIXELS", 2 * frames[0].size)
+    monkeypatch.setattr(pixel_masks, "MASKED_PIXELS", 2 * frames[0].size)
     command = f"tiles in.npy --grid 2x3 --stat {stat} {flags} --device {device} --memory-limit 40k"
     found = result(command, *(["--bayer", bayer] if bayer else []))
     frames = colors_of(frames, bayer) if bayer else frames
@@ -227,11 +227,67 @@ def test_ignore_means_what_it_does_in_stack():
     for name, number in itertools.product(dtypes.split(), numbers):
         frames = held.to(getattr(torch, name))
         fill = fill_values.as_fill(number, frames.dtype)
-        found = pixel_masks.usable(frames, None, number)
+        found = pixel_masks.PixelFilter(ignore=number).mask(frames)
         expected = (
             [True] * len(held) if fill is None else fill_values.differs(frames, fill).tolist()
         )
         assert ([True] * len(held) if found is None else found.tolist()) == expected, (name, number)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64"]
+)
+def test_limits_hold_at_the_ends_of_integers(device, dtype):
+    low, high = (0, 1) if dtype == "bool" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    held = sorted({low, low + 1, 0, 1, high // 2, high // 2 + 1, high - 1, high})
+    frames = torch.from_numpy(np.array(held, dtype)).to(device)
+    limits = sorted([-math.inf, low - 1, 0.25, 0.75, *held, high + 1, math.inf])
+    for first, last in itertools.combinations_with_replacement(limits, 2):
+        found = pixel_masks.PixelFilter((first, last)).mask(frames)
+        assert found.tolist() == [first <= value <= last for value in held], (first, last)
+
+
+class CallLog(torch.overrides.TorchFunctionMode):
+    """Counts the pixels that torch compares, and the bytes of the widest copy."""
+
+    compared = widest = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        made = function(*args, **kwargs or {})
+        if isinstance(made, torch.Tensor) and made.shape[-2:] == (32, 40):
+            self.widest = max(self.widest, made.itemsize)
+            if function.__name__.strip("_") in ("eq", "ne", "le", "ge", "lt", "gt"):
+                self.compared += made.numel()
+        return made
+
+
+@pytest.mark.parametrize(
+    ("flags", "comparisons"),
+    [("--ignore 0", 6), ("--valid 1:9", 0), ("--valid 1:9 --stat motion", 7)],
+)
+def test_masks_are_made_once_without_widening(flags, comparisons, monkeypatch):
+    saved((6, 32, 40), "uint16")
+    monkeypatch.setattr(pixel_masks, "MASKED_PIXELS", 2 * 32 * 40)
+    with CallLog() as log:
+        result(f"tiles in.npy --grid 2 {flags} --device cpu")
+    assert (log.compared, log.widest) == (comparisons * 32 * 40, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "line"),
+    [
+        ("", "brightness from 48.1094"),
+        ("--ignore 99", "average tile mean from 5 in"),
+        ("--valid :10", "average tile mean from 5 in"),
+        ("--valid :10 --grid 1", "average tile mean from 0.30303 in"),
+    ],
+)
+def test_only_the_mean_of_all_pixels_is_called_brightness(flags, line, capsys):
+    frames = np.zeros((1, 4, 16), np.uint16)
+    frames[..., 8:], frames[0, 0, 8] = 99, 10
+    np.save("in.npy", frames)
+    run(*f"tiles in.npy --grid 1x2 {flags}".split())
+    assert line in " ".join(capsys.readouterr().out.split())
 
 
 def test_spellings_of_limits():

@@ -8,6 +8,7 @@ import pytest
 from test_cli import _in_an_empty_folder, read_csv, read_png, run, saved  # noqa: F401
 from test_cli_measures import pipe, result
 
+from torchframes.cli import pixel_masks
 from torchframes.cli.main import main
 from torchframes.cli.traces import Traces
 
@@ -91,6 +92,36 @@ def test_the_summary(frames, capsys):
     expected = [7, (LABELS == 7).sum(), trace.mean(), trace.min(), trace.max()]
     np.testing.assert_allclose(list(map(float, row)), expected, rtol=1e-5)
     assert "the min of 3 regions" in printed
+    assert "left out" not in printed
+
+
+def test_the_summary_counts_what_it_leaves_out(frames, capsys):
+    frames = frames.astype(np.float32)
+    frames[1:3, LABELS == 7] = np.nan
+    np.save("in.npy", frames)
+    run("regions", "in.npy", "--labels", "labels.npy", "--memory-limit=30k")
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["not", "finite", "2", "of", "21"] in [line[:5] for line in lines]
+    rows = {line[0]: line for line in lines if line}
+    assert [rows[label][-1] for label in ("1", "7", "65535")] == ["0", "2", "0"]
+    assert float(rows["7"][2]) == pytest.approx(np.nanmean(oracle(frames)[:, 1]), rel=1e-5)
+
+
+@pytest.mark.parametrize("stat", SCIPY)
+@pytest.mark.parametrize("flags", ["--ignore 63", "--valid :62", "--valid 3: --ignore 63"])
+def test_pixels_can_be_left_out(frames, device, stat, flags, monkeypatch):
+    frames = frames % 64
+    frames[2, LABELS == 7] = 63
+    np.save("in.npy", frames)
+    monkeypatch.setattr(pixel_masks, "MASKED_PIXELS", 2 * LABELS.size)
+    found = result(f"regions in.npy --labels labels.npy --stat {stat} {flags} --device {device}")
+    counts = (frames != 63) & ((frames >= 3) | ("3:" not in flags))
+    expected = np.full((len(frames), 3), np.nan)
+    for frame, region in np.ndindex(expected.shape):
+        if (own := frames[frame, counts[frame] & ([1, 7, 65535][region] == LABELS)]).size:
+            expected[frame, region] = getattr(own, stat)()
+    assert np.isnan(expected).sum() == 1
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
 @pytest.mark.each_value(count=[2, 40], stop=[7])

@@ -20,7 +20,7 @@ class Regions(NamedTuple):
     file: FrameFile
     labels: list[int]
     areas: Array  # in pixels
-    places: Array  # for each pixel its region's place in that order, or -1 in the background
+    indices: Array  # for each pixel its region's index in that order, or -1 in the background
 
 
 def _open(name: str, frames: FrameFile) -> FrameFile:
@@ -49,7 +49,7 @@ def read_regions(name: str, frames: FrameFile) -> Regions:
     with naming(name):
         file = _open(name, frames)
         image = file[0].numpy().reshape(frames.shape[-2:])
-    found, places, areas = np.unique(image, return_inverse=True, return_counts=True)
+    found, indices, areas = np.unique(image, return_inverse=True, return_counts=True)
     broken = found if found.dtype.kind == "c" else found[:0]
     if found.dtype.kind == "f":
         broken = found[~np.isfinite(found) | (found != np.rint(found))]
@@ -62,5 +62,5 @@ def read_regions(name: str, frames: FrameFile) -> Regions:
     first = np.count_nonzero(found <= 0)
     if first == len(found):
         raise FileError(file.name, "it has no regions: labels start at 1, and 0 is the background")
-    places = np.maximum(places - first, -1).astype(np.int32).reshape(image.shape)
-    return Regions(file, [int(label) for label in found[first:]], areas[first:], places)
+    indices = np.maximum(indices - first, -1).astype(np.int32).reshape(image.shape)
+    return Regions(file, [int(label) for label in found[first:]], areas[first:], indices)

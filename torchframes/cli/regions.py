@@ -13,9 +13,10 @@ from .. import FrameFile, region_means, region_stats
 from . import inputs, text
 from .labels import Regions, read_regions
 from .measuring import PLOT, check_output, measure_frames
+from .pixel_masks import PixelFilter
 from .plotting import as_png, draw_curve, new_figure, time_axis
 from .preview import display_range
-from .running import add_run_flags
+from .running import add_filter_flags, add_run_flags
 from .tables import channel_keys
 from .text import Array
 from .traces import MAX_POINTS, Curves, Traces
@@ -42,6 +43,7 @@ def add_flags(parser: ArgumentParser) -> None:
         help="an image of the frames' size that numbers the regions, with 0 for the background",
     )
     add("--stat", type=str.lower, choices=STATS, default="mean", help="default: mean")
+    add_filter_flags(parser)
     add_run_flags(parser, ".csv with a column a region, .npy of (frames, regions), or a .png plot")
     inputs.add_flags(parser)
 
@@ -67,22 +69,32 @@ def _draw_rows(figure: Any, curves: Curves, labels: Sequence[int], stat: str) ->
 
 
 class RegionMeasurement:
-    def __init__(self, frames: FrameFile, regions: Regions, stat: str, is_plotted: bool) -> None:
-        self._frames, self._regions, self._stat = frames, regions, stat
+    def __init__(
+        self, frames: FrameFile, regions: Regions, flags: Namespace, is_plotted: bool
+    ) -> None:
+        self._frames, self._regions, self._stat = frames, regions, flags.stat
+        self._pixels = PixelFilter(flags.valid, flags.ignore)
         self.keys = channel_keys(frames.shape)
         self.columns: Sequence[str] = [f"label_{label}" for label in regions.labels]
         points = min(MAX_POINTS, math.ceil(PLOTTED_VALUES / len(regions.labels)))
         self._traces = Traces(points if is_plotted else 1)
 
     def start(self, device: Any, group: Any) -> None:
-        self._places = torch.from_numpy(self._regions.places).to(device)
+        self._indices = torch.from_numpy(self._regions.indices).to(device)
 
-    def measure(self, chunk: Tensor) -> Tensor:
-        given = chunk, self._places, len(self._regions.labels)
+    def _measure_part(self, frames: Tensor) -> Tensor:
+        mask = self._pixels.mask(frames)
+        indices = self._indices if mask is None else torch.where(mask, self._indices, -1)
+        given = frames, indices, len(self._regions.labels)
         if self._stat == "mean":
             return region_means(*given, narrow=True)
-        values: Tensor = getattr(region_stats(*given, narrow=True), self._stat)
-        return values
+        found = region_stats(*given, narrow=True)
+        if self._stat == "std":
+            return found.std
+        return self._pixels.marked(getattr(found, self._stat), found.count)
+
+    def measure(self, chunk: Tensor) -> Tensor:
+        return self._pixels.in_parts(self._measure_part, chunk)
 
     @np.errstate(invalid="ignore", over="ignore")
     def add(self, numbers: Sequence[int], times: Array, results: Array) -> None:
@@ -101,10 +113,16 @@ class RegionMeasurement:
             "labels": regions.file.name,
             "traces": self._subject(),
         }
-        lines = [["label", "pixels", "average", "lowest", "highest"]]
+        left_out = self._traces.not_finite
+        if left_out.any():
+            total = self._traces.count * len(left_out)
+            rows["not finite"] = f"{left_out.sum():,} of {total:,} values, which are left out below"
+        lines = [["label", "pixels", "average", "lowest", "highest", "left out"]]
         for trace, label in enumerate(regions.labels[:PRINTED_REGIONS]):
             over_time = (text.number(of[0, trace]) for of in (curves.mean, curves.low, curves.high))
-            lines.append([str(label), str(regions.areas[trace]), *over_time])
+            lines.append([str(label), str(regions.areas[trace]), *over_time, str(left_out[trace])])
+        if not left_out.any():
+            lines = [line[:-1] for line in lines]
         which = f"The first {PRINTED_REGIONS}" if len(regions.labels) > PRINTED_REGIONS else "The"
         table = f"{which} regions, over time:\n{text.columns(lines)}"
         return "\n\n".join([text.table(rows), table, "Pass -o OUT to save the traces."])
@@ -125,5 +143,5 @@ def run(flags: Namespace) -> None:
     frames = inputs.open_for_work(flags.file, flags)
     inputs.check_measurable(frames)
     regions = read_regions(flags.labels, frames)
-    job = RegionMeasurement(frames, regions, flags.stat, extension == PLOT)
+    job = RegionMeasurement(frames, regions, flags, extension == PLOT)
     measure_frames(flags, extension, [frames, regions.file], job)

@@ -39,6 +39,16 @@ def add_ignore_flag(parser: ArgumentParser) -> None:
     )
 
 
+def add_filter_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--valid",
+        type=values.limits,
+        metavar="LOW:HIGH",
+        help="count only values from LOW to HIGH, both included; either may be left out",
+    )
+    add_ignore_flag(parser)
+
+
 def output_extension(name: str | None, known: Collection[str]) -> str | None:
     if name is None:
         return None

@@ -35,8 +35,8 @@ class CsvWriter:
     def _start(self, results: Array) -> None:
         self._output.write(f"{','.join(['frame', 'time', *self._keys, *self._columns])}\n".encode())
         values = [_value_format(results.dtype)] * len(self._columns)
-        places = itertools.product(*self._keys.values())
-        self._line_ends = ["", *(f"{','.join([*map(str, place), *values])}\n" for place in places)]
+        keys = itertools.product(*self._keys.values())
+        self._line_ends = ["", *(f"{','.join([*map(str, key), *values])}\n" for key in keys)]
 
     def add(self, numbers: Sequence[int], times: Array, results: Array) -> None:
         if not self._line_ends:

@@ -48,16 +48,16 @@ def extremes(
     `colors` are the names of its channels, if they have any.
     """
     empty = 0 if is_empty is None else np.count_nonzero(is_empty)
-    places = np.flatnonzero(np.isfinite(values) & (True if is_empty is None else ~is_empty))
+    indices = np.flatnonzero(np.isfinite(values) & (True if is_empty is None else ~is_empty))
     rows = {}
-    if len(places):
-        finite = values.ravel()[places]
+    if len(indices):
+        finite = values.ravel()[indices]
         for name, at in ("lowest", finite.argmin()), ("highest", finite.argmax()):
-            *channel, row, col = map(int, np.unravel_index(places[at], values.shape))
+            *channel, row, col = map(int, np.unravel_index(indices[at], values.shape))
             within = f" of channel {', '.join(map(str, channel))}" if channel else ""
             within = f" of {colors[channel[0]]}" if colors else within
             rows[name] = f"{number(finite[at])} at row {row}, column {col}{within}"
-    for name, count in ("all ignored", empty), ("not finite", values.size - len(places) - empty):
+    for name, count in ("all ignored", empty), ("not finite", values.size - len(indices) - empty):
         if count:
             rows[name] = f"{count:,} of {values.size:,}"
     return rows

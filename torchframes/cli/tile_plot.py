@@ -11,7 +11,7 @@ from . import text
 from .plotting import WIDTH_INCHES, as_png, draw_curve, new_figure
 from .preview import as_plane, display_range
 from .text import Array
-from .tile_summary import TileSummary, level_name
+from .tile_summary import TileSummary
 
 CURVE_INCHES = 2.2
 SHOWN_PIXELS = 1024  # A frame is subsampled to at most this many pixels along a side
@@ -109,5 +109,5 @@ def draw_png(path: str, stat: str, measured: TileSummary, plotted: PlottedFrame 
     else:
         _draw_frame(above, stat, measured, plotted.result())
         draw_curve(below, curves, 0)
-    below.set_ylabel(level_name(stat))
+    below.set_ylabel(measured.level_name(stat))
     return as_png(figure)

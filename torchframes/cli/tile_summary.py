@@ -22,9 +22,11 @@ class TileSummary:
     Bayer `colors`, each has its own.
     """
 
-    def __init__(self, edges: tuple[Array, Array], colors: Sequence[str] = ()) -> None:
+    def __init__(
+        self, edges: tuple[Array, Array], colors: Sequence[str] = (), is_masked: bool = False
+    ) -> None:
         self.edges = edges  # The pixel positions where rows and columns of tiles meet
-        self.colors = colors
+        self.colors, self._is_masked = colors, is_masked
         self._areas = np.outer(*map(np.diff, edges)).astype(np.float64)
         self._sums: Array = np.zeros(())
         self._counts: Array = np.zeros(())
@@ -50,8 +52,8 @@ class TileSummary:
         self.levels.add(numbers, times, levels := total / area)
         for trace, own in enumerate(levels.T):
             if not np.isnan(own).all():
-                places = int(np.nanargmin(own)), int(np.nanargmax(own))
-                new = ((own[at], numbers[at]) for at in places)
+                indices = int(np.nanargmin(own)), int(np.nanargmax(own))
+                new = ((own[at], numbers[at]) for at in indices)
                 ends, level = [*self.ends.get(trace, ()), *new], operator.itemgetter(0)
                 self.ends[trace] = min(ends, key=level), max(ends, key=level)
 
@@ -59,9 +61,9 @@ class TileSummary:
     def average(self) -> Array:
         return self._sums / self._counts
 
-
-def level_name(stat: str) -> str:
-    return "brightness" if stat == "mean" else f"average tile {stat}"
+    def level_name(self, stat: str) -> str:
+        """Under a mask a tile still weighs its whole area, so the level is no mean of pixels."""
+        return "brightness" if stat == "mean" and not self._is_masked else f"average tile {stat}"
 
 
 def _grid(average: Array) -> str:
@@ -88,7 +90,8 @@ def report(frames: FrameFile, stat: str, measured: TileSummary) -> str:
         "tiles": f"the {stat} of each, in {average.shape[-2]} rows and {average.shape[-1]} columns",
     }
     for trace, ends in sorted(measured.ends.items()):
-        name = level_name(stat) + (f" of {measured.colors[trace]}" if measured.colors else "")
+        name = measured.level_name(stat)
+        name += f" of {measured.colors[trace]}" if measured.colors else ""
         rows[name] = "from {} to {}".format(*(f"{text.number(v)} in frame {n}" for v, n in ends))
     is_sampled = average.shape[-2] > PRINTED_ROWS or average.shape[-1] > PRINTED_COLS
     which = "Some tiles" if is_sampled else "Tiles"

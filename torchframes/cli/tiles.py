@@ -13,10 +13,11 @@ from .. import FrameFile, distributed
 from ..io import FileError
 from . import inputs, text, values
 from .measuring import PLOT, check_output, measure_frames
-from .percentiles import TileLayout
-from .running import add_ignore_flag, add_run_flags
+from .pixel_masks import PixelFilter
+from .running import add_filter_flags, add_run_flags
 from .tables import Keys, channel_keys
 from .text import Array
+from .tile_layout import DEFAULT_GRID, tile_layout
 from .tile_plot import PlottedFrame, draw_png
 from .tile_statistics import STATS, TileStatistic
 from .tile_summary import TileSummary, report
@@ -31,7 +32,6 @@ EXAMPLES = """\
   ffmpeg -v error -i /dev/video0 -s 640x480 -f rawvideo -pix_fmt gray - |
       torchframes tiles - --width 640 --height 480 --pixel-format gray8 -o live.csv"""
 
-DEFAULT_GRID = 32, 32
 PATTERNS, COLORS = ("rggb", "bggr", "grbg", "gbrg"), ("R", "Gr", "Gb", "B")
 
 
@@ -66,13 +66,7 @@ def add_flags(parser: ArgumentParser) -> None:
         metavar="PATTERN",
         help="measure R, Gr, Gb and B of a mosaic apart: %(choices)s",
     )
-    add(
-        "--valid",
-        type=values.limits,
-        metavar="LOW:HIGH",
-        help="count only values from LOW to HIGH, both included; either may be left out",
-    )
-    add_ignore_flag(parser)
+    add_filter_flags(parser)
     add_run_flags(parser, ".npy of (frames, rows, cols), .csv of one line a tile, or a .png plot")
     inputs.add_flags(parser)
 
@@ -92,34 +86,15 @@ def _check_mosaic(frames: FrameFile) -> None:
         )
 
 
-def _layout(frames: FrameFile, flags: Namespace) -> TileLayout:
-    """With --bayer, that of one colour."""
-    height, width = (size // (2 if flags.bayer else 1) for size in frames.shape[-2:])
-    if flags.tile is not None:
-        tall, wide = flags.tile
-        return TileLayout(
-            None, flags.tile, np.r_[0:height:tall, height], np.r_[0:width:wide, width]
-        )
-    rows, cols = grid = flags.grid or DEFAULT_GRID
-    if rows > height or cols > width:
-        raise FileError(
-            frames.name,
-            f"{'the' if flags.grid else 'the default'} grid of {rows}x{cols} is finer than its "
-            f"{'colours' if flags.bayer else 'frames'} of {height} rows and {width} columns; pass "
-            f"--grid {min(rows, height)}x{min(cols, width)} or less",
-        )
-    edges = np.arange(rows + 1) * height // rows, np.arange(cols + 1) * width // cols
-    return TileLayout(grid, None, *edges)
-
-
 class TileMeasurement:
     columns: Sequence[str] = ("value",)
 
     def __init__(self, frames: FrameFile, flags: Namespace, is_plotted: bool) -> None:
-        self._frames, self._stat, tiles = frames, flags.stat, _layout(frames, flags)
-        self._statistic = TileStatistic(flags.stat, tiles, flags.bayer, flags.valid, flags.ignore)
+        self._frames, self._stat, tiles = frames, flags.stat, tile_layout(frames, flags)
+        pixels = PixelFilter(flags.valid, flags.ignore)
+        self._statistic = TileStatistic(flags.stat, tiles, flags.bayer, pixels)
         colors, scale = (COLORS, 2) if flags.bayer else ((), 1)
-        self._summary = TileSummary((scale * tiles.rows, scale * tiles.cols), colors)
+        self._summary = TileSummary((scale * tiles.rows, scale * tiles.cols), colors, pixels.is_set)
         first = int(flags.stat == "motion")  # the first frame that has a result
         self._plotted = PlottedFrame(frames, first) if is_plotted and not colors else None
         self.keys: Keys = {

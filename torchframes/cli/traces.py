@@ -32,12 +32,13 @@ def _combined(points: Array, groups: Array) -> list[Array]:
 
 
 class Traces:
-    """Values that are not finite are left out."""
+    """Values that are not finite are left out, and counted for each trace in `not_finite`."""
 
     def __init__(self, most_points: int = MAX_POINTS) -> None:
         self._points: list[Array] = []
         self._most_points, self._point_frames = most_points, 1
         self.count = 0
+        self.not_finite: Array = np.zeros((), np.int64)
 
     @np.errstate(invalid="ignore", over="ignore")
     def add(self, numbers: Sequence[int], times: Array, values: Array) -> None:
@@ -48,13 +49,14 @@ class Traces:
             if self._points:
                 self._points = _combined(np.stack(self._points), np.arange(len(self._points)) // 2)
         known = np.isfinite(values)
+        self.not_finite = self.not_finite + (~known).sum(0)
         sums = 1.0, np.array(numbers)[:, None], times[:, None], known, np.where(known, values, 0)
         extremes = [np.where(known, values, np.nan)] * 2
         points = np.stack(np.broadcast_arrays(*sums, *extremes), 1)
-        places = np.arange(start, self.count)
+        order = np.arange(start, self.count)
         if start % self._point_frames:  # the last point has room for more frames
-            points, places = np.concatenate([[self._points.pop()], points]), np.r_[start, places]
-        self._points += _combined(points, places // self._point_frames)
+            points, order = np.concatenate([[self._points.pop()], points]), np.r_[start, order]
+        self._points += _combined(points, order // self._point_frames)
 
     @np.errstate(invalid="ignore")
     def curves(self) -> Curves:
