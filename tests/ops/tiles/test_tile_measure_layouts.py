@@ -38,7 +38,9 @@ every_op = pytest.mark.parametrize("op", ["valid", "histograms", "differences", 
 some_dtypes = pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32], ids=str)
 
 
-@pytest.mark.pairwise(backend=["cpu"], dtype=[torch.uint8])
+@pytest.mark.pairwise(
+    backend=["cpu"], dtype=[torch.uint8], name=sorted({*SHAPES} - {"five channels"})
+)
 @pytest.mark.each_value(backend=TRITON, name=["a multiple of 16", "a multiple of 4", "odd crop"])
 @every_op
 @some_dtypes

@@ -102,6 +102,7 @@ class TestFrontEnds(FrontEnds):
     def test_onnx_runs_without_us(self, dtype, tmp_path):
         self.check_onnx(dtype, tmp_path)
 
+    @pytest.mark.each_value(dims=[(0, 0, 0), (2, None, None)])
     @pytest.mark.parametrize("dims", [(0, 0, 0), (2, None, None), (3, None, 1)], ids=str)
     def test_vmap(self, device, dims):
         self.check_vmap(device, dims)

@@ -51,11 +51,9 @@ def test_the_sharpest_frame(backend, dtype, size):
 @pytest.mark.slow
 def test_squares_past_int64(backend):
     backend.skip_if_slow()
-    stripes = torch.tensor([0, 65535, 0] * 2**13, dtype=torch.uint16)
-    frame = stripes.as_strided((2**14, 2**13 + 2), (1, 1))
-    result = backend.tile_sharpness(frame, 1)
-    # A third of the Laplacian is -4 * 65535, and the rest is 2 * 65535, apart from the borders.
-    np.testing.assert_allclose(result, 8 * 65535**2, rtol=1e-3)
+    row = torch.tensor([0, 65535] * 2**14, dtype=torch.uint16)
+    checkerboard = row.as_strided((2**14, 2**13 + 2), (1, 1))
+    np.testing.assert_allclose(backend.tile_sharpness(checkerboard, 1), 16 * 65535**2, rtol=2e-7)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.int32, torch.float64], ids=str)
