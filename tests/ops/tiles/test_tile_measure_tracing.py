@@ -178,6 +178,20 @@ def test_scripted_limits_and_quantiles(limits):
     assert found == [2, 6, [0, 4]]
 
 
+class Defaults(torch.nn.Module):
+    def forward(self, frames: torch.Tensor):
+        return tf.tile_means(frames, 2), tf.tile_histograms(frames, 2)
+
+
+@scripting.required
+def test_a_saved_script_without_limits(tmp_path):
+    frames = random_frames((4, 6))
+    torch.jit.save(torch.jit.script(Defaults()), tmp_path / "model.pt")
+    means, counts = torch.jit.load(tmp_path / "model.pt")(frames)
+    oracle.assert_means(means, tile_oracle.tile_stats(frames, 2)[0], frames)
+    assert_result(counts, tile_oracle.tile_histograms(frames, 2))
+
+
 @pytest.mark.slow
 def test_opcheck(device):
     frames, reference, mask = inputs(dtype=torch.float32, device=device)

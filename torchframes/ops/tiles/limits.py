@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Optional
 
 import numpy as np
 import torch
@@ -47,15 +47,14 @@ def _as_float(name: str, limit: Any, allowed: str) -> Any:
 
 def as_limits(name: str, value: LimitsLike) -> list[float] | None:
     """Convert a pair of numbers to the list that an op takes. It can be scripted."""
-    if value is None:
-        return None
     if not torch.jit.is_scripting():
-        return _python_limits(name, value)
+        return None if value is None else _python_limits(name, value)
     return _scripted_limits(name, value)
 
 
-def _scripted_limits(name: str, value: Any) -> list[float]:
-    if torch.jit.isinstance(value, list[float]):
+def _scripted_limits(name: str, value: Any) -> list[float] | None:
+    # TorchScript takes `value is None` to be always false for `Any`.
+    if torch.jit.isinstance(value, Optional[list[float]]):  # noqa: UP045
         return value  # type: ignore[no-any-return]
     if torch.jit.isinstance(value, list[int]):
         return [float(limit) for limit in value]
