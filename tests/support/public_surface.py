@@ -70,6 +70,10 @@ def examples(folder):
         torchframes.FrameRing: lambda: torchframes.FrameRing(2, device="cpu"),
         torchframes.Pipeline: lambda: torchframes.Pipeline(torch.neg, device="cpu"),
         torchframes.transforms.Preprocess: lambda: torchframes.transforms.Preprocess(2),
+        torchframes.transforms.RegionMeans: lambda: torchframes.transforms.RegionMeans(
+            torch.zeros(2, 2, dtype=torch.int64)
+        ),
+        torchframes.transforms.Unpack: lambda: torchframes.transforms.Unpack("mipi10"),
         torchframes.transforms.WindowMean: lambda: torchframes.transforms.WindowMean(2),
     }
 

@@ -111,7 +111,8 @@ def test_gradients_of_every_order_and_mode(device):
     frames = random_frames((2, 4, 6), torch.float64).to(device).requires_grad_()
     options = {"check_batched_grad": True, "fast_mode": True}
     assert torch.autograd.gradcheck(differentiable, frames, check_forward_ad=True, **options)
-    assert torch.autograd.gradgradcheck(differentiable, frames, **options)
+    # The second derivative is torch's own scatter, whose order of adding varies on a GPU.
+    assert torch.autograd.gradgradcheck(differentiable, frames, nondet_tol=1e-12, **options)
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,8 @@ def test_every_integer_around_the_edges(backend, dtype, bins, limits):
     ("bins", "limits"), [(10, (0, 1)), (37, (-0.3, 1.9)), (100, (1000, 1000.1))], ids=str
 )
 def test_floats_on_and_next_to_the_edges(backend, dtype, bins, limits):
+    if backend.interpreted and dtype == torch.bfloat16:
+        pytest.skip("the interpreter turns subnormal bfloat16 values into 0")
     edges = torch.from_numpy(np.linspace(*limits, bins + 1)).to(dtype)
     near = [edges.nextafter(torch.full_like(edges, way)) for way in (-math.inf, math.inf)]
     frames = torch.stack([edges, *near, edges])

@@ -56,7 +56,8 @@ def is_integer(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.dim() == 0 and value.dtype in (torch.int32, torch.int64)
     is_index = isinstance(value, (int, Proxy)) or hasattr(value, "__index__")
-    return is_index and not isinstance(value, (bool, np.bool_))
+    is_array = isinstance(value, np.ndarray) and value.ndim > 0
+    return is_index and not is_array and not isinstance(value, (bool, np.bool_))
 
 
 def as_integer(name: str, value: Any) -> Any:

@@ -10,8 +10,9 @@ from ...core.layout import value_range
 from ...core.torch_private import is_exporting
 from ..common import checks, stats
 from ..common.checks import known
+from ..tiles.statistics import tile_stats
 
-MAX_COUNT = 2**31 - 1
+MAX_COUNT = 2**30
 
 
 def check_labels(labels: Tensor, frames: Tensor) -> None:
@@ -44,7 +45,9 @@ def _highest_label(labels: Tensor, frames: Tensor) -> int:
         return -1
     if labels.dtype in (torch.uint16, torch.uint32):  # torch has no maximum for these
         signed = labels.view(torch.int16 if labels.dtype == torch.uint16 else torch.int32)
-        labels = signed if signed.amin() >= 0 else labels.long()
+        if signed.amin() < 0:
+            return int(tile_stats(torch.atleast_2d(labels), 1, narrow=True).max.long().amax())
+        labels = signed
     return int(labels.any() if labels.dtype == torch.bool else labels.amax())
 
 

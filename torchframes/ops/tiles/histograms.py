@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...core.bins import Bins, compares_in_float32
+from ...core.host_memory import check_fits
 from ...core.layout import TensorSpec, mask_spec, sums_exactly, value_range
 from ...core.torch_private import can_skip_dispatch
 from ..common import checks, plan_cache, registry, stats
@@ -24,8 +25,9 @@ def resolve_bins(bins: int, range: Limits, dtype: torch.dtype) -> Bins:
         raise ValueError(f"bins must be from 1 to {MAX_BINS}, got {bins}")
     if range is None:
         if not sums_exactly(dtype):
+            example = (0, 1) if dtype.is_floating_point else (0, 65536)
             raise ValueError(
-                f"{dtype} frames have no default range; pass range=(low, high), such as (0, 1)"
+                f"{dtype} frames have no default range; pass range=(low, high), such as {example}"
             )
         lowest, highest = value_range(dtype)
         range = float(lowest), float(highest + 1)
@@ -67,6 +69,7 @@ def _compute(
     if compute is None:
         tilings, shape = family.check(frames, grid, tile, mask, narrow)
         resolved = resolve_bins(bins, range, frames.dtype)
+        check_fits(f"a result of {bins:,} bins a tile", 8 * bins * math.prod(shape), frames.device)
 
         def plan() -> plan_cache.Run:
             run: plan_cache.Run = registry.kernels("tiles", frames).plan_tile_histograms(
@@ -169,7 +172,8 @@ def tile_histograms(
         bins: The number of bins, which have equal widths.
         range: `(low, high)`. The last bin includes `high`. Values outside it and NaN are not
             counted. For bools and 8- and 16-bit integers the default runs from the dtype's lowest
-            value to its highest plus one. Other dtypes have no default.
+            value to its highest plus one. Other dtypes have no default. For 12 bits in uint16,
+            pass (0, 4096).
 
     Returns:
         Int64 counts, `(..., rows, cols, bins)`, or `(..., 4, rows, cols, bins)` with `bayer`.

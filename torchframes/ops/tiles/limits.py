@@ -25,12 +25,16 @@ def _python_limits(name: str, value: Any) -> list[float]:
         return [value[0], value[1]]
     pair = value.tolist() if isinstance(value, (Tensor, np.ndarray)) else value
     allowed = f"a pair of numbers, (low, high), such as {name}=(0, 255)"
+    if name == "valid":
+        allowed += ", with an infinity for a side that has no limit"
     if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         raise TypeError(f"{name} must be {allowed}, got {value!r}")
     return [_as_float(name, pair[0], allowed), _as_float(name, pair[1], allowed)]
 
 
 def _as_float(name: str, limit: Any, allowed: str) -> Any:
+    if isinstance(limit, Tensor) and limit.dim() == 0:
+        limit = limit.item()
     if isinstance(limit, torch.SymInt):
         return torch.sym_float(limit)
     if type(limit) is int or isinstance(limit, numbers.Integral):

@@ -143,9 +143,10 @@ def _split_out(
     out: Tensor, colors: Tensor, grid: list[int] | None, tile: list[int] | None
 ) -> Tensor:
     """Check `out` as the user gave it, and view it in the shape that the op writes."""
-    if not torch.jit.is_scripting():
-        *batch, _, _, rows, cols = tiling.resolve(colors.shape, colors.dtype, grid, tile)[1]
-        check_out(out, colors, (*batch, 4, rows, cols))
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript would compile a second condition)
+        if not torch.compiler.is_compiling():  # where the op's own check has to do
+            *batch, _, _, rows, cols = tiling.resolve(colors.shape, colors.dtype, grid, tile)[1]
+            check_out(out, colors, (*batch, 4, rows, cols))
     return torch.unflatten(out, -3, [2, 2])
 
 
