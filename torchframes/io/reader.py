@@ -70,6 +70,12 @@ class Reader:
     may_be_channels_last = False  # see `Axes`
     applies_palette = False  # the file stores indices, and the frames hold their colours
     decoder = "auto"  # as `open_frames` was given it
+    header: Any = None  # an astropy header for FITS, and otherwise a dict
+    bit_depth: int | None = None
+    bayer: str | None = None  # of the frames as they are given, such as "rggb"
+    is_bottom_up: bool | None = None  # whether the first row is the lowest, where the file says
+    whole_count: int | None = None  # the frames before a cut, if the file is known to be cut
+    skips_damage = False  # it is set once the reader is made
     is_repeatable = True
     keeps_header = True  # so that it would misread a file that is written anew
 
@@ -78,6 +84,7 @@ class Reader:
         self.paths = [self.path]  # all that it reads
         self.max_frame_bytes = max_frame_bytes
         self.details: dict[str, str] = {}  # for people
+        self.damage: list[str] = []  # what has been left out, if it skips damage
         self._stamps: dict[Path, tuple[int, int]] = {}
 
     def stamp_files(self) -> None:
@@ -105,6 +112,20 @@ class Reader:
         size = self.path.stat().st_size if size is None else size
         if nbytes > size:
             raise self.error(f"truncated: {whose} needs {nbytes:,} bytes, but it has {size:,}")
+
+    def mark_cut(self, whole_count: int, cause: str) -> None:
+        """Say that only the first frames are whole. Call it after `count` is set.
+
+        The reader is then asked for none but those, and `mapped` need give no more.
+        """
+        self.whole_count, self.cut_error = whole_count, self.error(f"truncated: {cause}")
+        if whole_count == 0:
+            raise self.cut_error
+
+    def leave_out(self, what: str) -> None:
+        """Record damage that was skipped. Each pass over the file may report it again."""
+        if what not in self.damage:
+            self.damage.append(what)
 
     def describe(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> None:
         self.shape, self.dtype = tuple(map(int, shape)), np.dtype(dtype).newbyteorder("=")
