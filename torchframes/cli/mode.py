@@ -56,7 +56,7 @@ def add_flags(parser: ArgumentParser) -> None:
         metavar="VALUE",
         help="pixels of this value, in every channel of a colour, do not vote, and stay",
     )
-    add_run_flags(parser, ".npy, .tif, .fits or, for one frame, .png, with the exact values")
+    add_run_flags(parser, ".npy, .tif, .fits, .mrc, .h5 or, for one frame, .png; values are exact")
     inputs.add_flags(parser)
 
 

@@ -14,7 +14,10 @@ from .ranks import RankInfo
 from .signals import PipeEnding
 
 STANDARD_INPUT = 0
-IMAGE_EXTENSIONS = (".npy", ".tif", ".tiff", ".fits", ".fit", ".fts", ".png")
+IMAGE_EXTENSIONS = (
+    *(".npy", ".tif", ".tiff", ".fits", ".fit", ".fts"),
+    *(".mrc", ".mrcs", ".h5", ".hdf5", ".png"),
+)
 
 
 def add_run_flags(parser: ArgumentParser, output_help: str) -> None:

@@ -35,7 +35,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--stat", type=str.lower, choices=STATS, default="mean", help="default: mean")
     add("--align", action="store_true", help="move each frame onto the first, by whole pixels")
     add_ignore_flag(parser)
-    add_run_flags(parser, ".npy, .tif or .fits at full precision, or a scaled .png preview")
+    add_run_flags(parser, ".npy, .tif, .fits, .mrc or .h5 at full precision, or a .png preview")
 
     add = parser.add_argument_group("--stat clipped-mean").add_argument
     add(
