@@ -11,7 +11,7 @@ from . import values
 from .messages import naming
 
 FILE_HELP = "a video, image stack or raw dump, a folder or quoted glob of images, or - for a pipe"
-FORMATS = ("raw", "npy", "tiff", "fits", "mrc", "hdf5", "image", "video")
+FORMATS = ("raw", "npy", "tiff", "fits", "mrc", "hdf5", "zarr", "image", "video")
 PIXEL_FORMATS = "nv12, i420, yuyv, uyvy, p010, gray8, gray16"
 PACKINGS = ("mipi10", "mipi12", "mono10p", "mono12p")
 # The flags that are passed to `open_frames` unchanged.

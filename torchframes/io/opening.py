@@ -19,10 +19,11 @@ from .reader import Reader
 EXTENSIONS = {
     "raw": (".raw", ".yuv", ".bin", ".gray", ".nv12", ".yuyv"),
     "npy": (".npy",),
-    "tiff": (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk"),
+    "tiff": (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk", ".dng"),
     "fits": (".fits", ".fit", ".fts", ".fz", ".fits.gz", ".fit.gz", ".fts.gz"),
     "mrc": (".mrc", ".mrcs", ".map", ".st", ".ali", ".rec", ".mrc.gz", ".map.gz"),
-    "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".nxs"),
+    "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".nc", ".nc4"),
+    "zarr": (".zarr",),
     "image": (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".pgm", ".ppm", ".pbm", ".pnm", ".gif"),
     "video": (),
 }
@@ -33,6 +34,11 @@ SIGNATURES = {
     "hdf5": (b"\x89HDF\r\n\x1a\n",),
     "image": (b"\x89PNG", b"\xff\xd8\xff"),
 }
+ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
+
+
+def is_zarr(folder: Path) -> bool:
+    return folder.suffix.lower() == ".zarr" or any((folder / name).exists() for name in ZARR_MARKS)
 
 
 def format_by_name(path: Path) -> str | None:
@@ -55,7 +61,7 @@ def _find_format(path: Path, asked: str | None, has_shape: bool) -> str:
         return "folder"
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
-        return "folder"
+        return "zarr" if asked == "zarr" or is_zarr(path) else "folder"
     if not stat.S_ISREG(status.st_mode):
         return "pipe"
     if status.st_size == 0:
@@ -89,7 +95,9 @@ def reader_class(format: str) -> Any:
     return importlib.import_module(f".{format}", __package__).READER
 
 
-def open_reader(path: Any, format: str | None, max_frame_bytes: int, **options: Any) -> Reader:
+def open_reader(
+    path: Any, format: str | None, max_frame_bytes: int, skips_damage: bool = False, **options: Any
+) -> Reader:
     is_file, has_shape = hasattr(path, "readinto"), "shape" in options
     if is_data(path) or (is_file and not has_shape and format != "raw"):
         path = _load_video(path, format, has_shape)
@@ -123,4 +131,5 @@ def open_reader(path: Any, format: str | None, max_frame_bytes: int, **options: 
     with blaming(name, reader.kind):
         opened: Reader = reader(path, max_frame_bytes, **options)
         opened.stamp_files()
+        opened.settle_damage(skips_damage)
     return opened

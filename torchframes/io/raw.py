@@ -13,6 +13,7 @@ import torch
 from ..core.arguments import at_least
 from ..core.frames import as_frames
 from ..core.interop import Encoding
+from ..core.packings import PACKINGS
 from ..core.raw_layout import (
     measure,
     packed_shape,
@@ -53,6 +54,7 @@ class RawReader(Reader):
             self._stored_shape = pixel_shape = parse_shape(shape, self._layout, self._luma)
             if packing is not None:
                 self.packing = parse_packing(packing, self._layout, encoding, self._luma)
+                self.bit_depth = PACKINGS[self.packing].bit_depth
                 self._stored_shape, encoding = packed_shape(pixel_shape, self.packing), None
             self._stored_dtype = _numpy_dtype(encoding or Encoding(torch.uint8))
             size = self._stored_dtype.itemsize

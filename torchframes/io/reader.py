@@ -1,5 +1,6 @@
 """What each format's reader provides."""
 
+import bisect
 import math
 import sys
 from collections.abc import Callable, Generator, Sequence
@@ -77,6 +78,7 @@ class Reader:
     whole_count: int | None = None  # the frames before a cut, if the file is known to be cut
     skips_damage = False  # it is set once the reader is made
     is_repeatable = True
+    warned_count = 0  # of the sentences in `damage`
     keeps_header = True  # so that it would misread a file that is written anew
 
     def __init__(self, path: Path, max_frame_bytes: int) -> None:
@@ -121,6 +123,20 @@ class Reader:
         self.whole_count, self.cut_error = whole_count, self.error(f"truncated: {cause}")
         if whole_count == 0:
             raise self.cut_error
+
+    def settle_damage(self, skips: bool) -> None:
+        """A cut file ends at the cut if it is skipped, and otherwise has a frame that fails."""
+        self.skips_damage = skips
+        if (whole := self.whole_count) is not None:
+            self.count = whole if skips else max(self.count or 0, whole + 1)
+            if skips:
+                self.leave_out(f"the frames from {whole} on: {self.cut_error.args[1]}")
+
+    def before_cut(self, numbers: Sequence[int]) -> Sequence[int]:
+        """Those of some rising numbers whose frames are whole."""
+        if self.whole_count is None:
+            return numbers
+        return numbers[: bisect.bisect_left(numbers, self.whole_count)]
 
     def leave_out(self, what: str) -> None:
         """Record damage that was skipped. Each pass over the file may report it again."""

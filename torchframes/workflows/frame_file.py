@@ -1,9 +1,11 @@
 """`FrameFile`: an opened file as a source."""
 
 import contextlib
+import copy
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +38,7 @@ class FrameFile:
 
     Attributes:
         name: The path, as it was given.
-        format: "video", "raw", "npy", "tiff", "fits", "mrc", "hdf5", "image" or "folder".
+        format: "video", "raw", "npy", "tiff", "fits", "mrc", "hdf5", "zarr", "image" or "folder".
         rate: Frames a second in the file, before any `step`, or None.
         color_range: "limited" or "full", or None where the file does not say.
         pixel_format: How the pixels are stored, or None.
@@ -94,6 +96,35 @@ class FrameFile:
         """More facts, such as the codec, to show to people. Keys and wording may change."""
         return dict(self._reader.details)
 
+    @property
+    def header(self) -> Any:
+        """A copy of the file's metadata: an astropy `Header` for FITS, and else a dict or None.
+
+        It is None after `map` or `preprocess`, as `bit_depth` and `bayer` are.
+        """
+        return None if self._is_mapped else copy.deepcopy(self._reader.header)
+
+    @property
+    def bit_depth(self) -> int | None:
+        """The significant bits of a pixel, or None where the file does not say."""
+        return None if self._is_mapped else self._reader.bit_depth
+
+    @property
+    def bayer(self) -> str | None:
+        """The colour mosaic of the frames as they are given, such as "rggb", or None."""
+        return None if self._is_mapped else self._reader.bayer
+
+    @property
+    def damage(self) -> tuple[str, ...]:
+        """What `on_damage="skip"` has left out of the file so far, a sentence for each part."""
+        return tuple(self._reader.damage)
+
+    def _warn_of_damage(self) -> None:
+        reader = self._reader
+        new, reader.warned_count = reader.damage[reader.warned_count :], len(reader.damage)
+        for what in new:
+            warnings.warn(f"{self.name}: left out {what}", stacklevel=3)
+
     def _check_layout(self) -> None:
         if self._reader.may_be_channels_last:
             raise self._reader.error(
@@ -105,10 +136,13 @@ class FrameFile:
         is_cut = self._numbers != range(self._reader.count or ENDLESS)
         return self._reader.error(f"it has no frames{' from start to stop' * is_cut}")
 
-    def _reading(self) -> contextlib.AbstractContextManager[None]:
-        """A context that refuses a changed file, and names the file in any error."""
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """A context that refuses a changed file, names the file in any error, and warns."""
         self._reader.check_unchanged()
-        return blaming(self.name, self._reader.kind)
+        with blaming(self.name, self._reader.kind):
+            yield
+        self._warn_of_damage()
 
     def _within(self, count: int) -> range | tuple[int, ...]:
         """The selected frames' numbers, if the whole file has `count` frames."""
@@ -120,7 +154,7 @@ class FrameFile:
     def _counted(self) -> range | tuple[int, ...] | None:
         """The frames' numbers in the file. For a video this reads all its packets."""
         with self._reading():
-            count = self._reader.find_count()
+            count = self._reader.count or self._reader.find_count()
         return None if count is None else self._within(count)
 
     @property
@@ -275,11 +309,22 @@ class FrameFile:
 
     def _read(self, as_planes: bool = False) -> Generator[Frame, None, None]:
         """The reader's own frames, which must be in order."""
-        reader, numbers = self._reader, self._numbers
+        whole = self._reader.before_cut(self._numbers)
+        frames = self._read_whole(whole, as_planes)
+        if len(whole) == len(self._numbers):
+            return frames
+        return self._then_cut(frames)
+
+    def _then_cut(self, frames: Iterator[Frame]) -> Generator[Frame, None, None]:
+        yield from frames
+        raise self._reader.error(self._reader.cut_error.args[1])
+
+    def _read_whole(self, numbers: Sequence[int], as_planes: bool) -> Generator[Frame, None, None]:
+        reader = self._reader
         if not numbers:
             return
         with self._reading():
-            if as_planes or isinstance(numbers, tuple):
+            if as_planes or not isinstance(numbers, range):
                 frames = (reader.read_planes if as_planes else reader.read_at)(numbers)
             else:
                 stop = None if numbers[-1] + numbers.step >= ENDLESS else numbers[-1] + 1
@@ -335,7 +380,11 @@ class FrameFile:
     ) -> "Array | BorrowedFrames":
         """The reader's own frames: a memory map, or else an iterable."""
         numbers, mapped = self._numbers, None
-        if isinstance(numbers, range) and not as_planes:
+        if (
+            isinstance(numbers, range)
+            and not as_planes
+            and self._reader.before_cut(numbers) == numbers
+        ):
             with self._reading():
                 mapped = self._reader.mapped()
             if mapped is not None:

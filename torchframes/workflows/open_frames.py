@@ -22,6 +22,7 @@ def open_frames(
     max_frame_bytes: int = MAX_FRAME_BYTES,
     palette: str | None = None,
     decoder: str = "auto",
+    on_damage: str = "raise",
     **options: Any,
 ) -> FrameFile:
     """Open a video, an image stack or raw frames, to be read lazily and at full bit depth.
@@ -37,6 +38,8 @@ def open_frames(
             needs it. It has no effect on other files, or on an animated PNG or GIF.
         decoder: What decodes a video that is streamed or read to a CUDA device: "gpu", "cpu", or
             "auto" for the GPU where it can and is faster. "gpu" raises where it cannot.
+        on_damage: "raise" fails when a read reaches damage. "skip" leaves out the damaged frames
+            and files, warns, and lists them in `FrameFile.damage`.
         options: Those of the format, which docs/files.md lists. None leaves one at its default.
 
     Returns:
@@ -45,7 +48,7 @@ def open_frames(
     Raises:
         OSError: The file cannot be opened.
         io.FileError: It is damaged, or the options do not fit it. Reading raises this too.
-        ImportError: Its format needs `pip install 'torchframes[io]'`.
+        ImportError: The library that its format needs is not installed.
 
     Example:
         >>> import numpy as np, pathlib, tempfile, torchframes
@@ -62,13 +65,16 @@ def open_frames(
         raise ValueError(f"palette must be 'colors' or 'indices', got {palette!r}")
     if decoder not in ("auto", "gpu", "cpu"):
         raise ValueError(f"decoder must be 'auto', 'gpu' or 'cpu', got {decoder!r}")
+    if on_damage not in ("raise", "skip"):
+        raise ValueError(f"on_damage must be 'raise' or 'skip', got {on_damage!r}")
     options["palette"] = palette
     limit = at_least(1, "max_frame_bytes", max_frame_bytes)
     given = {name: value for name, value in options.items() if value is not None}
-    reader = open_reader(path, format, limit, **given)
+    reader = open_reader(path, format, limit, on_damage == "skip", **given)
     if decoder == "gpu" and not (reader.format == "video" and torch.cuda.device_count()):
         cause = "torch finds no CUDA GPU" if reader.format == "video" else "it is not a video"
         raise refusal(reader, cause)
     reader.decoder = decoder
     frames: FrameFile = FrameFile(reader)[start:stop:step]
+    frames._warn_of_damage()
     return frames
