@@ -135,7 +135,7 @@ def test_planar_layouts(shape, grid):
 
 
 @pytest.mark.parametrize(
-    ("channels", "kept"), [(3, 3), (3, 2), (3, 1), slow(2, 2), slow(19, 19), slow(70, 67)]
+    ("channels", "kept"), [(3, 2), (3, 1), slow(3, 3), slow(2, 2), slow(19, 19), slow(70, 67)]
 )
 @pytest.mark.parametrize("width", [3, 153])
 def test_masked_channels(channels, kept, width):

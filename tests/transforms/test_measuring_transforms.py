@@ -78,6 +78,7 @@ def check(name, convert, device="cpu"):
     np.testing.assert_allclose(found.cpu().numpy(), np.array(expect(frames), float), 1e-6)
 
 
+@pytest.mark.pairwise(name=sorted({*CASES} - {"TileStats"}))
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("copy", scripting.COPIES)
 def test_pickled_and_scripted(device, name, copy):
@@ -120,7 +121,9 @@ def test_an_integer_image_must_say_its_scale(transform):
     "make",
     [
         lambda **narrow: TileHistograms(2, **narrow),
-        lambda **narrow: TileSharpness(2, bayer="rggb", **narrow),
+        pytest.param(
+            lambda **narrow: TileSharpness(2, bayer="rggb", **narrow), marks=pytest.mark.slow
+        ),
         lambda **narrow: RegionMeans(LABELS[:, :4], **narrow),
     ],
     ids=["TileHistograms", "TileSharpness", "RegionMeans"],

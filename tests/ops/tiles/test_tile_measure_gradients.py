@@ -34,7 +34,7 @@ def test_against_finite_differences(device, name, options, masked):
     assert gradgradcheck(call, inputs, fast_mode=True, nondet_tol=1e-12)
 
 
-@pytest.mark.each_value(name=["means", "differences", "sharpness"])
+@pytest.mark.each_value(name=["sharpness"])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_backward_equals_the_gradient_of_the_reference(device, name):
     frames, reference = (leaf(shape, device).float() for shape in [(2, 6, 8), (8,)])
@@ -73,7 +73,7 @@ def test_a_float_reference_of_integer_frames(device, how):
     assert gradient.tolist() == [0.5, 0, 0, -0.5]
 
 
-@pytest.mark.each_value(name=["means", "differences", "sharpness"])
+@pytest.mark.each_value(name=["means", "differences"])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_nan_in_an_unused_tile_leaves_the_gradient_finite(device, name):
     frames = leaf((4, 12), device).detach().float()

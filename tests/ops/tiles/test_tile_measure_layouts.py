@@ -38,9 +38,12 @@ every_op = pytest.mark.parametrize("op", ["valid", "histograms", "differences", 
 some_dtypes = pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32], ids=str)
 
 
-@pytest.mark.pairwise(
-    backend=["cpu"], dtype=[torch.uint8], name=sorted({*SHAPES} - {"five channels"})
-)
+# Numba compiles each op anew for each number of channels.
+CHANNELS = {"RGB", "aligned RGB", "RGB of RGBA", "five channels"}
+
+
+@pytest.mark.pairwise(backend=["cpu"], dtype=[torch.uint8], name=sorted({*SHAPES} - CHANNELS))
+@pytest.mark.each_value(backend=["cpu"], dtype=[torch.uint8], name=["RGB"], op=["histograms"])
 @pytest.mark.each_value(backend=TRITON, name=["a multiple of 16", "a multiple of 4", "odd crop"])
 @every_op
 @some_dtypes

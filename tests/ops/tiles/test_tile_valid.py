@@ -64,6 +64,7 @@ def test_floats_on_and_next_to_the_limits(backend, dtype):
         check_stats(backend, frames, tile=(1, 2), valid=valid)
 
 
+@pytest.mark.slow
 def test_float32_limits_are_rounded_as_in_numpy():
     frame = np.array([[0.1, 0.7]], np.float32)
     assert ((frame >= 0.1) & (frame <= 0.7)).all()
