@@ -1,6 +1,7 @@
 import h5py
 import numpy as np
 import pytest
+import torch
 from stack_files import (
     LONG,
     assert_same,
@@ -13,7 +14,8 @@ from stack_files import (
     read,
 )
 
-from torchframes.io import pieces
+import torchframes
+from torchframes.io import FileError, FrameWriter, OutputFile, pieces
 
 STORAGES = {
     "contiguous": {},
@@ -157,8 +159,11 @@ def test_virtual(path, part):
     check_refuses(path, "part 1.h5, which is missing")
     write(sources[1], data, "b")
     check_refuses(path, "needs a in part 1.h5")
-    write(sources[1], data[:3], "a")
-    check_refuses(path, "needs more of a")
+    write(sources[1], data[:3], "a", chunks=(1, 6, 6), maxshape=(None, 6, 6))
+    check_refuses(path, "damaged" if part is ... else "a in part 1.h5.*incomplete")
+    with h5py.File(sources[1], "a") as file:
+        file["a"].resize(4, 0)
+    check_refuses(path, "a in part 1.h5.*incomplete")
 
 
 @pytest.mark.parametrize("name", ["part 0.h5", "part %b.h5"])
@@ -186,7 +191,7 @@ def test_missing_filter(path):
     with h5py.File(path, "w") as file:
         options = dict(chunks=(1, 4, 5), compression=400, allow_unknown_filter=True)
         file.create_dataset("a", (1, 4, 5), "u1", **options).id.write_direct_chunk((0, 0, 0), b"?")
-    check_refuses(path, "filter 400.*hdf5plugin")
+    check_refuses(path, "filter.*hdf5plugin")
 
 
 @pytest.mark.parametrize("chunks", [None, (1, 8, 8)])
@@ -196,13 +201,116 @@ def test_never_written(path, chunks):
     check_refuses(path, "max_frame_bytes", max_frame_bytes=63)
 
 
-def test_unwritten_chunks_have_the_fill_value(path):
+@pytest.mark.parametrize(
+    ("chunks", "fill"), [((1, 18, 20), None), ((4, 8, 8), 9), ((3, 18, 20), np.nan)]
+)
+def test_a_recording_that_stopped_gives_the_frames_that_it_holds(path, chunks, fill):
+    data = noise(dtype="f4")
     with h5py.File(path, "w") as file:
-        file.create_dataset("a", (7, 18, 20), "u2", chunks=(1, 18, 20), fillvalue=9)[:5] = noise()[
-            :5
-        ]
-        expected = file["a"][...]
-    assert check_reads(path, expected)._reader.details["unwritten"] == "2 of 7 chunks, as 9"
+        file.create_dataset("a", (99, 18, 20), "f4", chunks=chunks, fillvalue=fill)[:7] = data
+    assert check_reads(path, data).details["unwritten"] == "frames 7 to 98"
+
+
+def test_a_frame_that_was_begun_does_not_count(path):
+    data = noise((5, 2, 6, 8))
+    with h5py.File(path, "w") as file:
+        stored = file.create_dataset("a", (9, 2, 6, 8), "u2", chunks=(1, 1, 6, 8))
+        stored[:4], stored[4, 0] = data[:4], data[4, 0]
+    check_reads(path, data[:4], axis=0)
+    check_reads(path, data[:, 0], select={1: 0})
+    check_reads(path, data[:4, 1], select={1: 1})
+
+
+@pytest.mark.parametrize("fill", [0, 9])
+def test_a_frame_missing_in_the_middle_is_not_zeros(path, fill):
+    data = noise()
+    with h5py.File(path, "w") as file:
+        stored = file.create_dataset("a", data.shape, "u2", chunks=(1, 18, 20), fillvalue=fill)
+        stored[:3], stored[4:], data[3] = data[:3], data[4:], fill
+    if fill:
+        check_reads(path, data)
+    else:
+        check_refuses(path, "frame 3 was never written")
+        assert_same(read(path, stop=3), data[:3])
+
+
+@pytest.mark.parametrize("chunks", [None, (2, 2, 3)])
+@pytest.mark.parametrize(
+    ("attributes", "values", "dtype"),
+    [
+        (dict(scale_factor=0.5, add_offset=200.0, _FillValue=-32768), (250, 350, np.nan), "f8"),
+        (dict(scale_factor=np.float32([2]), missing_value=[1, 300]), (200, np.nan, -65536), "f4"),
+        (dict(_FillValue=np.int16([100])), (np.nan, 300, -32768), "f4"),
+        (dict(_Unsigned=np.bytes_("true")), (100, 300, 32768), "u2"),
+        (dict(_Unsigned="true", add_offset=1.0, _FillValue=-32768), (101, 301, np.nan), "f8"),
+    ],
+)
+def test_packed_netcdf(tmp_path, attributes, values, dtype, chunks):
+    with h5py.File(path := tmp_path / "packed.nc", "w") as file:
+        stored = np.array([100, 300, -32768], ">i2").repeat(30).reshape(3, 5, 6)
+        file.create_dataset("t", data=stored, chunks=chunks).attrs.update(attributes)
+    assert_same(read(path), np.array(values, dtype).repeat(30).reshape(3, 5, 6))
+
+
+def test_header_and_axis_names(path):
+    data = write(path, noise((6, 8, 5), "f4"), "a")
+    with h5py.File(path, "a") as file:
+        file.attrs.update(title=np.bytes_("scan"), units="none", nothing=h5py.Empty("f4"))
+        file["a"].attrs.update(units="µm", step=[0.5, 2], _FillValue=np.nan, other=file.ref)
+        file["times"] = np.arange(5)
+        file["a"].dims[2].attach_scale(file["times"])
+        for dim, label in zip(file["a"].dims, ("row", "column", "time"), strict=True):
+            dim.label = label
+    header = check_reads(path, np.moveaxis(data, 2, 0), is_mapped=True).header
+    assert set(header) == {"title", "units", "step", "_FillValue", "DIMENSION_LABELS"}
+    assert (header["title"], header["units"], header["step"]) == ("scan", "µm", [0.5, 2])
+    check_reads(path, data, axis="row")
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", ">u2", "i8", "f2", "f8"])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 5, 4), (300, 3, 16, 20)])
+def test_writing(path, shape, dtype):
+    data = noise(shape, dtype)
+    with OutputFile(path) as output:
+        writer = FrameWriter(output, is_color=len(shape) == 4)
+        for part in data[:2], data[2:]:
+            writer.add(part)
+        assert not path.exists()
+        writer.finish()
+    with h5py.File(path, "a") as file:
+        file["more"] = np.arange(999)  # which must not land on the pixels
+        assert_same(file["frames"][...], data)
+    file = torchframes.open_frames(path)
+    assert (file.is_color, file._reader.mapped() is not None) == (len(shape) == 4, True)
+    assert_same(file.read().numpy(), data)
+
+
+def test_writing_an_image_and_failing(path):
+    with pytest.raises(ValueError, match="one frame"), OutputFile(path) as output:
+        FrameWriter(output, is_image=True).add(torch.ones(2, 6, 8))
+    assert not list(path.parent.iterdir())
+    with OutputFile(path) as output:
+        writer = FrameWriter(output, is_image=True, is_color=True)
+        writer.add(data := noise((1, 3, 6, 8)))
+        writer.finish()
+    with h5py.File(path) as file:
+        assert_same(file["frames"][...], data[0])
+    assert check_reads(path, data).is_color
+
+
+@pytest.mark.parametrize(("order", "axis"), [("C", 0), ("F", 2), ("F", 0), ("C", 1)])
+def test_a_cut_npy_gives_the_frames_before_the_cut(tmp_path, order, axis):
+    np.save(path := tmp_path / "a.npy", data := np.asarray(noise((7, 7, 7)), order=order))
+    path.write_bytes(path.read_bytes()[:-100])
+    check_refuses(path, "truncated", axis=axis)
+    if (order, axis) in (("C", 0), ("F", 2)):
+        assert_same(read(path, axis=axis, stop=5), np.moveaxis(data, axis, 0)[:5])
+        with pytest.warns(UserWarning, match="from 5 on"):
+            frames = torchframes.open_frames(path, axis=axis, on_damage="skip").read()
+        assert_same(frames.numpy(), np.moveaxis(data, axis, 0)[:5])
+    else:
+        with pytest.raises(FileError, match="truncated"):
+            torchframes.open_frames(path, axis=axis)
 
 
 def test_corrupt_chunk(path):

@@ -18,10 +18,11 @@ class Axes:
 
     Args:
         labels: A letter for each axis, where the format has them. "S" is a pixel's samples.
-        axis: The one that is time, by number or letter. Any others stay in each frame.
+        axis: The one that is time, by number, letter or name. Any others stay in each frame.
         select: An index for each axis to drop.
         layout: "HWC" if the last axis is channels, "CHW" if the third from last is, or "HW".
         is_planar: Whether the format's last two axes are rows and columns by convention.
+        names: A name for each axis, in place of `labels`. Names of one letter each are labels too.
 
     Attributes:
         is_color: The file or `layout` says that a frame has three or four channels.
@@ -38,11 +39,17 @@ class Axes:
         select: Selection = None,
         layout: str | None = None,
         is_planar: bool = False,
+        names: Sequence[str] = (),
     ) -> None:
+        if names and all(len(each) == 1 for each in names):
+            labels = "".join(names).upper()
+        self._names = [each.upper() for each in names or labels]
         self._name, self._stored, self._labels = name, tuple(map(int, stored)), labels
         self._fixed = self._selected(select)
         left = [d for d in range(len(self._stored)) if d not in self._fixed]
         asked = None if axis is None else self._number(axis, "axis")
+        if asked is None and names and len(left) > 2:  # time is not taken for rows or columns
+            asked = next((d for d in left[-2:] if self._names[d] in ("T", "TIME")), None)
         if asked in self._fixed:
             raise self._error(f"axis and select both name {axis!r}")
         left = [d for d in left if d != asked]
@@ -69,8 +76,8 @@ class Axes:
         return rows > 1 and channels <= max(COLOR_COUNTS) < columns
 
     def _label(self, d: int) -> str:
-        is_unique = self._labels and self._labels.count(self._labels[d]) == 1
-        return self._labels[d] if is_unique else str(d)
+        is_unique = self._names and self._names[d] and self._names.count(self._names[d]) == 1
+        return self._names[d] if is_unique else str(d)
 
     def _error(self, advice: str) -> FileError:
         axes = ", ".join(f"{self._label(d)}: {size}" for d, size in enumerate(self._stored))
@@ -78,8 +85,8 @@ class Axes:
 
     def _number(self, axis: Axis, option: str) -> int:
         count = len(self._stored)
-        if isinstance(axis, str) and len(axis) == 1 and self._labels.count(axis.upper()) == 1:
-            return self._labels.index(axis.upper())
+        if isinstance(axis, str) and self._names.count(axis.upper()) == 1:
+            return self._names.index(axis.upper())
         if isinstance(axis, (int, np.integer)) and -count <= axis < count:
             return int(axis) % count
         raise self._error(f"{option} must name one of them, got {axis!r}")

@@ -11,7 +11,7 @@ import numpy as np
 
 from .axes import Axes
 from .pieces import frames_from_planes
-from .reader import Array, Frame, frames_from_map
+from .reader import Array, Frame, Reader, frames_from_map
 
 
 def is_gzipped(path: Path) -> bool:
@@ -27,6 +27,24 @@ def unzipped_size(path: Path) -> int:
     """This reads a gzipped file through, and so verifies its checksum."""
     with open_unzipped(path) as file:
         return file.seek(0, os.SEEK_END)
+
+
+class MapGuard:
+    """Refuses a mapped file that is written to during one pass, as its pages change with it."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._first = reader, dict[Any, os.stat_result]()
+
+    def check(self, path: str | os.PathLike[str]) -> None:
+        try:
+            now = os.stat(path)
+        except FileNotFoundError:  # A map keeps its pages when the file is removed or replaced.
+            return
+        first = self._first.setdefault(path, now)
+        is_written = (now.st_size, now.st_mtime_ns) != (first.st_size, first.st_mtime_ns)
+        is_appended = not self._reader.keeps_header and now.st_size > first.st_size
+        if is_written and not is_appended and os.path.samestat(first, now):
+            raise self._reader.error(f"{Path(path).name} has changed while it was read")
 
 
 class FlatArray(NamedTuple):

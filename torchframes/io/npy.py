@@ -35,18 +35,20 @@ class NpyReader(Reader):
             self._offset, self._stored_shape = file.tell(), shape
         self._axes = Axes(self.name, shape, "", axis, select, layout)
         self.describe_axes(self._axes, self._stored_dtype)
-        self._check_whole()
-
-    def _check_whole(self) -> None:
-        end = self._offset + math.prod(self._stored_shape) * self.dtype.itemsize
-        self.check_holds(end)
-        if extra := self.path.stat().st_size - end:
+        size, end = self.path.stat().st_size, self._offset + math.prod(shape) * self.dtype.itemsize
+        if size > end:
             raise self.error(
-                f"damaged, or it holds several arrays: {extra:,} bytes follow the first"
+                f"damaged, or it holds several arrays: {size - end:,} bytes follow the first"
             )
+        if size < end:
+            # Whole frames come before the cut only if time is the outermost axis in the file.
+            time, count = self._axes.time or 0, self._axes.count
+            is_first = math.prod(shape[time + 1 :] if self._is_fortran else shape[:time]) == 1
+            whole = (size - self._offset) * count // (end - self._offset) if is_first else 0
+            self.mark_cut(whole, f"its header needs {end:,} bytes, but it has {size:,}")
+            self._stored_shape = (*shape[:time], whole, *shape[time + 1 :])
 
     def mapped(self) -> Array:
-        self._check_whole()
         dtype, offset, shape = self._stored_dtype, self._offset, self._stored_shape
         stored = np.memmap(self.path, dtype, "r", offset, shape, "F" if self._is_fortran else "C")
         return self._axes.view(stored)

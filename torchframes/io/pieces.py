@@ -55,6 +55,7 @@ def frames_from_chunks(
     chunk: tuple[int, ...],
     itemsize: int,
     fetch: Callable[[Index], Array],
+    batch_bytes: int | None = None,
 ) -> Iterator[Frame]:
     """Fetches the frames that share chunks at once, as far as the buffer holds them."""
     time, frame_bytes = axes.time, math.prod(axes.shape) * itemsize
@@ -65,7 +66,7 @@ def frames_from_chunks(
     depth = chunk[time]
     step = numbers.step if isinstance(numbers, range) else 1
     if isinstance(numbers, range) and step == 1:
-        depth *= max(1, BATCH_BYTES // (depth * frame_bytes))
+        depth *= max(1, (batch_bytes or BATCH_BYTES) // (depth * frame_bytes))
     done, reach = 0, step * max(1, BUFFER_BYTES // frame_bytes)
     while done < len(numbers):
         first = numbers[done]

@@ -18,6 +18,7 @@ from ..core.interop import is_pil_image, is_viewable, to_tensor
 from .device_transfer import DeviceTransfer
 from .memory.pool import pool
 from .pager import PageReleaser
+from .slicing import as_iterable
 from .staging import as_bytes, memory_order, upload
 from .streams import Stream
 
@@ -73,6 +74,16 @@ def is_array(source: object) -> bool:
     return isinstance(source, Tensor) or any(hasattr(source, name) for name in protocols)
 
 
+def watch(mapped: Any, check: Callable[[], None]) -> Any:
+    """Have `check` called before and after each chunk of a memmap is read. It may raise."""
+    mapped.check_unchanged = check
+    return mapped
+
+
+def check_of(frames: object) -> Callable[[], None]:
+    return getattr(frames, "check_unchanged", lambda: None)
+
+
 def to_frame(frame: object) -> Tensor:
     """A frame as a tensor of any dtype and rank. A colour PIL image becomes `(C, H, W)`."""
     return as_frames(frame) if is_pil_image(frame) else to_tensor(frame)
@@ -123,6 +134,7 @@ class FrameSource:
 class ArraySource(FrameSource):
     def __init__(self, data: Any, copied: bool) -> None:
         self.in_memory, self._pager = not isinstance(data, np.memmap), PageReleaser()
+        self._check = check_of(data)
         read_in_huge_pages(data)
         self._may_view = is_viewable(data) and not copied
         # An array is converted a slice at a time, since that may copy it.
@@ -140,11 +152,13 @@ class ArraySource(FrameSource):
         return self._may_view and transfer.has(self.view(0, 0))
 
     def view(self, start: int, stop: int) -> Tensor:
+        self._check()
         return to_tensor(self._data[start:stop])
 
     def release(self, start: int, stop: int) -> None:
         if not self.in_memory:
             self._pager.release(self._data[start:stop])
+            self._check()
 
     def would_change(self, start: int, target: Tensor) -> bool:
         rest = self._data[start:]
@@ -179,7 +193,8 @@ class IterableSource(FrameSource):
         self.order = [] if first is None else memory_order(first[None], 1)
         # Plain arrays stay arrays. NumPy copies them with less overhead than torch, and on one
         # core, which leaves the others to a video decoder.
-        array: Any = given if type(given) is np.ndarray and given.dtype.isbuiltin == 1 else None
+        is_plain = type(given) is np.ndarray and given.dtype.isnative and given.dtype.kind != "V"
+        array: Any = given if is_plain else None
         self._array_spec = None if array is None else (array.shape, array.dtype)
         is_decoded = getattr(frames, "is_decoded", False)
         self._by_numpy = array is not None and (is_decoded or not array.flags.c_contiguous)
@@ -318,7 +333,7 @@ def open_source(source: Any, copied: bool = False, reading: Reading | None = Non
         return ArraySource(source, copied)
     is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
     if is_iterable and not isinstance(source, (str, bytes, bytearray)):
-        return IterableSource(source)
+        return IterableSource(as_iterable(source))
     raise TypeError(
         f"source must be a tensor, an array or an iterable of frames, got "
         f"{type(source).__name__}; open a file with open_frames, or cut a buffer with as_frames"

@@ -14,7 +14,8 @@ from ...core.host_memory import release_pages
 from ...core.interop import is_viewable, to_tensor
 from ...ops.common import checks, stacks
 from ...streaming.device_transfer import open_transfer
-from ...streaming.sources import FrameSpec, Reading, is_array, open_source, refuse_image
+from ...streaming.slicing import as_iterable
+from ...streaming.sources import FrameSpec, Reading, check_of, is_array, open_source, refuse_image
 from ..frame_file import FrameFile
 
 # Consecutive frames in a tensor or an array. Converting an array may copy it, so slice it first.
@@ -26,7 +27,9 @@ def _open(source: Any, reading: Reading | None) -> Any:
     """A source's frames, opened anew for each pass since thousands of files cannot stay mapped."""
     refuse_image(source)
     source = source._lend(reading) if isinstance(source, FrameFile) else source
-    return to_tensor(source) if is_array(source) and not isinstance(source, np.ndarray) else source
+    if not is_array(source):
+        return as_iterable(source)
+    return source if isinstance(source, np.ndarray) else to_tensor(source)
 
 
 def _length(frames: Any) -> int | None:
@@ -111,9 +114,11 @@ class JoinedSources:
                 if is_mapped:  # the system maps more than the pages that are read
                     step = min(most, max(1, BLOCK_BYTES // max(1, abs(whole.strides[0]))))
                 for start in range(0, len(whole), step):
+                    check_of(whole)()
                     yield whole[start : start + step]
                     if is_mapped:
                         release_pages(whole[start : start + step])
+                check_of(whole)()
                 whole = next(wholes, None)
 
     def in_place(self) -> Tensor | None:
