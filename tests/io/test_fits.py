@@ -1,4 +1,5 @@
 import gzip
+import pickle
 import threading
 import warnings
 
@@ -7,6 +8,7 @@ import pytest
 from astropy.io import fits
 from stack_files import (
     LONG,
+    assert_same,
     check_memory,
     check_reads,
     check_refuses,
@@ -16,6 +18,7 @@ from stack_files import (
 )
 
 import torchframes
+from torchframes.io import FileError
 from torchframes.io.muting import muted
 
 
@@ -172,17 +175,15 @@ def test_a_damaged_second_image_does_not_leave_the_first_as_the_only_one(path):
     whole = path.read_bytes()
     for length in range(2881, len(whole), 499):
         path.write_bytes(whole[:length])
-        check_refuses(path, "truncated")
-    path.write_bytes(whole.replace(b"XTENSION", b"XTEN????"))
-    check_refuses(path, "HDU 1")
+        check_refuses(path, "truncated", dataset=0)
+        check_refuses(path, "truncated|several")
 
 
 @pytest.mark.parametrize(
     ("kind", "key", "value", "match"),
     [
-        (fits.ImageHDU, "NAXIS3", 10**12, "truncated"),
-        (fits.ImageHDU, "NAXIS3", 2, "damaged"),
-        (fits.ImageHDU, "NAXIS1", -4, "NAXIS1 is -4"),
+        (fits.ImageHDU, "NAXIS3", 10**6, "truncated"),
+        (fits.ImageHDU, "NAXIS1", -4, "negative size"),
         (fits.ImageHDU, "BITPIX", 12, "BITPIX is 12"),
         (fits.ImageHDU, "BZERO", "'x'", "BZERO"),
         (fits.CompImageHDU, "ZNAXIS3", 10**9, "tiles"),
@@ -234,3 +235,79 @@ def test_memory(path, is_tiled):
         path, fits.CompImageHDU(data, tile_shape=(1, 512, 512)) if is_tiled else fits.ImageHDU(data)
     )
     check_memory(path)
+
+
+@pytest.mark.parametrize("extends", [False, True])
+@pytest.mark.parametrize(
+    "tail",
+    [b"note\n" * 1000, b"x" * 2880, noise((2880,), "u2").tobytes()],
+    ids=["text", "block", "binary"],
+)
+def test_other_bytes_may_follow_the_data(path, tail, extends):
+    unit = fits.PrimaryHDU(np.full((16, 16), 7, "i2"))
+    if not extends:
+        del unit.header["EXTEND"]
+    unit.writeto(path)
+    path.write_bytes(path.read_bytes() + tail)
+    check_reads(path, unit.data[None])
+
+
+def test_planes_that_the_header_does_not_count(path):
+    write(path, primary=noise((7, 50, 40)))
+    set_card(path, "NAXIS3", 2)
+    check_refuses(path, "counts 2 planes, but it holds 7")
+
+
+@pytest.mark.parametrize("kind", [fits.ImageHDU, fits.CompImageHDU])
+@pytest.mark.parametrize("dtype", ["i2", "u2"])
+def test_a_cut_cube_gives_the_frames_before_the_cut(path, kind, dtype):
+    data = noise((7, 50, 100), dtype)
+    write(path, kind(data))
+    path.write_bytes(path.read_bytes()[:-26000])
+    file = torchframes.open_frames(path)
+    assert len(file) == 7
+    assert_same(file[:4].read().numpy(), data[:4])
+    with pytest.raises(FileError, match="truncated"):
+        file[4]
+    with pytest.warns(UserWarning, match="from 4 on"):
+        assert_same(torchframes.open_frames(path, on_damage="skip").read().numpy(), data[:4])
+
+
+def test_a_cut_gzipped_file_names_the_cause(path):
+    write(path, primary=noise())
+    other = zipped(path)
+    other.write_bytes(other.read_bytes()[:-999])
+    check_refuses(other, "ended before")
+
+
+def test_blank_in_compressed_tiles(path):
+    data = noise(dtype="i2")
+    data[2, 3] = -5
+    write(path, fits.CompImageHDU(data, fits.Header({"BLANK": -5})))
+    expected = np.where(data == -5, np.nan, data.astype("f4"))
+    check_reads(path, expected)
+    path.write_bytes(path.read_bytes().replace(b"BLANK   =", b"ZBLANK  ="))
+    check_reads(path, expected)
+
+
+@pytest.mark.parametrize("height", [4, 5])
+@pytest.mark.parametrize("order", [None, "TOP-DOWN", "BOTTOM-UP"])
+@pytest.mark.parametrize(("x", "y"), [(0, 0), (1, 0), (0, 1), (3, 1)])
+def test_the_mosaic_is_that_of_the_rows_as_given(path, height, order, x, y):
+    colors = np.tile([[ord("r"), ord("g")], [ord("g"), ord("b")]], (5, 5)).astype("u1")
+    picture = colors[y : y + height, x : x + 4]
+    cards = {"BAYERPAT": "RGGB", "XBAYROFF": x, "YBAYROFF": y, "ROWORDER": order}
+    fits.writeto(path, picture[::-1] if order == "BOTTOM-UP" else picture, fits.Header(cards))
+    file = torchframes.open_frames(path)
+    assert (file.bayer, file.bit_depth) == (file[0][:2, :2].numpy().tobytes().decode(), 8)
+
+
+@pytest.mark.parametrize("kind", [fits.ImageHDU, fits.CompImageHDU])
+@pytest.mark.parametrize("inherit", [None, False])
+def test_an_extension_inherits_the_primary_cards(path, kind, inherit):
+    primary = fits.PrimaryHDU(header=fits.Header({"OBJECT": "M31", "FILTER": "L", "BZERO": 9}))
+    own = {"FILTER": "Ha"} | ({} if inherit is None else {"INHERIT": inherit})
+    fits.HDUList([primary, kind(noise(dtype="i2"), fits.Header(own))]).writeto(path)
+    header = pickle.loads(pickle.dumps(check_reads(path, noise(dtype="i2")))).header
+    assert (header["FILTER"], header["NAXIS3"]) == ("Ha", 7)
+    assert header.get("OBJECT") == ("M31" if inherit is None else None)

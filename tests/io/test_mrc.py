@@ -15,6 +15,9 @@ from stack_files import (
     overwrite,
 )
 
+import torchframes
+from torchframes.io import FileError
+
 
 @pytest.fixture
 def path(tmp_path):
@@ -79,7 +82,7 @@ def test_unsigned_bytes_from_imod(path):
     ("offset", "value", "match"),
     [
         (8, 2**24, "truncated"),
-        (8, 5, "counts 5 sections, but it holds 7"),
+        (8, 5, "counts 5 planes, but it holds 7"),
         (0, -1, "damaged"),
         (12, 101, "mode is 101"),
         (92, 2**31 - 1, "truncated"),
@@ -109,3 +112,22 @@ def test_memory(path, is_gzipped):
     if is_gzipped:
         path.write_bytes(gzip.compress(path.read_bytes(), 1))
     check_memory(path)
+
+
+def test_a_cut_stack_gives_the_frames_before_the_cut(path):
+    data = write(path, noise())
+    path.write_bytes(path.read_bytes()[:-1500])
+    file = torchframes.open_frames(path)
+    assert len(file) == 7
+    assert_same(file[:4].read().numpy(), data[:4])
+    with pytest.raises(FileError, match="truncated"):
+        file[4]
+    with pytest.warns(UserWarning, match="from 4 on"):
+        assert_same(torchframes.open_frames(path, on_damage="skip").read().numpy(), data[:4])
+    check_refuses(path, "truncated", axis=1, stop=1)
+
+
+def test_the_voxel_size_follows_the_axes(path):
+    mrcfile.write(path, noise(), voxel_size=(1.5, 2, 4))
+    assert torchframes.open_frames(path).header == {"voxel_size": (1.5, 2, 4)}
+    assert torchframes.open_frames(path, axis=1).header == {"voxel_size": (1.5, 4, 2)}

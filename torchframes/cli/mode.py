@@ -4,18 +4,21 @@ import contextlib
 import functools
 import math
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import FrameFile, color_mode_filter, imap_chunks, mode_filter
 from ..io import FileError, FrameWriter
+from ..io.writers.cards import MOSAIC
 from . import inputs, text, values
+from .history import with_history
 from .messages import print_report
 from .running import IMAGE_EXTENSIONS, add_run_flags, output_extension, running
 
 SUMMARY = "replace each pixel by the commonest value around it"
-USAGE = "FILE --radius R [-o OUT]"
+USAGE = "FILE... --radius R [-o OUT]"
 EXAMPLES = """\
   torchframes mode labels.png --radius 2 -o smooth.png
   torchframes mode masks.tif --radius 5 --ignore 255 -o smooth.tif
@@ -28,7 +31,7 @@ SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}  # Every device 
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help=inputs.FILE_HELP)
+    add("file", nargs="+", metavar="FILE", help=inputs.FILES_HELP)
     add(
         "--radius",
         type=values.whole_number(0, MAX_RADIUS),
@@ -106,6 +109,11 @@ def _summary(frames: FrameFile, flags: Namespace, changed: int, count: int) -> s
     return f"{text.table(rows)}\n\nPass -o OUT to save the filtered frames."
 
 
+def _header(frames: FrameFile, flags: Namespace) -> Any:
+    """A window holds all the colours of a mosaic, so the result has none."""
+    return with_history(frames.header, flags, dict.fromkeys(MOSAIC if flags.radius else ()))
+
+
 def run(flags: Namespace) -> None:
     output_extension(flags.output, IMAGE_EXTENSIONS)
     palette = "colors" if flags.color == "rgb" else "indices"
@@ -114,7 +122,7 @@ def run(flags: Namespace) -> None:
     with running(flags, [frames]) as (rank, output, options):
         fn = functools.partial(_filter, flags, frames.is_color)
         results = imap_chunks(fn, frames, copy=False, **options)
-        writer = FrameWriter(output, like=frames) if output else None
+        writer = FrameWriter(output, like=frames, header=_header(frames, flags)) if output else None
         changed = count = 0
         with contextlib.closing(results):
             for numbers, _, result in results:

@@ -14,10 +14,8 @@ from .ranks import RankInfo
 from .signals import PipeEnding
 
 STANDARD_INPUT = 0
-IMAGE_EXTENSIONS = (
-    *(".npy", ".tif", ".tiff", ".fits", ".fit", ".fts"),
-    *(".mrc", ".mrcs", ".h5", ".hdf5", ".png"),
-)
+FITS = (".fits", ".fit", ".fts")
+IMAGE_EXTENSIONS = (".npy", ".tif", ".tiff", *FITS, ".mrc", ".mrcs", ".h5", ".hdf5", ".png")
 
 
 def add_run_flags(parser: ArgumentParser, output_help: str) -> None:

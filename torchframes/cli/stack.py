@@ -1,5 +1,6 @@
 """`torchframes stack`: one statistic of each pixel, over all the frames of some files."""
 
+import functools
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from .. import FrameFile, StackResult, stack
 from ..io import FrameWriter
 from . import inputs, text, values
+from .history import with_history
 from .messages import print_report
 from .preview import preview, viewable
 from .running import IMAGE_EXTENSIONS, add_ignore_flag, add_run_flags, output_extension, running
@@ -94,16 +96,19 @@ def _summary(files: Sequence[FrameFile], flags: Namespace, result: StackResult) 
 def run(flags: Namespace) -> None:
     clipping = _clipping_options(flags)
     extension = output_extension(flags.output, IMAGE_EXTENSIONS)
-    files = [inputs.open_for_work(name, flags) for name in flags.files]
+    files = inputs.open_each(flags.files, flags)
     is_color = all(file.is_color for file in files)
     with running(flags, files) as (rank, output, options):
-        writer = FrameWriter(output, is_image=True, is_color=is_color) if output else None
+        like = None if extension == PREVIEW else files[0]
+        new_writer = functools.partial(FrameWriter, like=like, is_image=True, is_color=is_color)
+        if output:
+            new_writer(output)  # so that a format that cannot serve fails before the work
         result = stack(
             files, flags.stat, align=flags.align, ignore=flags.ignore, **clipping, **options
         )
         if rank > 0:
             return
-        if writer is None:
+        if output is None:
             print_report(_summary(files, flags, result))
             return
         image = result.image.numpy()
@@ -112,5 +117,7 @@ def run(flags: Namespace) -> None:
             image = preview(image if is_empty is None else np.where(is_empty, np.nan, image))
         elif flags.stat == "sum" and extension != ARRAY:
             image = viewable(image, is_color)
+        header = with_history(result.header, flags, {"NCOMBINE": result.frame_count})
+        writer = new_writer(output, header=header)
         writer.add(image[None])
         writer.finish()

@@ -1,23 +1,35 @@
 """FITS files, from astronomy. Rows come in the order in which they are stored."""
 
+import bisect
 import contextlib
 import math
+import os
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from .axes import Axes, Axis, Selection
-from .datasets import Dataset, choose
+from .cuts import check_counted, whole_part
+from .datasets import Dataset, Entry, choose
 from .errors import require
-from .fits_units import Unit, find_units, list_entries
+from .fits_cards import COLOR_AXIS, FRAME_AXIS, Scaling, bayer_of, card, is_bottom_up
 from .flat import FlatArray, is_gzipped, open_unzipped
 from .muting import muted
 from .pieces import Index, check_piece, frames_from_chunks
 from .reader import Array, Frame, Reader
 
+BLOCK_BYTES = 2880  # Headers and data are padded to a multiple of this
 DETAILS = {"OBJECT": "object", "DATE-OBS": "observed", "EXPTIME": "exposure", "BUNIT": "unit"}
-# Values of CTYPE3, which says what the third axis is. The first two are also what we write.
-COLOR_AXIS, FRAME_AXIS, TIME_AXES = "RGB", "FRAME", ("TIME", "UTC", "TAI", "TT")
+TIME_AXES = ("TIME", "UTC", "TAI", "TT")
+
+
+def _entry(number: int, unit: Any, primary: Any) -> Entry:
+    """A nameless array with fewer axes than the primary one is a table of values for its frames."""
+    name = str(card(unit.header, "EXTNAME", "" if number else "PRIMARY"))
+    names = (name, f"{name},{card(unit.header, 'EXTVER', 1)}") if name else ()
+    is_table = not name and len(unit.shape) < card(primary.header, "NAXIS", 0)
+    is_candidate = not is_table and name.upper() not in ("THUMBNAIL", "PREVIEW")
+    return Entry(number, f"{unit.shape} {Scaling.of(unit.header).dtype}", names, is_candidate)
 
 
 class FitsReader(Reader):
@@ -35,30 +47,72 @@ class FitsReader(Reader):
     ) -> None:
         super().__init__(path, max_frame_bytes)
         fits = require("astropy.io.fits", self.name)
-        with muted("astropy"):
-            images = [unit for unit in find_units(self) if unit.is_image]
-            unit = images[choose(self, list_entries(images), dataset)]
-            self._number, self._scaling = unit.number, unit.scaling
-            self._axes = self._find_axes(unit, axis, select, layout)
+        with open_unzipped(self.path) as file, muted("astropy"):
+            units, size, cut = self._list_units(file)
+            images = [
+                _entry(number, unit, units[0])
+                for number, unit in enumerate(units)
+                if getattr(unit, "is_image", False) and len(unit.shape) > 1 and 0 not in unit.shape
+            ]
+            if cut and not images:
+                raise self.error(f"truncated: {cut}")
+            self._number = int((entry := images[choose(self, images, dataset)]).key)
+            unit, self.details["dataset"] = units[self._number], str(entry)
+            self.header, self._scaling = unit.header, Scaling.of(unit.header)
+            self._axes = self._find_axes(unit.shape, axis, select, layout)
             self.describe_axes(self._axes, self._scaling.dtype)
-            self._tile = self._checked_tile(unit) if unit.is_tiled else None
-            self._stored = FlatArray(
-                self.path, unit.offset, unit.shape, self._scaling.stored, is_gzipped(self.path)
-            )
-            self.details["dataset"] = str(unit.entry)
-            with contextlib.suppress(fits.VerifyError):  # a malformed card of no consequence
-                self._take_notes(unit.header)
+            offset, stored = unit.fileinfo()["datLoc"], self._scaling.stored
+            self._stored = FlatArray(self.path, offset, unit.shape, stored, is_gzipped(self.path))
+            self._tile = self._find_tile(unit) if isinstance(unit, fits.CompImageHDU) else None
+            has_tail = size > offset + unit.fileinfo()["datSpan"]
+            if cut and self._tile:
+                self.mark_cut(self._count_readable(), cut)
+            elif cut:
+                self._stored = whole_part(self, self._stored, self._axes, size)
+                if self.whole_count is None:
+                    self.mark_cut(self._axes.count, cut)
+            elif has_tail and unit is units[-1] and len(unit.shape) > 2 and not self._tile:
+                check_counted(self, self._stored, size, BLOCK_BYTES)
+            # Without INHERIT, only a primary HDU that has no data of its own describes the others.
+            if self._number and card(self.header, "INHERIT", not units[0].size):
+                self.header.extend(units[0].header, unique=True)
+            self._take_notes()
+
+    def _open(self, file: IO[bytes]) -> Any:
+        """It takes a file, since a name might be taken as a URL."""
+        fits = require("astropy.io.fits", self.name)
+        return fits.open(file, memmap=False, do_not_scale_image_data=True, ignore_missing_end=True)
+
+    def _list_units(self, file: IO[bytes]) -> tuple[list[Any], int, str | None]:
+        """The HDUs, the unzipped size, and how the file is cut. astropy only warns of that."""
+        units: list[Any] = []
+        try:
+            for unit in self._open(file):
+                if min((unit.size, *getattr(unit, "shape", ()))) < 0:
+                    raise ValueError(f"HDU {len(units)} has a negative size")
+                units.append(unit)
+                file.seek(end := unit.fileinfo()["datLoc"] + unit.fileinfo()["datSpan"])
+                following = file.read(8)
+                if not (follows := following in (b"SIMPLE  ", b"XTENSION"[: len(following) or 8])):
+                    break  # the end, or other bytes, which some programs append
+        finally:  # This also names the fault of a gzipped file, and verifies its checksum.
+            size = file.seek(0, os.SEEK_END)
+        if size > end:
+            return units, size, f"HDU {len(units)} has no whole header" if follows else None
+        lacks_padding = end - size == -units[-1].size % BLOCK_BYTES  # some programs leave it out
+        cut = f"its header needs {end:,} bytes, but it has {size:,}"
+        return units, size, None if size == end or lacks_padding else cut
 
     def _find_axes(
-        self, unit: Unit, axis: Axis | None, select: Selection, layout: str | None
+        self, shape: tuple[int, ...], axis: Axis | None, select: Selection, layout: str | None
     ) -> Axes:
         """Colour cameras store red, green and blue as three planes, just like three frames."""
-        third = len(unit.shape) - 3
-        has_three_planes = third >= 0 and unit.shape[third] == 3
-        kind = str(unit.header.get("CTYPE3")).upper() if has_three_planes else None
+        third = len(shape) - 3
+        has_three_planes = third >= 0 and shape[third] == 3
+        kind = str(card(self.header, "CTYPE3")).upper() if has_three_planes else None
         if kind == COLOR_AXIS:
-            return Axes(self.name, unit.shape, "I" * third + "SYX", axis, select, layout)
-        axes = Axes(self.name, unit.shape, "", axis, select, layout, is_planar=True)
+            return Axes(self.name, shape, "I" * third + "SYX", axis, select, layout)
+        axes = Axes(self.name, shape, "", axis, select, layout, is_planar=True)
         is_guessed = axis is None and layout is None and axes.time == third
         if has_three_planes and is_guessed and kind not in (FRAME_AXIS, *TIME_AXES):
             raise self.error(
@@ -67,43 +121,52 @@ class FitsReader(Reader):
             )
         return axes
 
-    def _checked_tile(self, unit: Unit) -> tuple[int, ...]:
-        shape, tile = unit.shape, unit.tile
+    def _find_tile(self, unit: Any) -> tuple[int, ...]:
+        shape, tile = unit.shape, tuple(map(int, map(min, unit.tile_shape, unit.shape)))
         needed = math.prod(-(-size // step) for size, step in zip(shape, tile, strict=True))
-        if needed != (rows := unit.header["NAXIS2"]):
-            raise self.error(f"damaged: its header needs {needed:,} tiles, but it has {rows:,}")
+        if needed > unit.fileinfo()["datSpan"]:
+            raise self.error(f"damaged: its header needs {needed:,} tiles, which it cannot hold")
         # astropy decodes all the tiles that a frame touches into one array.
         spans = zip(self._axes.index(0), shape, tile, strict=True)
         touched = tuple(size if isinstance(at, slice) else step for at, size, step in spans)
         check_piece(self, touched, self._scaling.stored.itemsize)
+        self.details["compression"] = str(unit.compression_type)
         return tile
 
-    def _take_notes(self, header: Any) -> None:
-        self.pixel_format = f"BITPIX {header['ZBITPIX' if self._tile else 'BITPIX']}"
-        if self._tile:
-            self.details["compression"] = str(header.get("ZCMPTYPE"))
+    def _count_readable(self) -> int:
+        """Tiles vary in length, so only decoding tells which frames lie before a cut."""
+
+        def fails(number: int) -> bool:
+            with contextlib.suppress(Exception):
+                return not list(self.read_at([number]))
+            return True
+
+        return bisect.bisect_left(range(self._axes.count), True, key=fails)
+
+    def _take_notes(self) -> None:
+        header, shape = self.header, self._stored.shape
+        self.pixel_format = f"BITPIX {header['BITPIX']}"
+        self.bit_depth = None if self.dtype.kind == "f" else 8 * self.dtype.itemsize
+        if self.shape[-2:] == shape[-2:] and self._axes.index(0)[-2:] == (slice(None),) * 2:
+            self.is_bottom_up = is_bottom_up(header)
+            self.bayer = None if self.is_color else bayer_of(header, shape[-2])
         if self._axes.time is not None:
-            n = len(self._stored.shape) - self._axes.time
-            is_time = str(header.get(f"CTYPE{n}")).upper() in TIME_AXES
-            is_in_seconds = header.get(f"CUNIT{n}", "s") in ("s", "sec", "seconds")
-            step = header.get(f"CDELT{n}")
+            n = len(shape) - self._axes.time
+            is_time = str(card(header, f"CTYPE{n}")).upper() in TIME_AXES
+            is_in_seconds = card(header, f"CUNIT{n}", "s") in ("s", "sec", "seconds")
+            step = card(header, f"CDELT{n}")
             if is_time and is_in_seconds and isinstance(step, (int, float)) and step > 0:
                 self.rate = 1 / step
-        self.details |= {word: str(header[key]) for key, word in DETAILS.items() if header.get(key)}
+        self.details |= {word: str(v) for key, word in DETAILS.items() if (v := card(header, key))}
 
     def mapped(self) -> Array | None:
         is_plain = self._tile is None and self._scaling.is_identity
         return self._stored.mapped(self._axes) if is_plain else None
 
-    def _read_tiles(
-        self, numbers: Sequence[int], tile: tuple[int, ...]
-    ) -> Generator[Frame, None, None]:
-        fits = require("astropy.io.fits", self.name)
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context(open_unzipped(self.path))  # a name might be taken as a URL
+    def _read_tiles(self, numbers: Sequence[int], tile: Any) -> Generator[Frame, None, None]:
+        with open_unzipped(self.path) as file:
             with muted("astropy"):
-                units = fits.open(file, memmap=False, do_not_scale_image_data=True)
-                section = stack.enter_context(units)[self._number].section
+                section = self._open(file)[self._number].section
 
             def fetch(index: Index) -> Array:
                 with muted("astropy"):

@@ -1,6 +1,5 @@
 """MRC and CCP4 files, from electron microscopy."""
 
-import math
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -8,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .axes import Axes, Axis, Selection
+from .cuts import check_counted, whole_part
 from .errors import require
 from .flat import FlatArray, is_gzipped, open_unzipped, unzipped_size
 from .reader import Array, Frame, Reader
@@ -52,13 +52,24 @@ class MrcReader(Reader):
         if dtype == np.int8 and _has_unsigned_bytes(head, order):
             dtype = np.dtype(np.uint8)
         shape, offset = self._shape(header), HEADER_BYTES + int(header["nsymbt"])
-        self._check_length(offset, shape, dtype.itemsize, size)
-        self._stored = FlatArray(self.path, offset, shape, dtype, is_gzipped(self.path))
+        stored = FlatArray(self.path, offset, shape, dtype, is_gzipped(self.path))
         self._axes = Axes(self.name, shape, "", axis, select, layout, is_planar=True)
-        self.pixel_format = f"mode {header['mode']}"
         self.describe_axes(self._axes, dtype)
-        if header["mx"] > 0 and header["cella"]["x"] > 0:
-            self.details["pixel size"] = f"{float(header['cella']['x']) / header['mx']:.6g} Å"
+        check_counted(self, stored, size)
+        self._stored = whole_part(self, stored, self._axes, size)
+        self.pixel_format = f"mode {header['mode']}"
+        self.bit_depth = 8 * dtype.itemsize if dtype.kind in "iu" else None
+        self.header = {"voxel_size": self._voxel_size(header)}
+        if width := self.header["voxel_size"][0]:
+            self.details["pixel size"] = f"{width:.6g} Å"
+
+    def _voxel_size(self, header: Any) -> tuple[float, ...]:
+        """In ångströms along the columns, rows and sections as they are given. 0 is unknown."""
+        cell = [(float(header["cella"][n]), int(header[f"m{n}"])) for n in "zyx"]
+        sizes = [0.0, *(length / n if length > 0 and n > 0 else 0.0 for length, n in cell)]
+        index = self._axes.index(0)
+        given = sorted(range(-len(index), 0), key=lambda d: isinstance(index[d], slice))
+        return tuple(sizes[d] for d in given[:-4:-1])
 
     def _dtype(self, mode: int) -> np.dtype[Any]:
         try:
@@ -75,16 +86,6 @@ class MrcReader(Reader):
             raise ValueError(f"its sizes are {nz, ny, nx}, after {extra} bytes of extended header")
         has_volumes = require("mrcfile.utils", self.name).spacegroup_is_volume_stack(header["ispg"])
         return (nz // mz, mz, ny, nx) if has_volumes and mz > 0 and nz % mz == 0 else (nz, ny, nx)
-
-    def _check_length(self, offset: int, shape: tuple[int, ...], itemsize: int, size: int) -> None:
-        end = offset + math.prod(shape) * itemsize
-        self.check_holds(end, size)
-        uncounted, padding = divmod(size - end, math.prod(shape[-2:]) * itemsize)
-        if uncounted and not padding:
-            counted = math.prod(shape[:-2])
-            raise self.error(
-                f"damaged: its header counts {counted} sections, but it holds {counted + uncounted}"
-            )
 
     def mapped(self) -> Array | None:
         return self._stored.mapped(self._axes)

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..core.arguments import at_least
 from ..core.eager import never_compiled
 from ..io.errors import FileError
+from ..io.writers.cards import MOSAIC, cards_for
 from ..ops.alignment.shifts import Reference
 from ..ops.common import checks
 from ..ops.robust import averages
@@ -36,6 +37,10 @@ from .strips.reduction import ReduceFunction, StripReducer, clipping
 from .strips.sources import JoinedSources
 
 ROBUST_STATISTICS = ("median", "clipped-mean")
+# FITS cards about a single exposure or an earlier stack, and those that a sum also makes wrong.
+OF_ONE_FRAME = ("DATE-END", "DATE-AVG", "MJD-END", "MJD-AVG", "STACKCNT", "LIVETIME")
+OF_ONE_EXPOSURE = ("EXPTIME", "EXPOSURE", "XPOSURE", "SATURATE")
+SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @dataclass(eq=False)
@@ -47,12 +52,15 @@ class StackResult:
         count: How many frames counted at each pixel, in int64. None for a median or clipped mean.
         shifts: With `align`, the `(T, 2)` pixels that each frame moved down and right. Else None.
         frame_count: The number of frames that were read.
+        header: The first file's `header`, for `FrameWriter`. One from FITS has only the cards that
+            still hold, with NCOMBINE and a line of HISTORY.
     """
 
     image: Tensor
     count: Tensor | None
     shifts: Tensor | None
     frame_count: int
+    header: Any = None
 
 
 class _FrameAligner:
@@ -215,6 +223,48 @@ def _as_files(source: Any) -> Sequence[FrameFile]:
     return files
 
 
+def _flip_rows(frames: Tensor) -> Tensor:
+    """Not every device flips unsigned integers."""
+    return frames.view(SIGNED.get(frames.dtype, frames.dtype)).flip(-2).view(frames.dtype)
+
+
+def _in_one_row_order(files: Sequence[FrameFile]) -> Sequence[FrameFile]:
+    """Flips the files whose stated row order differs from the first, and compares mosaics."""
+    orders = [None if file._is_mapped else file._reader.is_bottom_up for file in files]
+    wanted = next((order for order in orders if order is not None), None)
+    turned, first = [], files[0]
+    for file, order in zip(files, orders, strict=True):
+        is_flipped, bayer = order not in (None, wanted), file.bayer
+        if bayer and is_flipped and file.shape[-2] % 2 == 0:
+            bayer = bayer[2:] + bayer[:2]
+        if bayer and first.bayer and bayer != first.bayer:
+            raise FileError(
+                file.name,
+                f"its mosaic is {bayer} in the row order of {first.name}, whose own is "
+                f"{first.bayer}; stack them apart, or their colours would mix",
+            )
+        turned.append(file.map(_flip_rows) if is_flipped else file)
+    return turned
+
+
+def _header_of(result: StackResult, header: Any, stat: str) -> Any:
+    if not hasattr(header, "cards"):  # it is not from FITS
+        return header
+    shape = tuple(result.image.shape)
+    header = cards_for(header, shape)
+    mixes_colors = result.shifts is not None and bool((result.shifts % 2).any())
+    for key in OF_ONE_FRAME + OF_ONE_EXPOSURE * (stat == "sum") + MOSAIC * mixes_colors:
+        header.remove(key, ignore_missing=True, remove_all=True)
+    # By these a writer can tell whether the image was cropped or resized afterwards.
+    header.insert(0, ("NAXIS", len(shape)))
+    for axis, size in enumerate(shape[::-1], 1):
+        header.insert(axis, (f"NAXIS{axis}", size))
+    header["NCOMBINE"] = result.frame_count, "number of frames combined"
+    aligned = "" if result.shifts is None else "aligned "
+    header.add_history(f"torchframes: the {stat} of {result.frame_count} {aligned}frames")
+    return header
+
+
 @never_compiled
 def stack(
     source: FrameFile | Sequence[FrameFile],
@@ -234,6 +284,7 @@ def stack(
 
     Args:
         source: A result of `open_frames`, or a list of them with one frame shape and dtype.
+            A FITS file whose ROWORDER differs from the first is flipped.
         stat: "mean", "sum", "std", "min" or "max", with the dtypes of a `FrameAccumulator`. Or
             "median" or "clipped-mean", as `chunked_frame_median` and `chunked_clipped_mean` give.
         align: Move each frame onto the first by whole pixels, as `estimate_shifts` finds. A
@@ -260,7 +311,7 @@ def stack(
     """
     checks.check_choice("stat", stat, (*STATISTICS, *ROBUST_STATISTICS))
     checks.check_flag("align", align)
-    files, ranks = _as_files(source), WorkGroup(group)
+    files, ranks = _in_one_row_order(_as_files(source)), WorkGroup(group)
     limit = None if memory_limit is None else at_least(1, "memory_limit", memory_limit)
     for file in files:
         check_shareable(file, ranks.size)
@@ -269,6 +320,10 @@ def stack(
     is_shown = progress and ranks.rank == 0
     stacker = _Stacker(files, ignore, align, open_transfer(device), limit, ranks, is_shown)
     if stat in STATISTICS:
-        return stacker.accumulate(stat)
-    reduce = averages.frame_median if stat == "median" else clipping(sigma, iterations, deviation)
-    return stacker.reduce_in_strips(reduce)
+        result = stacker.accumulate(stat)
+    elif stat == "median":
+        result = stacker.reduce_in_strips(averages.frame_median)
+    else:
+        result = stacker.reduce_in_strips(clipping(sigma, iterations, deviation))
+    result.header = _header_of(result, files[0].header, stat)
+    return result

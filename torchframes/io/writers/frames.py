@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import FileError, require
-from ..opening import format_by_name
 from ..reader import Array, Reader
 from .encoder import FrameEncoder
 from .output import OutputFile
@@ -21,21 +20,28 @@ ENCODERS = {
     **dict.fromkeys((".h5", ".hdf5"), "hdf5"),
     ".png": "png",
 }
+# A dict that comes without its file is known by its keys.
+OWN_KEYS = {
+    "mrc": {"voxel_size"},
+    "tiff": {"axes", "pixel_size", "unit", "slice_spacing", "frame_interval"},
+}
 
 
 def _format_of(header: Any, source: Reader | None) -> str | None:
-    if hasattr(header, "cards"):
-        return "fits"
-    if header is None or source is None:
-        return None
-    return format_by_name(source.paths[0]) if source.format == "folder" else source.format
+    if header is None or hasattr(header, "cards"):
+        return None if header is None else "fits"
+    if not isinstance(header, dict):
+        raise TypeError(f"header must be a dict or an astropy Header, got {type(header).__name__}")
+    if source is not None and isinstance(source.header, dict):
+        return getattr(source, "first", source).format
+    return next((name for name, keys in OWN_KEYS.items() if header.keys() <= keys), None)
 
 
 class FrameWriter:
     """Writes frames with their exact values as they come, so that there may be any number.
 
-    The output's extension picks the format: .npy, .tif, .fits or, for one frame of integers, .png.
-    TIFF and FITS store bool as uint8, and FITS stores float16 as float32.
+    The output's extension picks the format: .npy, .tif, .fits, .mrc, .h5 or, for one frame of
+    integers, .png. A format that lacks a dtype stores the values in another, or refuses them.
 
     Args:
         output: An open `OutputFile`.
@@ -43,6 +49,8 @@ class FrameWriter:
             defaults below and a PNG's palette, and lets frames that cannot fit be refused at once.
         is_image: There is one frame, and the file gets no time axis.
         is_color: Three or four channels are colours, and are marked so in TIFF and FITS.
+        header: The `header` of a `FrameFile` or a `StackResult`. What still holds of it is kept
+            in a file of the same format.
 
     Raises:
         FileError: The extension is unknown, or the format cannot hold the frames.
@@ -80,14 +88,17 @@ class FrameWriter:
             is_image = source is not None and source.count == 1
         if is_color is None:
             is_color = like is not None and like.is_color
-        if header is None and source is not None and not like._is_mapped:
-            header = source.header
+        header = like.header if header is None and like is not None else header
         origin = _format_of(header, source)
+        if origin == "fits" and like is not None and not like._is_in_order:
+            header = header.copy()
+            header[f"NAXIS{len(like.shape) + 1}"] = 0  # so that the time axis loses its WCS
         self._encoder: FrameEncoder = encoder(output, source, is_image, is_color, header, origin)
         self._is_image = is_image
         self._spec: tuple[tuple[int, ...], np.dtype[Any]] | None = None
         if source is not None:
-            self._encoder.check(like.shape, like.estimated_length if source.count else None)
+            is_certain = source.count and not is_image
+            self._encoder.check(like.shape, like.estimated_length if is_certain else None)
 
     def add(self, frames: Tensor | Array) -> None:
         """Append a `(T, ..., H, W)` tensor or array. All frames need one shape and dtype."""
