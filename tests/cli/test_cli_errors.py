@@ -151,15 +151,15 @@ def test_an_image_of_a_folder_is_an_input(fails, source):
 
 
 @pytest.mark.parametrize(
-    ("command", "module", "extra"),
+    ("command", "module"),
     [
-        ("tiles in.npy -o o.png", "matplotlib.figure", "plot"),
-        ("stack in.npy -o o.tif", "tifffile", "io"),
+        ("tiles in.npy -o o.png", "matplotlib.figure"),
+        ("stack in.npy -o o.tif", "tifffile"),
     ],
 )
-def test_a_missing_extra(fails, monkeypatch, command, module, extra):
+def test_a_missing_extra(fails, monkeypatch, command, module):
     monkeypatch.setitem(sys.modules, module, None)
-    fails(command, f"pip install 'torchframes[{extra}]'")
+    fails(command, f"pip install {module.partition('.')[0]}")
 
 
 COMMANDS = ["tiles", "stack", "stack --stat median", "mode --radius 1"]

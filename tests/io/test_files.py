@@ -146,7 +146,7 @@ def test_a_truncated_npy_is_refused_wherever_it_ends(tmp_path):
     for size in [*range(0, 140, 3), len(whole) - 120, len(whole) - 1]:
         path.write_bytes(whole[:size])
         with pytest.raises(ValueError, match=r"^\S*a\.npy: [^\n]*$"):
-            open_frames(path)
+            list(open_frames(path))
     with pytest.raises(ValueError, match="truncated"):
         list(opened)
 
@@ -177,7 +177,9 @@ def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch, name):
     libraries = "av", "tifffile", "astropy", "mrcfile", "h5py", "PIL"
     for module in [*libraries, *(m for m in sys.modules if m.split(".")[0] in libraries)]:
         monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=rf"{name}: .*pip install 'torchframes\[io\]'"):
+    with pytest.raises(
+        ImportError, match=rf"{name}: .*pip install (av|tifffile|astropy|mrcfile|h5py|pillow)$"
+    ):
         open_frames(tmp_path / name)
 
 

@@ -204,5 +204,4 @@ def test_what_a_folder_refuses(tmp_path):
     with pytest.raises(ValueError, match=r"a2\.png: the file is empty"):
         read(tmp_path)
     np.save(tmp_path / "stack.npy", np.zeros((2, 5, 6)))
-    with pytest.raises(ValueError, match=r"holds 2 frames.* glob"):
-        open_frames(tmp_path / "*.npy")
+    assert len(open_frames(tmp_path / "*.npy")) == 2

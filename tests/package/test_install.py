@@ -185,19 +185,20 @@ def test_what_is_missing_names_its_install_command(install, tmp_path):
     for name in inputs:
         (tmp_path / name).write_bytes(bytes(4096))
     np.save(tmp_path / "in.npy", np.zeros((2, 32, 32), np.uint8))
-    extras = {f"info {name}": "io" for name in inputs}
-    extras |= {f"stack in.npy -o out.{end}": "io" for end in ("tif", "fits", "png")}
-    extras |= {"mode in.npy --radius 1 -o out.tif": "io", "tiles in.npy -o out.png": "plot"}
+    needs = dict(mp4="av", tif="tifffile", fits="astropy", mrc="mrcfile", h5="h5py", png="pillow")
+    lines = {f"info {name}": needs[name[3:]] for name in inputs}
+    lines |= {f"stack in.npy -o out.{end}": needs[end] for end in ("tif", "fits", "png")}
+    lines["mode in.npy --radius 1 -o out.tif"] = "tifffile"
+    lines["tiles in.npy -o out.png"] = "matplotlib"
     code = """
 import sys
 from torchframes.cli.main import main
 for line in sys.argv[1:]:
     assert main(line.split()) == 1
 """
-    errors = install.run("python", "-c", code, *extras, cwd=tmp_path).stderr.splitlines()
-    for error, extra in zip(errors, extras.values(), strict=True):
-        assert error.endswith(f"pip install 'torchframes[{extra}]'")
-        assert extra in install.distribution.metadata.get_all("Provides-Extra")
+    errors = install.run("python", "-c", code, *lines, cwd=tmp_path).stderr.splitlines()
+    for error, package in zip(errors, lines.values(), strict=True):
+        assert error.endswith(f"pip install {package}")
 
 
 def test_the_gpu_kernels_say_that_they_need_triton(install, tmp_path):

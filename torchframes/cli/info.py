@@ -19,16 +19,17 @@ EXAMPLES = """\
   torchframes info dump.yuv --width 1920 --height 1080 --pixel-format nv12
   torchframes info"""
 
-# The packages that only some files need: what each is for, and the extra that installs it.
+# The packages that only some files need, and what each is for.
 OPTIONAL = {
-    "av": ("video", "io"),
-    "tifffile": ("TIFF", "io"),
-    "imagecodecs": ("compressed TIFF", "io"),
-    "pillow": ("images", "io"),
-    "astropy": ("FITS", "io"),
-    "mrcfile": ("MRC", "io"),
-    "h5py": ("HDF5", "io"),
-    "matplotlib": ("plots", "plot"),
+    "av": "video",
+    "tifffile": "TIFF",
+    "imagecodecs": "compressed TIFF",
+    "pillow": "images",
+    "astropy": "FITS",
+    "mrcfile": "MRC",
+    "h5py": "HDF5, netCDF",
+    "zarr": "Zarr",
+    "matplotlib": "plots",
 }
 
 
@@ -61,8 +62,8 @@ def _installation() -> dict[str, object]:
     if torch.distributed.is_available():
         backends = filter(torch.distributed.is_backend_available, ("gloo", "nccl"))
         rows["distributed"] = ", ".join(backends)
-    for package, (purpose, extra) in OPTIONAL.items():
-        missing = f"is not installed: pip install 'torchframes[{extra}]'"
+    for package, purpose in OPTIONAL.items():
+        missing = f"is not installed: pip install {package}"
         rows[purpose] = f"{package} {_version(package) or missing}"
     return rows
 
@@ -81,6 +82,8 @@ def _contents(frames: FrameFile, step: int) -> dict[str, object]:
         "height": height,
         "channels": text.size(channels) or None,
         "dtype": str(frames.dtype).removeprefix("torch."),
+        "bit depth": frames.bit_depth,
+        "mosaic": frames.bayer,
         "rate": frames.rate and f"{frames.rate:.6g} frames a second",
         "duration": seconds and f"{seconds:.6g} s",
         "pixel format": frames.pixel_format,

@@ -1,5 +1,6 @@
 """The flags that say how to read a file, and the files that they open."""
 
+import warnings
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -10,7 +11,8 @@ from ..io import FileError
 from . import values
 from .messages import naming
 
-FILE_HELP = "a video, image stack or raw dump, a folder or quoted glob of images, or - for a pipe"
+FILE_HELP = "a video, image stack or raw dump, a folder or quoted glob of them, or - for a pipe"
+FILES_HELP = f"{FILE_HELP}; several are one recording, in the order given"
 FORMATS = ("raw", "npy", "tiff", "fits", "mrc", "hdf5", "zarr", "image", "video")
 PIXEL_FORMATS = "nv12, i420, yuyv, uyvy, p010, gray8, gray16"
 PACKINGS = ("mipi10", "mipi12", "mono10p", "mono12p")
@@ -18,6 +20,7 @@ PACKINGS = ("mipi10", "mipi12", "mono10p", "mono12p")
 OPTIONS = (
     *("start", "stop", "step", "format", "max_frame_bytes", "stream", "color", "dtype", "pitch"),
     *("pixel_format", "offset", "rate", "dataset", "axis", "layout", "decoder", "packing"),
+    "on_damage",
 )
 
 
@@ -41,6 +44,13 @@ def add_flags(parser: ArgumentParser) -> None:
         type=values.byte_count,
         metavar="SIZE",
         help="refuse a larger frame (default: 1GiB)",
+    )
+    add(
+        "--skip-damaged",
+        action="store_const",
+        const="skip",
+        dest="on_damage",
+        help="leave out damaged frames and files, and name them on standard error",
     )
     add(
         "--palette",
@@ -76,7 +86,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--offset", type=natural, metavar="BYTES", help="of a header to skip")
     add("--rate", type=values.rate, metavar="FPS", help="frames a second, to give frames times")
 
-    add = parser.add_argument_group("arrays: .npy, TIFF, FITS, MRC and HDF5").add_argument
+    add = parser.add_argument_group("arrays: .npy, TIFF, FITS, MRC, HDF5 and Zarr").add_argument
     add("--dataset", type=values.number_or_name, metavar="NAME", help="by name or number")
     add("--axis", type=values.number_or_name, help="the one that is time, by number or letter")
     add(
@@ -105,19 +115,39 @@ def _raw_options(name: str, flags: Namespace) -> dict[str, Any]:
     return {"shape": (*size, flags.channels), "layout": flags.layout or "HWC"}
 
 
-def open_input(name: str, flags: Namespace, palette: str = "colors") -> FrameFile:
-    """`palette` is the command's default for --palette."""
+def open_input(given: str | list[str], flags: Namespace, palette: str = "colors") -> FrameFile:
+    """Several names are one recording. `palette` is the command's default for --palette."""
+    name, *others = [given] if isinstance(given, str) else given
+    if others and "-" in given:
+        raise FileError("standard input", "a pipe cannot be one of several files")
     options = {option: getattr(flags, option) for option in OPTIONS}
     options["palette"] = flags.palette or palette
     options |= {"select": flags.select and dict(flags.select), **_raw_options(name, flags)}
     with naming("standard input" if name == "-" else name):
-        return open_frames(name, **{k: value for k, value in options.items() if value is not None})
+        chosen = {option: value for option, value in options.items() if value is not None}
+        return open_frames(given if others else name, **chosen)
 
 
-def open_for_work(name: str, flags: Namespace, palette: str = "colors") -> FrameFile:
+def open_for_work(given: str | list[str], flags: Namespace, palette: str = "colors") -> FrameFile:
     """As `open_input`, but a pipe that fails or is stopped keeps the frames that it has given."""
-    frames = open_input(name, flags, palette)
+    frames = open_input(given, flags, palette)
     return LiveFrames(frames) if frames.is_pipe else frames
+
+
+def open_each(names: list[str], flags: Namespace) -> list[FrameFile]:
+    """As `open_for_work` for each name, but --skip-damaged leaves out whole files too."""
+    files, skips = [], flags.on_damage == "skip" and len(names) > 1
+    for place, name in enumerate(names, 1):
+        try:
+            file = open_for_work(name, flags)
+            if skips and not file.is_pipe:
+                list(file[:1])  # a file that has no whole frame fails here
+            files.append(file)
+        except FileError as error:
+            if not (skips and error.is_damage and (files or place < len(names))):
+                raise
+            warnings.warn(f"{name}: left out the file: {error.args[1]}", stacklevel=1)
+    return files
 
 
 def check_measurable(frames: FrameFile) -> None:

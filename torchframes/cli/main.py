@@ -2,16 +2,16 @@
 
 import argparse
 import contextlib
-import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 from .. import __version__
 from . import info, mode, regions, stack, tiles
-from .messages import FAILURES, one_line, printable, write_line
+from .messages import FAILURES, one_line, print_note, printable, with_flags
 from .signals import Terminated, raising_on_termination
 
 # A command is a module with SUMMARY, USAGE, EXAMPLES, `add_flags`, and `run`.
@@ -25,6 +25,7 @@ EXAMPLES = """\
 
 Sizes are ROWSxCOLS. Each command has a --help of its own."""
 FAILED, MISUSED, SIGNALLED = 1, 2, 128
+LEFT_OUT = ": left out "
 FLAG, NEGATIVE = r"--[a-z-]+|-o", r"-(\.?\d|inf|nan)"
 
 
@@ -75,10 +76,26 @@ def _for_argparse(arguments: Sequence[str]) -> list[str]:
 
 
 def _fail(cause: str, status: int) -> int:
-    rank = f"rank {os.environ['RANK']}: " if {"RANK", "LOCAL_RANK"} <= os.environ.keys() else ""
-    with contextlib.suppress(OSError):  # the terminal may be gone
-        write_line(sys.stderr, f"torchframes: {rank}{cause}")
+    print_note(cause)
     return status
+
+
+@contextlib.contextmanager
+def _telling_of_damage() -> Iterator[None]:
+    """Print the warnings of --skip-damaged as plain lines, as soon as they come."""
+    show_other = warnings.showwarning
+
+    def show(message: Any, *details: Any, **more: Any) -> None:
+        name, is_damage, what = str(message).partition(LEFT_OUT)
+        if is_damage:
+            print_note(name + LEFT_OUT + with_flags(what))
+        else:
+            show_other(message, *details, **more)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", f"(?s).*{LEFT_OUT}")
+        warnings.showwarning = show
+        yield
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -91,7 +108,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return MISUSED
     try:
-        with raising_on_termination():
+        with raising_on_termination(), _telling_of_damage():
             COMMANDS[flags.command].run(flags)
     except KeyboardInterrupt:
         return _fail("interrupted", SIGNALLED + signal.SIGINT)

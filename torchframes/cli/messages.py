@@ -36,6 +36,7 @@ _REWORDINGS: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (rf"(^|[;,] )({_OPTION})(?= (?:must|needs|does not apply|cannot|is -?\d))", r"\1--\2"),
     (rf"\b(pass|raise|but) ({_OPTION})\b", r"\1 --\2"),
     (r"\b(so|from) start (and|to) stop\b", r"\1 --start \2 --stop"),
+    (r"""\bon_damage=["']skip["']""", "--skip-damaged"),
     (r"\bpass overwrite=True", "pass --overwrite"),
     (r"\bselect an index of axis (\w+)", r"--select \1=INDEX"),
     (rf"--{_OPTION}\b", lambda match: match[0].replace("_", "-")),
@@ -85,6 +86,12 @@ def print_report(report: str) -> None:
 def printable(text: str) -> str:
     """Escape the line breaks, control codes and undecodable bytes that a file's name may hold."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def print_note(line: str) -> None:
+    rank = f"rank {os.environ['RANK']}: " if {"RANK", "LOCAL_RANK"} <= os.environ.keys() else ""
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        write_line(sys.stderr, f"torchframes: {rank}{printable(line)}")
 
 
 def one_line(error: BaseException) -> str:

@@ -20,8 +20,7 @@ def check_plotting(name: str) -> None:
         importlib.import_module("matplotlib.figure")
     except ImportError as error:
         raise ImportError(
-            f"{name}: this needs the module matplotlib; "
-            "install it with: pip install 'torchframes[plot]'"
+            f"{name}: this needs matplotlib; install it with: pip install matplotlib"
         ) from error
 
 

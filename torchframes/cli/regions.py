@@ -22,7 +22,7 @@ from .text import Array
 from .traces import MAX_POINTS, Curves, Traces
 
 SUMMARY = "measure each region of a label image in every frame"
-USAGE = "FILE --labels LABELS [--stat STAT] [-o OUT]"
+USAGE = "FILE... --labels LABELS [--stat STAT] [-o OUT]"
 EXAMPLES = """\
   torchframes regions movie.tif --labels cells.tif -o traces.csv
   torchframes regions movie.tif --labels cells.tif -o traces.png
@@ -36,7 +36,7 @@ PLOTTED_VALUES = 2**20  # With many regions, the plot keeps fewer points of each
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help=inputs.FILE_HELP)
+    add("file", nargs="+", metavar="FILE", help=inputs.FILES_HELP)
     add(
         "--labels",
         required=True,

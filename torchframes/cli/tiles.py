@@ -13,6 +13,7 @@ from .. import FrameFile, distributed
 from ..io import FileError
 from . import inputs, text, values
 from .measuring import PLOT, check_output, measure_frames
+from .messages import print_note
 from .pixel_masks import PixelFilter
 from .running import add_filter_flags, add_run_flags
 from .tables import Keys, channel_keys
@@ -23,7 +24,7 @@ from .tile_statistics import STATS, TileStatistic
 from .tile_summary import TileSummary, report
 
 SUMMARY = "measure each tile of a grid in every frame"
-USAGE = "FILE [--grid ROWSxCOLS | --tile ROWSxCOLS] [--stat STAT] [-o OUT]"
+USAGE = "FILE... [--grid ROWSxCOLS | --tile ROWSxCOLS] [--stat STAT] [-o OUT]"
 EXAMPLES = """\
   torchframes tiles clip.mp4 -o tiles.png
   torchframes tiles clip.mp4 --grid 9x16 --stat motion -o motion.csv
@@ -47,7 +48,7 @@ def _statistic(word: str) -> str:
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help=inputs.FILE_HELP)
+    add("file", nargs="+", metavar="FILE", help=inputs.FILES_HELP)
     add_size = functools.partial(
         parser.add_mutually_exclusive_group().add_argument, type=values.pair, metavar="ROWSxCOLS"
     )
@@ -71,7 +72,9 @@ def add_flags(parser: ArgumentParser) -> None:
     inputs.add_flags(parser)
 
 
-def _check_mosaic(frames: FrameFile) -> None:
+def _check_mosaic(frames: FrameFile, pattern: str) -> None:
+    if frames.bayer not in (None, pattern):  # a header can be wrong, so the flag wins
+        print_note(f"{frames.name}: its mosaic is {frames.bayer}, but --bayer {pattern} is used")
     if len(frames.shape) > 2:
         raise FileError(
             frames.name,
@@ -132,5 +135,5 @@ def run(flags: Namespace) -> None:
     frames = inputs.open_for_work(flags.file, flags)
     inputs.check_measurable(frames)
     if flags.bayer:
-        _check_mosaic(frames)
+        _check_mosaic(frames, flags.bayer)
     measure_frames(flags, extension, [frames], TileMeasurement(frames, flags, extension == PLOT))

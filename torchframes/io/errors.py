@@ -1,7 +1,9 @@
 """Errors that name a file and a cause, in one line."""
 
 import contextlib
+import errno
 import importlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,16 +17,30 @@ class FileError(ValueError):
     def __str__(self) -> str:
         return ": ".join(self.args)
 
+    @property
+    def is_damage(self) -> bool:
+        """Whether the file is damaged or cut, and not merely unlike what was asked for."""
+        return re.match(r"damaged|truncated|the file is empty", self.args[1]) is not None
 
-def require(module: str, name: str, extra: str = "io") -> Any:
+
+def require(module: str, name: str) -> Any:
     """Import the library that the file `name` needs."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0].replace("PIL", "pillow")
         raise ImportError(
-            f"{name}: this needs the module {module.partition('.')[0]}; "
-            f"install it with: pip install 'torchframes[{extra}]'"
+            f"{name}: this needs {package}; install it with: pip install {package}"
         ) from error
+
+
+def _is_the_systems(error: Exception) -> bool:
+    if isinstance(error, RuntimeError):  # threads do not start when Python is ending, or has many
+        return re.search(r"new thread|after (interpreter )?shutdown", str(error)) is not None
+    is_exhausted = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    return is_exhausted or isinstance(
+        error, (FileNotFoundError, PermissionError, IsADirectoryError)
+    )
 
 
 @contextlib.contextmanager
@@ -35,7 +51,7 @@ def blaming(name: str, kind: str) -> Iterator[None]:
     except (FileError, ImportError, MemoryError):
         raise
     except Exception as error:
-        if isinstance(error, (FileNotFoundError, PermissionError, IsADirectoryError)):
+        if _is_the_systems(error):
             raise
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise FileError(name, f"damaged, or not {kind} ({cause})") from error

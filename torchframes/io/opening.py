@@ -1,6 +1,7 @@
 """Picks the reader for a path."""
 
 import errno
+import functools
 import glob
 import importlib
 import inspect
@@ -25,7 +26,10 @@ EXTENSIONS = {
     "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".nc", ".nc4"),
     "zarr": (".zarr",),
     "image": (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".pgm", ".ppm", ".pbm", ".pnm", ".gif"),
-    "video": (),
+    "video": (
+        *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".y4m", ".ts", ".mts", ".m2ts", ".mpg"),
+        *(".mpeg", ".flv", ".wmv", ".ogv", ".mxf", ".ser", ".cine", ".h264", ".h265", ".hevc"),
+    ),
 }
 SIGNATURES = {
     "npy": (b"\x93NUMPY",),
@@ -33,7 +37,18 @@ SIGNATURES = {
     "fits": (b"SIMPLE  =",),
     "hdf5": (b"\x89HDF\r\n\x1a\n",),
     "image": (b"\x89PNG", b"\xff\xd8\xff"),
+    "video": (b"\x1a\x45\xdf\xa3",),
 }
+# Some of these would pass for TIFF or MP4, and give a thumbnail.
+NOT_READ = {
+    "DICOM": (".dcm", ".dicom"),
+    "ND2": (".nd2",),
+    "CZI": (".czi",),
+    "SPE": (".spe",),
+    ".npz": (".npz",),
+    "camera raw": (".cr2", ".cr3", ".nef", ".nrw", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw"),
+}
+OLD_SIGNATURES = {"netCDF-3": (b"CDF\x01", b"CDF\x02", b"CDF\x05"), "HDF4": (b"\x0e\x03\x13\x01",)}
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
@@ -46,15 +61,30 @@ def format_by_name(path: Path) -> str | None:
     return next((found for found, ends in EXTENSIONS.items() if name.endswith(ends)), None)
 
 
-def _format_by_content(source: Source) -> str:
+def _not_read(source: Source, what: str) -> FileError:
+    return FileError(
+        str(source) if isinstance(source, Path) else source.name,
+        f"{what} is not read; the formats that are read are video, raw frames, .npy, TIFF, DNG, "
+        "FITS, MRC, HDF5, netCDF-4, Zarr, PNG, JPEG, BMP, WebP, PNM and GIF",
+    )
+
+
+def _format_by_content(source: Source) -> str | None:
     with source.open("rb") as file:
         head = file.read(16)
-    is_movie = source.name.lower().endswith((".mjpg", ".mjpeg"))  # which start as an image does
-    found = (name for name, starts in SIGNATURES.items() if head.startswith(starts))
-    return "video" if is_movie else next(found, "video")
+    name = source.name.lower()
+    for unread in (
+        *(each for each, ends in NOT_READ.items() if name.endswith(ends)),
+        *(each for each, starts in OLD_SIGNATURES.items() if head.startswith(starts)),
+    ):
+        raise _not_read(source, f"the format {unread}")
+    if name.endswith((".mjpg", ".mjpeg")) or head[4:8] == b"ftyp":  # MJPEG starts as an image does
+        return "video"
+    return next((each for each, starts in SIGNATURES.items() if head.startswith(starts)), None)
 
 
-def _find_format(path: Path, asked: str | None, has_shape: bool) -> str:
+def _find_format(path: Path, asked: str | None, has_shape: bool) -> str | None:
+    """None if it is not known, and the file is to be tried as a video."""
     if re.match(r"\w\w+:/", str(path)) and not path.exists():
         raise FileNotFoundError(errno.ENOENT, "No such file, and URLs are not opened", str(path))
     if not path.exists() and glob.escape(str(path)) != str(path):
@@ -66,7 +96,10 @@ def _find_format(path: Path, asked: str | None, has_shape: bool) -> str:
         return "pipe"
     if status.st_size == 0:
         raise FileError(str(path), "the file is empty")
-    return asked or ("raw" if has_shape else format_by_name(path) or _format_by_content(path))
+    if asked or has_shape:
+        return asked or "raw"
+    named = format_by_name(path)
+    return (_format_by_content(path) or named) if named in (None, "video", "hdf5") else named
 
 
 def _load_video(given: Any, asked: str | None, has_shape: bool) -> MemoryFile:
@@ -83,7 +116,7 @@ def _load_video(given: Any, asked: str | None, has_shape: bool) -> MemoryFile:
         raise FileError(name, "the file is empty")
     is_gif = file.data.startswith(b"GIF8")  # which FFmpeg would read, but as other frames
     found = asked or ("raw" if has_shape else "image" if is_gif else _format_by_content(file))
-    if found != "video":
+    if found not in ("video", None):
         advice = "wrap it in io.BytesIO" if found == "raw" else "pass a path"
         raise FileError(
             name, f"only video is read from memory, but its format is {found}; {advice}"
@@ -95,41 +128,66 @@ def reader_class(format: str) -> Any:
     return importlib.import_module(f".{format}", __package__).READER
 
 
+@functools.cache
+def _options_of(reader: Any) -> list[str]:
+    parameters = inspect.signature(reader).parameters.values()
+    return [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+
+
+def _as_path(given: Any, allowed: str) -> Path:
+    if not isinstance(given, (str, bytes, os.PathLike)) or is_data(given):
+        raise TypeError(f"{allowed}, got {type(given).__name__}")
+    if not os.fspath(given):
+        raise FileNotFoundError(errno.ENOENT, "The path is empty", "")
+    return Path(os.fsdecode(given))
+
+
 def open_reader(
-    path: Any, format: str | None, max_frame_bytes: int, skips_damage: bool = False, **options: Any
+    path: Any, format: str | None, max_frame_bytes: int, skips_damage: bool, options: dict[str, Any]
 ) -> Reader:
     is_file, has_shape = hasattr(path, "readinto"), "shape" in options
-    if is_data(path) or (is_file and not has_shape and format != "raw"):
+    if isinstance(path, (list, tuple)):
+        if not path:
+            raise ValueError("the list of paths is empty")
+        path = [_as_path(each, "a list must hold paths") for each in path]
+        for each in path:  # so that a misspelt name fails before any work
+            if glob.escape(str(each)) == str(each):
+                each.stat()
+        path = path if len(path) > 1 else path[0]
+    if isinstance(path, list):
+        name, found = "", "folder"
+    elif is_data(path) or (is_file and not has_shape and format != "raw"):
         path = _load_video(path, format, has_shape)
         name, found = path.name, "video"
     elif is_file or (isinstance(path, str) and path == "-"):
         name, found = name_of(path), "pipe"
-    elif isinstance(path, (str, bytes, os.PathLike)):
-        if not os.fspath(path):
-            raise FileNotFoundError(errno.ENOENT, "The path is empty", "")
-        path = Path(os.fsdecode(path))
-        name, found = str(path), _find_format(path, format, has_shape)
     else:
-        raise TypeError(f"path must be a path, bytes or a binary file, got {type(path).__name__}")
+        path = _as_path(path, "path must be a path, a list of paths, bytes or a binary file")
+        name, found = str(path), _find_format(path, format, has_shape)
     if found == "pipe" and format not in (None, "raw"):
         raise FileError(name, f"only raw frames are read from a pipe, but format is {format}")
-    if found == "folder" and format is not None:
-        raise FileError(name, "format does not apply to a folder, whose files go by extension")
+    reader = reader_class(found or "video")
+    opened: Reader
+    if found == "folder":
+        opened = reader(path, max_frame_bytes, format, skips_damage, options)
+        return opened
 
-    reader = reader_class(found)
-    parameters = inspect.signature(reader).parameters.values()
-    known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-    if found != "folder" and "palette" not in known:  # any file takes it, as a folder may mix types
-        options.pop("palette", None)
-    unknown = [option for option in options if option not in known]
-    if unknown and found != "folder":
+    known = _options_of(reader)
+    # Any file takes `palette`, as a folder may mix types.
+    options = {key: value for key, value in options.items() if key != "palette" or key in known}
+    if unknown := [option for option in options if option not in known]:
         raise FileError(
             name,
             f"{unknown[0]} does not apply to the format {reader.format}, which takes "
             + (", ".join(known) or "no options"),
         )
-    with blaming(name, reader.kind):
-        opened: Reader = reader(path, max_frame_bytes, **options)
-        opened.stamp_files()
-        opened.settle_damage(skips_damage)
+    try:
+        with blaming(name, reader.kind):
+            opened = reader(path, max_frame_bytes, **options)
+            opened.stamp_files()
+            opened.settle_damage(skips_damage)
+    except FileError as error:
+        if found is None and error.args[1].startswith("damaged, or not a video"):
+            raise _not_read(path, "its format") from error
+        raise
     return opened

@@ -109,6 +109,9 @@ class PipeReader(RawReader):
                 filled = self._fill(data)
                 if filled == 0 and number:
                     return
+                if filled < len(data) and number and self.skips_damage:
+                    self.leave_out(f"frame {number}: truncated: it has only {filled:,} bytes")
+                    return
                 if filled < len(data):
                     raise self.error(
                         f"it ended {filled:,} bytes into frame {number}, of {len(data):,} bytes; "

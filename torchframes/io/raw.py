@@ -96,11 +96,17 @@ class RawReader(Reader):
         if size <= 0:
             raise self.error(f"an offset of {self._offset:,} bytes leaves no frames")
         if size % each:
-            raise self.error(
+            self.mark_cut(
+                size // each,
                 f"its {size:,} bytes do not divide into frames of {each:,}, but leave "
-                f"{size % each:,}; it is truncated, or {self._sizing_options()} is wrong"
+                f"{size % each:,}; or else {self._sizing_options()} is wrong",
             )
         return size // each
+
+    def settle_damage(self, skips: bool) -> None:
+        if self.whole_count is not None and not skips:  # a wrong shape would garble every frame
+            raise self.cut_error
+        super().settle_damage(skips)
 
     def _cut(self, data: Array) -> Array:
         """`(T, frame_bytes)` bytes as frames."""

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Array = npt.NDArray[Any]
 MAX_FRAME_BYTES = 2**30
+ENDLESS = 2**62  # Stands in for the length of a file whose frames have not been counted
 
 
 class Frame(NamedTuple):
@@ -128,7 +129,8 @@ class Reader:
         """A cut file ends at the cut if it is skipped, and otherwise has a frame that fails."""
         self.skips_damage = skips
         if (whole := self.whole_count) is not None:
-            self.count = whole if skips else max(self.count or 0, whole + 1)
+            self.count = whole if skips else min(max(self.count or 0, whole + 1), ENDLESS)
+            self.details["cut"] = f"after frame {whole - 1} ({self.cut_error.args[1]})"
             if skips:
                 self.leave_out(f"the frames from {whole} on: {self.cut_error.args[1]}")
 
@@ -137,6 +139,15 @@ class Reader:
         if self.whole_count is None:
             return numbers
         return numbers[: bisect.bisect_left(numbers, self.whole_count)]
+
+    def check_uncut(self, numbers: Sequence[int]) -> None:
+        if len(self.before_cut(numbers)) < len(numbers):
+            raise self.error(f'{self.cut_error.args[1]}; on_damage="skip" ends at the cut')
+
+    def may_lose_frames(self) -> bool:
+        """Whether damage is skipped, and only decoding finds it. A video skips its own."""
+        is_counted = self.count is not None and self.format != "video"
+        return self.skips_damage and is_counted and self.mapped() is None
 
     def leave_out(self, what: str) -> None:
         """Record damage that was skipped. Each pass over the file may report it again."""
@@ -159,6 +170,10 @@ class Reader:
     def find_count(self) -> int | None:
         """The number of frames, if a pass that does not decode them can tell."""
         return self.count
+
+    def count_up_to(self, stop: int) -> int | None:
+        """As `find_count`, but it may give up at `stop` frames or more."""
+        return self.count or self.find_count()
 
     def find_times(self) -> list[float] | None:
         """Each frame's time, where the file has them."""

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from ..core.interop import DTYPES
 from ..core.packings import PACKINGS
 from ..cpu_kernels.workers import preload_for
 from ..io.errors import FileError, blaming
-from ..io.reader import Array, Frame, Reader
+from ..io.reader import ENDLESS, Array, Frame, Reader
 from ..ops.preprocess.function import Crop, Numbers, Size
 from ..ops.unpack.unpack import unpack
 from ..streaming.chunks import frames_of, stream_chunks
@@ -26,7 +27,8 @@ from ..streaming.sizing import ChunkSizing
 from ..streaming.sources import ChunkedFrames, FrameSpec, Reading, open_source
 from .file_reading import Chunks, choose_plan, read_file
 
-ENDLESS = 2**62  # Stands in for the length of a file whose frames have not been counted
+# Several files with frames this large are counted before `read`, which then needs half the memory.
+COUNTED_FRAME_BYTES = 2**18
 
 
 class FrameFile:
@@ -38,7 +40,8 @@ class FrameFile:
 
     Attributes:
         name: The path, as it was given.
-        format: "video", "raw", "npy", "tiff", "fits", "mrc", "hdf5", "zarr", "image" or "folder".
+        format: "video", "raw", "npy", "tiff", "fits", "mrc", "hdf5", "zarr", "image", or
+            "folder" for any several files.
         rate: Frames a second in the file, before any `step`, or None.
         color_range: "limited" or "full", or None where the file does not say.
         pixel_format: How the pixels are stored, or None.
@@ -153,8 +156,10 @@ class FrameFile:
     @functools.cached_property
     def _counted(self) -> range | tuple[int, ...] | None:
         """The frames' numbers in the file. For a video this reads all its packets."""
+        if isinstance(self._numbers, tuple):
+            return self._numbers
         with self._reading():
-            count = self._reader.count or self._reader.find_count()
+            count = self._reader.count_up_to(self._numbers.stop)
         return None if count is None else self._within(count)
 
     @property
@@ -224,16 +229,22 @@ class FrameFile:
 
     def read(self, device: DeviceLike = "cpu") -> Tensor:
         """Return all the frames as one contiguous tensor `(T, ...)` on the device."""
+        if self._is_in_order:  # a cut file may declare more than would fit in memory
+            self._reader.check_uncut(self._numbers)
+        is_large = (
+            math.prod(self._reader.shape) * self._reader.dtype.itemsize >= COUNTED_FRAME_BYTES
+        )
+        is_counted = self._is_counted or (self.format == "folder" and is_large)
         transfer = open_transfer(device)
         source = open_source(self, True, Reading(transfer, keeps_all=True))
-        if source.spec is None or (self._is_counted and len(self) == 0):
+        if source.spec is None or (is_counted and len(self) == 0):
             return torch.empty(0, *self.shape, dtype=self.dtype, device=transfer.device)
         source.order = sorted(source.order)
         # A video's header may claim any number of frames, so those are joined afterwards.
-        sizing = ChunkSizing(len(self) if self._is_counted else None, 0, None)
+        sizing = ChunkSizing(len(self) if is_counted else None, 0, None)
         sizing.ahead = False
         parts = list(frames_of(stream_chunks(source, transfer, sizing)))
-        return parts[0] if self._is_counted else torch.cat(parts)
+        return parts[0] if is_counted else torch.cat(parts)
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> "FrameFile":
         """Return a `FrameFile` that applies `fn` to each chunk, whenever it is read.
@@ -317,7 +328,7 @@ class FrameFile:
 
     def _then_cut(self, frames: Iterator[Frame]) -> Generator[Frame, None, None]:
         yield from frames
-        raise self._reader.error(self._reader.cut_error.args[1])
+        self._reader.check_uncut(self._numbers)
 
     def _read_whole(self, numbers: Sequence[int], as_planes: bool) -> Generator[Frame, None, None]:
         reader = self._reader

@@ -135,7 +135,7 @@ def preprocessed(file: FrameFile, options: dict[str, Any]) -> FrameFile:
     file._check_layout()
     given = options | _one_for_all(options["crop"], options["flip"])
     planes, tags = None if file._is_mapped else file._reader.planes, {}
-    if file.format == "video":
+    if getattr(file._reader, "first", file._reader).format == "video":
         shown, depth = file._reader.as_shown()
         if planes is None and not file._is_mapped:
             file, tags = FrameFile(shown, file._numbers), depth

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..core.arguments import at_least
+from ..io.folder import FolderReader
 from ..io.opening import EXTENSIONS, open_reader
 from ..io.palettes import PALETTES
 from ..io.reader import MAX_FRAME_BYTES
@@ -28,9 +29,9 @@ def open_frames(
     """Open a video, an image stack or raw frames, to be read lazily and at full bit depth.
 
     Args:
-        path: A file, a folder or a glob of images; for a video also its bytes, or a seekable binary
-            file, which is read into memory; and for raw frames a pipe, an open binary file or "-".
-            It is never taken as a URL.
+        path: A file; or a folder, a glob or a list of files that make one recording. For a video
+            also its bytes, or a seekable binary file, which is read into memory; and for raw frames
+            a pipe, an open binary file or "-". It is never taken as a URL.
         start, stop, step: The frames to read, as in a slice.
         format: The default follows the extension, then the content, and is "raw" with `shape`.
         max_frame_bytes: A larger frame is refused before anything is allocated for it.
@@ -70,10 +71,12 @@ def open_frames(
     options["palette"] = palette
     limit = at_least(1, "max_frame_bytes", max_frame_bytes)
     given = {name: value for name, value in options.items() if value is not None}
-    reader = open_reader(path, format, limit, on_damage == "skip", **given)
+    reader = open_reader(path, format, limit, on_damage == "skip", given)
+    if reader.count != 1 and reader.may_lose_frames():
+        reader = FolderReader(reader, limit, format, True, given)
     if decoder == "gpu" and not (reader.format == "video" and torch.cuda.device_count()):
-        cause = "torch finds no CUDA GPU" if reader.format == "video" else "it is not a video"
-        raise refusal(reader, cause)
+        causes = {"video": "torch finds no CUDA GPU", "folder": "it is not one video"}
+        raise refusal(reader, causes.get(reader.format, "it is not a video"))
     reader.decoder = decoder
     frames: FrameFile = FrameFile(reader)[start:stop:step]
     frames._warn_of_damage()
