@@ -4,16 +4,21 @@ import struct
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, ImageOps
 from stack_files import (
     LONG,
+    assert_same,
     check_memory,
     check_reads,
     check_refuses,
     check_truncations,
     noise,
     overwrite,
+    read,
 )
+
+from torchframes import open_frames
+from torchframes.io import FileError, FrameWriter, OutputFile
 
 TIME = {"axes": "TYX"}
 VARIANTS = {
@@ -64,6 +69,7 @@ def test_variants(path, variant, capfd, caplog):
     check_truncations(path, data, capfd, caplog)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_truncation_is_found_with_logging_off(path, variant, capfd, caplog):
     data = write(path, noise(), **VARIANTS[variant])
@@ -126,6 +132,7 @@ def test_pillow(path, compression, capfd, caplog):
     check_truncations(path, noise(), capfd, caplog, cuts=100)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("options", [{}, dict(metadata=None), dict(ome=True), dict(tile=(16, 16))])
 @pytest.mark.parametrize("is_planar", [False, True])
 @pytest.mark.parametrize("count", [1, 5])
@@ -197,8 +204,21 @@ def test_series(path):
     check_reads(path, data[:5, :9], dataset=1)
 
 
-def test_an_image_and_then_a_stack(path):
-    data = write_each(path, [noise()[0], noise()])
+@pytest.mark.each_value
+@pytest.mark.filterwarnings("ignore:.*stored as RGB")
+@pytest.mark.parametrize("options", [{}, dict(compression="zlib"), dict(photometric="minisblack")])
+@pytest.mark.parametrize("sizes", [(1, 5, 2), (3, 5, 4, 1), (3, 4), (2, 2, 2)])
+def test_batches_form_one_stack(path, sizes, options):
+    data = noise((sum(sizes) + 1, 8, 9))
+    for batch in *np.split(data[:-1], np.cumsum(sizes)[:-1]), data[-1]:
+        write(path, batch, append=True, **options)
+    check_reads(path, data)
+    assert_same(read(path, dataset=len(sizes)), data[-1:])
+
+
+@pytest.mark.parametrize("metadata", [{"axes": "CYX"}, {"name": "left"}])
+def test_arrays_with_names_or_other_axes_stay_apart(path, metadata):
+    data = write_each(path, noise((2, 5, 8, 9)), metadata=metadata)
     check_refuses(path, "several series")
     check_reads(path, data[1], dataset=1)
 
@@ -236,12 +256,36 @@ def test_ome_over_several_files(path, compression):
     for each, frame in zip([path, other], data, strict=True):
         write(each, frame, description=xml, metadata=None, ome=False, compression=compression)
     assert check_reads(path, data, is_mapped=False)._reader.paths == [path, other]
-    other.write_bytes(other.read_bytes()[:-9])
-    check_refuses(path, "truncated: page 0 of other.ome.tif")
+    for end in -9, 20:
+        other.write_bytes(other.read_bytes()[:end])
+        check_refuses(path, "truncated: .*other.ome.tif")
+        check_cut(path, data[:1])
     other.unlink()
-    check_refuses(path, "some are missing")
+    assert_same(read(path), data[:1])
 
 
+def test_an_ome_set_with_a_file_a_frame(tmp_path):
+    data, paths = noise((4, 8, 9)), [tmp_path / f"{n}.ome.tif" for n in range(4)]
+    planes = "".join(
+        f'<TiffData FirstT="{n}" IFD="0"><UUID FileName="{n}.ome.tif">urn:{n}</UUID></TiffData>'
+        for n in range(4)
+    )
+    image = (
+        '<Image><Pixels DimensionOrder="XYCZT" SizeX="9" SizeY="8" SizeC="1" SizeZ="1" SizeT="4">'
+        f"{planes}</Pixels></Image>"
+    )
+    for n, body in enumerate([image, image, *['<BinaryOnly MetadataFile="0.ome.tif"/>'] * 2]):
+        xml = f'<?xml version="1.0"?><OME UUID="urn:{n}">{body}</OME>'
+        write(paths[n], data[n], description=xml, metadata=None, ome=False)
+    assert check_reads(paths[0], data)._reader.paths == paths
+    assert check_reads(paths[2], data[2:3])._reader.paths == paths[2:3]
+    paths[0].unlink()
+    check_reads(paths[1], data[1:])
+    paths[2].unlink()
+    check_refuses(paths[1], "some are missing")
+
+
+@pytest.mark.each_value
 @pytest.mark.parametrize("count", [9, 10**12])
 @pytest.mark.parametrize("variant", sorted(VARIANTS.keys() - {"plain", "lzw"}))
 def test_metadata_that_claims_more(path, variant, count):
@@ -250,7 +294,174 @@ def test_metadata_that_claims_more(path, variant, count):
     for old in "[7,", "=7\n", 'SizeT="7"':
         text = text.replace(old, old.replace("7", str(count)))
     tifffile.tiffcomment(path, text)
-    check_refuses(path, "truncated|damaged")
+    if count == 9 and "one directory" not in variant:
+        check_reads(path, noise(), is_mapped=not {"compression", "tile"} & {*VARIANTS[variant]})
+    else:
+        check_refuses(path, "truncated|damaged")
+
+
+@pytest.mark.each_value
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("flavour", ["imagej", "ome"])
+def test_a_hyperstack_that_stops_within_a_time_point(path, flavour, compression):
+    data = write(path, noise((5, 3, 8, 9)), metadata={"axes": "TCYX"}, **{flavour: True})
+    text = tifffile.tiffcomment(path)
+    pages = data.reshape(-1, 8, 9)[:10]
+    write(path, pages, description=text, metadata=None, compression=compression)
+    file = check_reads(path, data[:3], is_mapped=not compression, axis="T")
+    assert file.damage == ()
+    check_reads(path, data[:4, 0], select={"C": 0})
+    check_reads(path, data[:3, 2], select={"C": 2})
+    check_refuses(path, "some are missing", axis="C")
+
+
+def test_a_part_of_one_page(path):
+    text = "ImageJ=1.50\nimages=30\nframes=30\n"
+    check_reads(path, write(path, noise()[:1], description=text, metadata=None))
+
+
+def check_cut(path, expected, **options):
+    frames = iter(open_frames(path, **options))
+    assert_same(np.stack([next(frames).numpy() for _ in expected]), expected)
+    with pytest.raises(FileError, match="truncated"):
+        next(frames)
+    with pytest.warns(match="truncated"):
+        assert_same(read(path, on_damage="skip", **options), expected)
+
+
+@pytest.mark.parametrize("variant", sorted(v for v in VARIANTS if "ome" not in v and v != "plain"))
+def test_a_cut_file_gives_the_frames_before_the_cut(path, variant):
+    data = write(path, noise(), **VARIANTS[variant])
+    with tifffile.TiffFile(path) as tiff:
+        start = tiff.series[0].dataoffset
+        end = start + data[:4].nbytes if start else tiff.pages[4].dataoffsets[0]
+    path.write_bytes(path.read_bytes()[: end + 9])
+    check_cut(path, data[:4])
+
+
+@pytest.mark.parametrize("flavour", ["imagej", "ome"])
+def test_a_cut_hyperstack(path, flavour):
+    data = write(path, noise((5, 2, 8, 9)), metadata={"axes": "TCYX"}, **{flavour: True})
+    options = dict(description=tifffile.tiffcomment(path), metadata=None, compression="zlib")
+    write(path, data.reshape(-1, 8, 9), **options)
+    with tifffile.TiffFile(path) as tiff:
+        ends = tiff.pages[7].dataoffsets[0] + 9, tiff.pages[7].offset + 30
+    for end in ends[: 1 if flavour == "ome" else 2]:  # tifffile needs an OME file's IFDs whole
+        path.write_bytes(path.read_bytes()[:end])
+        check_cut(path, data[:3], axis="T")
+
+
+def test_old_scanimage(path):
+    data = noise((40, 16, 16))
+    check_reads(path, write_each(path, data, description="state.a=1", metadata=None), True)
+
+
+@pytest.mark.parametrize("frames_per_slice", [4, 100])
+def test_scanimage_that_planned_another_count(path, frames_per_slice, monkeypatch):
+    settings = {"SI.hChannels.channelSave": [1, 2]}
+    settings["SI.hStackManager.framesPerSlice"] = frames_per_slice
+    monkeypatch.setattr(tifffile.TiffFile, "scanimage_metadata", {"FrameData": settings})
+    data = write(path, noise((13, 8, 9)), bigtiff=True, software="SI.5", metadata=None)
+    check_reads(path, data[:12].reshape(6, 2, 8, 9), axis="T")
+
+
+def write_dng(path, raw, *tags):
+    mosaic = [(33421, "H", 2, (2, 2)), (33422, "B", 4, b"\0\1\1\2"), *tags]
+    with tifffile.TiffWriter(path) as writer:
+        version = [(50706, "B", 4, b"\1\4\0\0")]
+        thumbnail = noise((6, 8, 3), "u1")
+        writer.write(thumbnail, subfiletype=1, subifds=1, extratags=version, metadata=None)
+        writer.write(raw, photometric="cfa", extratags=mosaic, metadata=None)
+
+
+def test_dng(tmp_path, capfd, caplog):
+    path, data = tmp_path / "sensor.dng", noise((1, 12, 16)) >> 4
+    write_dng(path, data[0], (50717, "H", 1, 4095), (274, "H", 1, 6))
+    file = check_reads(path, data, is_mapped=True)
+    assert (file.bayer, file.bit_depth) == ("rggb", 12)
+    check_truncations(path, data, capfd, caplog)
+    table = np.arange(4096, dtype="u2") * 3
+    write_dng(path, data[0], (50829, "H", 4, (1, 0, 12, 16)), (50712, "H", 4096, table))
+    assert check_reads(path, data * 3).bayer == "gbrg"
+
+
+def test_imagej_signed(path):
+    data = noise(dtype="i2")
+    data[0, 0, 0] = -5
+    line = {"cf": 0, "c0": -32768.0, "c1": 1.0, "vunit": "Gray Value"}
+    write(path, (data.astype(int) + 32768).astype("u2"), imagej=True, metadata=line, byteorder=">")
+    check_reads(path, data)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientation(path, orientation):
+    data = noise((2, 5, 7, 3), "u1")
+    images = list(map(Image.fromarray, data))
+    for image in images:
+        image.getexif()[274] = orientation
+    shown = np.stack([ImageOps.exif_transpose(image) for image in images]).transpose(0, 3, 1, 2)
+    for compression in None, "zlib":
+        options = dict(extratags=[(274, "H", 1, orientation, False)], compression=compression)
+        write(path, data, resolution=(2, 4), **options)
+        size = check_reads(path, shown, is_mapped=not compression).header["pixel_size"]
+        assert size == ((0.25, 0.5) if orientation < 5 else (0.5, 0.25))
+        write(path, data[..., 0], **options)
+        check_reads(path, shown[:, 0])
+
+
+CALIBRATED = {
+    "imagej": dict(
+        imagej=True,
+        resolution=(4, 2),
+        metadata={"axes": "TZCYX", "unit": "\\u00B5m", "spacing": 3, "finterval": 0.1},
+    ),
+    "ome": dict(
+        ome=True,
+        metadata={"axes": "TZCYX", "TimeIncrement": 100, "TimeIncrementUnit": "ms"}
+        | {"PhysicalSizeX": 0.25, "PhysicalSizeY": 0.5, "PhysicalSizeZ": 3},
+    ),
+}
+
+
+def rewritten(file, frames, **options):
+    path = file._reader.path.with_name("result.tif")
+    with OutputFile(path, overwrite=True) as output:
+        writer = FrameWriter(output, file, **options)
+        for frame in frames:
+            writer.add(frame[None])
+        writer.finish()
+    return tifffile.TiffFile(path)
+
+
+@pytest.mark.parametrize("flavour", CALIBRATED)
+def test_a_result_keeps_the_pixel_size_and_axes(path, flavour):
+    data = write(path, noise((5, 3, 2, 8, 9)), **CALIBRATED[flavour])
+    file = open_frames(path, axis="T")
+    header = dict(pixel_size=(0.5, 0.25), unit="µm", slice_spacing=3, frame_interval=0.1)
+    assert (file.header, file.bit_depth) == ({"axes": "TZCYX", **header}, 16)
+    for frames, axes in (data, "TZCYX"), (data[:1] / 7, "ZCYX"):
+        with rewritten(file, frames, is_image=len(frames) == 1) as tiff:
+            assert_same(tiff.asarray(), frames.squeeze())
+            assert (tiff.series[0].axes, tiff.pages[0].resolution) == (axes, (4, 2))
+            assert (tiff.imagej_metadata["unit"], tiff.imagej_metadata["spacing"]) == (
+                r"\u00B5m",
+                3,
+            )
+    with rewritten(file, data) as tiff:
+        assert open_frames(tiff.filehandle.path, axis="T").header == file.header
+    with rewritten(file, data[::2, ..., ::2, ::2]) as tiff:
+        assert not {"unit", "finterval"} & set(tiff.imagej_metadata)
+    with rewritten(open_frames(path, axis="C"), np.moveaxis(data, 2, 0)) as tiff:
+        assert_same(tiff.asarray(), np.moveaxis(data, 2, 0))
+        assert tiff.series[0].axes == "CTZYX"
+        assert tiff.pages[0].get_resolution("micrometer") == pytest.approx((4, 2))
+
+
+def test_a_colour_result_keeps_its_resolution(path):
+    data = np.moveaxis(write(path, noise((5, 8, 9, 3), "u1"), resolution=(254, 254)), -1, 1)
+    with rewritten(open_frames(path), data) as tiff:
+        assert tiff.pages[0].get_resolution("inch") == pytest.approx((254, 254))
+    assert check_reads(path.with_name("result.tif"), data).is_color
 
 
 @pytest.mark.parametrize(
