@@ -41,7 +41,7 @@ def open_frames(
             "auto" for the GPU where it can and is faster. "gpu" raises where it cannot.
         on_damage: "raise" fails when a read reaches damage. "skip" leaves out the damaged frames
             and files, warns, and lists them in `FrameFile.damage`.
-        options: Those of the format, which docs/files.md lists. None leaves one at its default.
+        options: Those of the format, which docs/files.md leads to. None leaves one at its default.
 
     Returns:
         A `FrameFile`, which every function that takes a source accepts.
