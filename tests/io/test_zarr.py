@@ -1,5 +1,6 @@
 import json
 
+import numcodecs
 import numpy as np
 import pytest
 import zarr
@@ -102,13 +103,28 @@ def test_damage_and_pickles_are_refused(path):
     check_refuses(path, "not a Zarr")
     write(path, data := noise((6, 8, 8)), {"zarr_format": 2} if 3 in FORMATS else {})
     (path / "1.0.0").write_bytes((path / "1.0.0").read_bytes()[:-9])
-    check_refuses(path, "damaged")
+    check_refuses(path, "damaged|truncated")
     assert_same(read(path, stop=3), data[:3])
     opened, stated = torchframes.open_frames(path), json.loads((path / ".zarray").read_text())
     (path / ".zarray").write_text(json.dumps(stated | {"compressor": {"id": "pickle"}}))
     check_refuses(path, "pickles")
     with pytest.raises(FileError, match="has changed"):
         opened.read()
+
+
+@pytest.mark.parametrize("separator", "./")
+def test_a_cut_blosc_chunk_is_refused_before_it_is_decoded(path, version, separator):
+    options = dict(compressor=numcodecs.Blosc(), dimension_separator=separator)
+    if is_third := version.get("zarr_format") == 3:
+        codecs = [zarr.codecs.BytesCodec(), zarr.codecs.BloscCodec()]
+        options = dict(codecs=codecs, chunk_key_encoding=("default", separator))
+    write(path, data := noise((6, 8, 16)), version, **options)
+    assert_same(read(path), data)
+    chunk = path / separator.join("c" * is_third + "101")
+    for length in -9, 5, 0:
+        chunk.write_bytes(chunk.read_bytes()[:length])
+        check_refuses(path, "truncated: its chunk")
+    assert_same(read(path, stop=3), data[:3])
 
 
 def test_an_output_never_replaces_a_part_of_it(path, version):

@@ -1,7 +1,7 @@
 """Packed and missing values, as the CF conventions of netCDF state them in attributes."""
 
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,6 @@ class CfScaling:
         self._is_float = bool(stated or self._missing)
         self.dtype = np.result_type(self._raw, "f4", *stated) if self._is_float else self._raw
         self.is_plain = not (self._is_float or is_unsigned)
-
-    def of(self, data: Any) -> Callable[[Any], Array]:
-        return lambda index: self.apply(data[index])
 
     def apply(self, stored: Array) -> Array:
         values = stored.astype(self._raw, copy=False).astype(self.dtype, copy=self._is_float)

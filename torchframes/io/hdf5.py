@@ -153,13 +153,14 @@ class Hdf5Reader(Reader):
         if not creation.all_filters_avail():
             raise self.error("it needs an HDF5 filter that is missing; try: pip install hdf5plugin")
         prefix = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(holder.parent))
-        folders = [*filter(None, prefix.split(os.pathsep)), holder.parent, holder.resolve().parent]
+        folders = [*map(Path, filter(None, prefix.split(os.pathsep))), holder.parent]
+        folders += [Path(), holder.resolve().parent]  # in the order in which HDF5 looks
         for n in range(creation.get_virtual_count() if data.is_virtual else 0):
             # %b stands for numbered sources, and the whole ends at the first that is missing.
             names = creation.get_virtual_filename(n), creation.get_virtual_dsetname(n)
             name, inner = (each.replace("%b", "0").replace("%%", "%") for each in names)
             tail = Path(name).name if Path(name).is_absolute() else name
-            places = [Path(folder, each) for each in (name, tail) for folder in (*folders, "")]
+            places = [Path(folder, each) for each in (name, tail) for folder in folders]
             path = holder if name == "." else self._find(name, places)
             with blaming(f"{self.name}: its source {name}", self.kind), h5py.File(path) as file:
                 source, part = file.get(inner), creation.get_virtual_srcspace(n)
@@ -224,8 +225,9 @@ class Hdf5Reader(Reader):
         access.set_efile_prefix(os.fsencode(self._raw_folder))
         with h5py.File(self.path, "r") as file:
             data = h5py.Dataset(h5py.h5d.open(file.id, self._inner.encode(), access), readonly=True)
+            size = self.dtype.itemsize
             yield from frames_from_chunks(
-                self._axes, numbers, self._chunk, self.dtype.itemsize, self._scaling.of(data)
+                self._axes, numbers, self._chunk, size, lambda at: self._scaling.apply(data[at])
             )
 
 

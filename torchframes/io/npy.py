@@ -25,7 +25,7 @@ class NpyReader(Reader):
         layout: str | None = None,
     ) -> None:
         super().__init__(path, max_frame_bytes)
-        with self.path.open("rb") as whole, io.BytesIO(whole.read(MOST_HEADER_BYTES)) as file:
+        with self.path.open("rb") as disk, io.BytesIO(disk.read(MOST_HEADER_BYTES)) as file:
             is_first_version = np.lib.format.read_magic(file) == (1, 0)
             shape, self._is_fortran, self._stored_dtype = (
                 np.lib.format.read_array_header_1_0(file)

@@ -2,20 +2,26 @@
 
 import contextlib
 import functools
+import itertools
 import json
+import math
+import os
 import re
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .axes import Axes, Axis, Selection
 from .cf import CfScaling
 from .datasets import Dataset, Entry, choose, listing
 from .errors import require
-from .pieces import check_piece, frames_from_chunks
-from .reader import Frame, Reader
+from .pieces import Index, check_piece, frames_from_chunks
+from .reader import Array, Frame, Reader
 
 BATCH_BYTES = 2**24  # zarr decodes the chunks of one read on several threads
+TRANSFORMS = "coordinateTransformations"
 
 
 def _multiscales(group: Any) -> list[dict[str, Any]]:
@@ -40,19 +46,28 @@ def _geometry(zarr: Any, folder: Path) -> dict[str, Any]:
         images = []
         with contextlib.suppress(OSError, ValueError):  # it is not a group
             images = _multiscales(zarr.open_group(parent, mode="r"))
-        for image, level in ((image, level) for image in images for level in image["datasets"]):
-            if parent / level["path"] == folder:
-                axes = [
-                    {"name": a} if isinstance(a, str) else a for a in image.get("axes", "tczyx")
-                ]
-                sizes: dict[str, float] = {}
-                for part in level, image:
-                    for step in part.get("coordinateTransformations", []):
-                        for axis, scale in zip(axes, step.get("scale", []), strict=False):
-                            sizes[axis["name"]] = sizes.get(axis["name"], 1) * scale
-                units = {axis["name"]: axis["unit"] for axis in axes if "unit" in axis}
-                return {"axes": [a["name"] for a in axes], "pixel_size": sizes, "units": units}
+        for image in images:
+            level = next((at for at in image["datasets"] if parent / at["path"] == folder), None)
+            if level is None:
+                continue
+            axes = [{"name": a} if isinstance(a, str) else a for a in image.get("axes", "tczyx")]
+            steps = [step for at in (level, image) for step in at.get(TRANSFORMS, [])]
+            scales = zip(*(step["scale"] for step in steps if "scale" in step), strict=True)
+            names = [axis["name"] for axis in axes]
+            sizes = dict(zip(names, map(math.prod, scales), strict=False))
+            units = {axis["name"]: axis["unit"] for axis in axes if "unit" in axis}
+            return {"axes": names, "pixel_size": sizes, "units": units}
     return {}
+
+
+def _blosc_key(stated: dict[str, Any]) -> str:
+    """The pattern of the chunks' file names if each is one Blosc buffer, and otherwise ""."""
+    codec = stated["codecs"][-1] if "codecs" in stated else stated["compressor"] or {}
+    keys = stated.get("chunk_key_encoding", {})
+    start = ["c"] * (keys.get("name") == "default")
+    separator = keys.get("configuration", {}).get("separator", stated.get("dimension_separator"))
+    pattern = (separator or ("/" if start else ".")).join(start + ["{}"] * len(stated["shape"]))
+    return pattern if "blosc" in codec.get("id", codec.get("name", "")) else ""
 
 
 class ZarrReader(Reader):
@@ -95,7 +110,7 @@ class ZarrReader(Reader):
         self._scaling = CfScaling(attributes, data.dtype)
         self.describe_axes(self._axes, self._scaling.dtype)
         check_piece(self, data.chunks, data.dtype.itemsize)
-        self.details["chunks"] = str(data.chunks)
+        self.details["chunks"], self._blosc_key = str(data.chunks), _blosc_key(stated[0])
 
     def stamp_files(self) -> None:
         super().stamp_files()
@@ -105,9 +120,25 @@ class ZarrReader(Reader):
     def paths(self) -> list[Path]:  # type: ignore[override]
         return list(self.path.rglob("*"))
 
+    def _check_blosc(self, data: Any, index: Index) -> None:
+        """Blosc trusts the length that a chunk states, and reads past the end of a cut one."""
+        picked = zip(data.shape, data.chunks, index, strict=True)
+        numbers = (np.unique(np.array(range(size)[at]) // step) for size, step, at in picked)
+        for place in itertools.product(*numbers):
+            key = self._blosc_key.format(*place)
+            with contextlib.suppress(FileNotFoundError), open(self._folder / key, "rb", 0) as file:
+                nbytes = max(16, int.from_bytes(file.read(16)[12:], "little"))
+                self.check_holds(nbytes, file.seek(0, os.SEEK_END), f"its chunk {key}")
+
     def read_at(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
         data = require("zarr", self.name).open_array(self._folder, mode="r")
-        fetch, size = self._scaling.of(data), self.dtype.itemsize
+
+        def fetch(index: Index) -> Array:
+            if self._blosc_key:
+                self._check_blosc(data, index)
+            return self._scaling.apply(data[index])
+
+        size = self.dtype.itemsize
         yield from frames_from_chunks(self._axes, numbers, data.chunks, size, fetch, BATCH_BYTES)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 SLICE_BYTES = 2**24  # Small chunks are read together, since each read has a fixed cost.
+CACHED_SLICE_BYTES = 2**20  # h5py's fixed cost is small, so its slices can stay in the cache.
 MOST_SLICE_BYTES = 2**28  # Chunks whose frames take more than this are decoded more than once.
 
 
@@ -28,8 +29,9 @@ class SlicedArray:
         # Dask gives the length of each chunk, and the others one length for all.
         ends = itertools.accumulate(depth if isinstance(depth, tuple) else itertools.repeat(depth))
         start, length, most = 0, len(self), max(1, MOST_SLICE_BYTES // frame_bytes)
+        nbytes = CACHED_SLICE_BYTES if hasattr(self._array, "read_direct") else SLICE_BYTES
         while start < length:
-            least = min(length, start + max(1, SLICE_BYTES // frame_bytes))
+            least = min(length, start + max(1, nbytes // frame_bytes))
             end = min(length, next(end for end in ends if end >= least))
             yield from (slice(at, min(end, at + most)) for at in range(start, end, most))
             start = end
