@@ -14,7 +14,7 @@ import torchframes
 from torchframes import open_frames
 from torchframes.cli.main import main
 from torchframes.io import FileError
-from torchframes.io.video import nvdec, track
+from torchframes.io.video import nvdec
 from torchframes.workflows import file_reading, gpu_decoding
 
 COUNT, HEIGHT, WIDTH = 75, 144, 192
@@ -128,9 +128,15 @@ def test_chunks_are_ready_for_another_stream(tmp_path):
         np.testing.assert_array_equal(torch.cat(sums).cpu(), videos.plain_decode(path).sum((1, 2)))
 
 
+def test_damage_is_skipped_only_on_the_cpu(tmp_path, gpu):
+    path = write(tmp_path, "last.mp4")
+    assert torchframes.open_frames(path, on_damage="skip").choose_decoder(gpu)[0] == "cpu"
+    with pytest.raises(FileError, match=r'only the CPU .* on_damage="skip"'):
+        torchframes.open_frames(path, on_damage="skip", decoder="gpu").read(gpu)
+
+
 @pytest.mark.parametrize("damage", ["cut", "lost packets", "bad header", "zeros"])
-def test_damage_raises_the_same_error(tmp_path, gpu, damage, monkeypatch):
-    monkeypatch.setattr(track, "MOST_THREADS", 1)  # FFmpeg's threads now and then lose its flag
+def test_damage_raises_the_same_error(tmp_path, gpu, damage):
     path = write(
         tmp_path,
         "h264.ts" if damage == "lost packets" else "first.mp4",

@@ -10,15 +10,13 @@ from torch import Tensor
 
 from ..io.errors import FileError, require
 from ..io.reader import Reader
-from ..io.video.nvdec import CannotDecodeError
-from ..io.video.reader import VideoReader
 from ..streaming.chunks import frames_of, stream_chunks, tune_for_kernels
 from ..streaming.sizing import CHUNK_BYTES, ChunkSizing
 from ..streaming.sources import FrameSource, Reading, open_source
-from .gpu_decoding import DecodingPlan, OnPlanes, decode_on_gpu, plan_decoding
 
 if TYPE_CHECKING:
     from .frame_file import FrameFile
+    from .gpu_decoding import DecodingPlan, OnPlanes
 
 Chunks = Generator[Tensor, None, None]
 
@@ -32,7 +30,7 @@ DECODED_FOR = "cuda"  # the type of device whose own decoders are used
 class Conversion(NamedTuple):
     """What turns the Y, U and V planes of some frames into other frames."""
 
-    apply: OnPlanes
+    apply: "OnPlanes"
     frame_bytes: int  # of the result
 
 
@@ -84,18 +82,29 @@ def part_length(result_bytes: int, reading: Reading) -> int:
     return max(1, int(_step_bytes(reading) / max(1, result_bytes)))
 
 
-def choose_plan(file: "FrameFile", reading: Reading, wants_planes: bool) -> DecodingPlan | str:
+def choose_plan(file: "FrameFile", reading: Reading, wants_planes: bool) -> "DecodingPlan | str":
     """How the GPU decodes a file whose numbers rise, or else why the CPU does."""
     reader, device = file._reader, reading.transfer.device
-    if not isinstance(reader, VideoReader):
+    if reader.format != "video":
         return "it is not a video"
     if reader.decoder == "cpu":
         return "it was asked for"
     if device.type != DECODED_FOR or not file._numbers:
         return "no frames go to a GPU"
+    # These are imported late, since they would slow the import of the package.
+    from ..io.video.nvdec import CannotDecodeError
+    from ..io.video.reader import VideoReader
+    from .gpu_decoding import plan_decoding
+
     reader.check_unchanged()
     is_automatic = reader.decoder == "auto"
     try:
+        if not isinstance(reader, VideoReader):
+            raise CannotDecodeError("it is made of several files")
+        if reader.skips_damage:
+            raise CannotDecodeError(
+                'only the CPU finds the damage that on_damage="skip" leaves out'
+            )
         if reader.is_color and not wants_planes:
             raise CannotDecodeError(
                 'only the CPU converts whole frames to RGB, as color="rgb" or unusual YUV needs'
@@ -130,9 +139,12 @@ def _from_cpu(file: "FrameFile", reading: Reading, conversion: Conversion | None
 
 
 def _from_gpu(
-    file: "FrameFile", plan: DecodingPlan, reading: Reading, conversion: Conversion | None
+    file: "FrameFile", plan: "DecodingPlan", reading: Reading, conversion: Conversion | None
 ) -> Chunks:
     """Where the GPU fails, the CPU goes on. So damage raises the same error on both."""
+    from ..io.video.nvdec import CannotDecodeError
+    from .gpu_decoding import decode_on_gpu
+
     reader: Any = file._reader
     on_planes, frame_bytes = conversion or (None, file._spec.nbytes)
     blocks = decode_on_gpu(
@@ -182,7 +194,7 @@ def read_file(
     file: "FrameFile",
     reading: Reading,
     conversion: Conversion | None = None,
-    plan: DecodingPlan | str | None = None,
+    plan: "DecodingPlan | str | None" = None,
 ) -> Chunks:
     """Chunks of any length, each ready for the current stream and valid until the next."""
     if not file._is_in_order:

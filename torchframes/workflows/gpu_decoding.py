@@ -57,6 +57,8 @@ def plan_decoding(
         )
         _check_is_faster(reader, last - numbers[0] + 1, math.inf)
     decoders, index = nvdec.count_decoders(reader, device), reader.index
+    if index is not None and index.damage:
+        raise reader.error(index.damage)
     if index is not None and isinstance(numbers, range):
         numbers = range(numbers.start, min(numbers.stop, index.count_of_frames), numbers.step)
     stretches = nvdec.split_at_keyframes(index, numbers) if numbers else []

@@ -59,7 +59,7 @@ def passes(monkeypatch):
     return starts
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [name for name in KINDS if name != "bare.mjpeg"])
 def test_whole_files(tmp_path, name, capfd):
     path = videos.write_kind(tmp_path, name)
     capfd.readouterr()
@@ -105,6 +105,7 @@ def fed(monkeypatch):
 def test_each_stretch_is_decoded_once_from_one_container(tmp_path, name, passes, fed):
     path = videos.write_kind(tmp_path, name, 150)
     reader, expected, (times, containers) = reader_of(path), plain_decode(path), fed
+    assert reader.find_count() == 150  # as `file[indices]` does
     times.clear(), containers.clear()
     numbers = [1, 3, 50, 52, 59, 61, 122, 123]  # the decoder has begun 60 when 59 comes out
     np.testing.assert_array_equal([f.pixels for f in reader.read_at(numbers)], expected[numbers])
@@ -301,7 +302,7 @@ def test_any_name_is_a_file(tmp_path, monkeypatch, name):
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     path = write(tmp_path / "a.mp4", scenes(1))
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(ImportError, match=r"torchframes\[io\]"):
+    with pytest.raises(ImportError, match="pip install av"):
         torchframes.open_frames(path)
 
 

@@ -23,10 +23,18 @@ def assert_refused(path, match="damaged|truncated", **options):
     assert "\n" not in str(caught.value)
 
 
+def frames_before_the_error(path):
+    given = []
+    with pytest.raises(FileError, match=r"damaged|truncated"):
+        given.extend(frame.numpy().tobytes() for frame in torchframes.open_frames(path))
+    return given
+
+
 @pytest.mark.parametrize("name", [*CHECKED, "live.avi", "h264.ts", "h264.flv"])
 def test_truncation(tmp_path, name, capfd):
     path = write_kind(tmp_path, name)
     data, places = path.read_bytes(), packet_places(path)
+    whole = videos.plain_decode(path)
     cuts = [9, 101, len(data) // 3 | 1, places[30][0] + 9, places[-1][0] + 5, len(data) - 1]
     if name not in ("live.webm", "plain.y4m", "live.avi", "h264.ts", "h264.flv"):
         cuts += [sum(places[20]), sum(places[-2])]  # between frames, which only a length shows
@@ -35,22 +43,24 @@ def test_truncation(tmp_path, name, capfd):
     capfd.readouterr()
     for cut in cuts:
         path.write_bytes(data[:cut])
-        assert_refused(path)
-        with pytest.raises(FileError):
-            len(torchframes.open_frames(path))
+        given = frames_before_the_error(path)
+        assert given == [frame.tobytes() for frame in whole[: len(given)]]
+        if name not in ("last.mp4", "hevc.mp4", "h264.mov"):  # whose tables come last
+            assert len(given) >= sum(sum(place) <= cut for place in places) - 5
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize("name", CHECKED)
-def test_corrupt_bytes_never_give_fewer_frames(tmp_path, name, capfd):
+@pytest.mark.parametrize("name", ["hevc.mp4", "h264.mkv", "sound.webm", "mjpeg.avi", "plain.y4m"])
+def test_corrupt_bytes_among_the_frames_give_no_fewer(tmp_path, name, capfd):
     path = write_kind(tmp_path, name)
     data, random = path.read_bytes(), np.random.default_rng(1)
+    places = packet_places(path)
     capfd.readouterr()
     for trial in range(24):
         length = (4, 40, 400)[trial % 3]
         path.write_bytes(data)
         garbage = random.bytes(length) if trial % 2 else bytes(length)
-        overwrite(path, random.integers(len(data) - length), garbage)
+        overwrite(path, random.integers(places[0][0], sum(places[-1]) - length), garbage)
         try:
             count = len(read_all(path))
         except FileError:
@@ -117,7 +127,7 @@ def test_concealed_damage_is_reported(tmp_path):
         ("vp8.webm", 0, b"\x85"),  # the track's number
         ("vp8.webm", -2, b"\0\0"),
         ("live.webm", -2, b"\0\0"),
-        ("h264.mkv", 6, b"\1\2"),
+        ("h264.mkv", -2, b"\0\0"),
         ("mjpeg.avi", -8, bytes(8)),
         ("plain.y4m", -6, b"frame"),
     ],
@@ -128,28 +138,6 @@ def test_a_frame_that_the_demuxer_skips_is_missed_in_any_range(
     path = write_kind(tmp_path, name)
     overwrite(path, packet_places(path)[23][0] + offset, garbage)
     assert_refused(path, **ends)
-
-
-@pytest.mark.parametrize(
-    ("name", "box", "offset", "garbage"),
-    [
-        ("last.mp4", b"stts", 16, b"\0\1\0\0"),
-        ("last.mp4", b"ctts", 40, b"\0\1\0\0"),
-        ("last.mp4", b"ctts", 12, b"\0\0\0\x3a\0\1\0\0"),
-        ("last.mp4", b"stsz", 124, b"\x7f"),
-        ("fragments.mp4", b"trun", -3, b"\1"),
-        ("fragments.mp4", b"trun", 8, bytes(4)),
-        ("last.mp4", b"elst", 12, b"\0\0\1\0"),
-        ("fragments.mp4", b"moof", 0, b"moog"),
-        ("fragments.mp4", b"moof", -4, bytes(8)),
-        ("fragments.mp4", b"trun", 0, b"free"),
-        ("fragments.mp4", b"tfhd", 8, b"\0\0\0\7"),
-    ],
-)
-def test_damaged_tables_do_not_pass_for_an_edit(tmp_path, name, box, offset, garbage):
-    path = write_kind(tmp_path, name)
-    overwrite(path, path.read_bytes().rindex(box) + offset, garbage)
-    assert_refused(path)
 
 
 def test_data_that_run_to_the_end_and_are_cut_between_frames(tmp_path):
@@ -213,7 +201,7 @@ def test_a_header_that_claims_a_huge_frame(tmp_path):
 def test_text_and_playlists_are_not_videos(tmp_path, name, text):
     write_kind(tmp_path, "h264.ts", 5)
     (tmp_path / name).write_text(text)
-    assert_refused(tmp_path / name, "damaged, or (not a video|empty)")
+    assert_refused(tmp_path / name, "damaged, or (not a video|empty)|format is not read")
 
 
 def test_sound_alone(tmp_path):

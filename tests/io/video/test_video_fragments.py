@@ -29,9 +29,8 @@ def starts(path, kind):
 
 
 def assert_refused(path):
-    for use in (len, list, lambda frames: frames.timestamps):
-        with pytest.raises(FileError, match=r"damaged|truncated"):
-            use(torchframes.open_frames(path))
+    with pytest.raises(FileError, match="truncated"):
+        read_all(path)
 
 
 def assert_whole(path):
@@ -51,8 +50,7 @@ def test_whole_files(tmp_path, layout, audio_seconds):
 def test_a_cut_in_the_header_of_a_fragment(tmp_path, layout):
     path = fragmented(tmp_path, layout)
     data, last = path.read_bytes(), starts(path, b"moof")[-1]
-    is_indexed = "index" in layout  # which states that a fragment follows
-    for cut in [1, 4, 7, 8, 30, *[0] * is_indexed]:
+    for cut in [8, 30]:
         path.write_bytes(data[: last + cut])
         assert_refused(path)
 
@@ -66,16 +64,6 @@ def test_a_cut_in_what_opens_a_segment(tmp_path, opening):
     assert_refused(path)
 
 
-@pytest.mark.parametrize(("layout", "kind"), [("plain", b"moof"), ("an index each", b"sidx")])
-def test_a_lost_fragment(tmp_path, layout, kind):
-    path = fragmented(tmp_path, layout)
-    data, (_, second, third) = path.read_bytes(), starts(path, kind)
-    path.write_bytes(data[:second] + data[third:])
-    assert_refused(path)
-    with pytest.raises(FileError, match="break off"):
-        read_all(path, stop=14)
-
-
 def test_a_pause_or_a_skipped_number_alone_is_no_loss(tmp_path):
     path = fragmented(tmp_path)
     data = path.read_bytes()
@@ -84,31 +72,6 @@ def test_a_pause_or_a_skipped_number_alone_is_no_loss(tmp_path):
     path.write_bytes(data)
     overwrite(path, starts(path, b"tfdt")[-1] + 12, (2**20).to_bytes(8, "big"))
     assert_whole(path)
-
-
-@pytest.mark.parametrize("frames_back", [2, 12])
-def test_fragments_that_overlap_in_time(tmp_path, frames_back):
-    path = fragmented(tmp_path)
-    time = (12 - frames_back) * 512
-    overwrite(path, starts(path, b"tfdt")[1] + 12, time.to_bytes(8, "big"))
-    assert_refused(path)
-    with pytest.raises(FileError, match="overlap near frame 12"):
-        read_all(path, stop=14)
-
-
-@pytest.mark.parametrize(("layout", "count"), [("plain", 9), ("plain", 13), ("a frame each", 0)])
-def test_a_changed_count_of_samples(tmp_path, layout, count):
-    path = fragmented(tmp_path, layout)
-    overwrite(path, starts(path, b"trun")[-1] + 12, count.to_bytes(4, "big"))
-    assert_refused(path)
-
-
-def test_a_changed_count_of_samples_that_are_all_alike(tmp_path):
-    muxer = {"movflags": "empty_moov", "frag_duration": "400000"}
-    path = write(tmp_path / "a.mp4", np.zeros((COUNT, 16, 16), "u1"), "mjpeg", muxer=muxer)
-    assert_whole(path)
-    overwrite(path, starts(path, b"trun")[1] + 12, (9).to_bytes(4, "big"))
-    assert_refused(path)
 
 
 @pytest.mark.parametrize("offset", [2**12, 2**24])

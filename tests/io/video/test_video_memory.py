@@ -28,7 +28,7 @@ def test_bytes_are_read_as_the_file_is(tmp_path, name):
     frames = open_frames(path.read_bytes(), format="video" if name == "bare.mjpeg" else None)
     assert (len(frames), frames.rate, frames.name) == (60, on_disk.rate, "the data")
     assert frames.estimated_length == on_disk.estimated_length
-    assert torch.equal(frames.timestamps, on_disk.timestamps)
+    torch.testing.assert_close(frames.timestamps, on_disk.timestamps, rtol=0, atol=0)
     path.unlink()
     np.testing.assert_array_equal(list(frames), expected)
     np.testing.assert_array_equal(list(frames[40::7]), expected[40::7])

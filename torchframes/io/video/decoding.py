@@ -26,6 +26,10 @@ def has_frame_per_packet(packets: Packets, first_frame: Any) -> bool:
     return has_display_times or not decoder.has_b_frames or packets.codec == "h264"
 
 
+class DecodingError(FileError):
+    """The container looks whole, but its frames do not come out as they should."""
+
+
 class Decoding:
     """One stretch of frames, from the start or from a keyframe.
 
@@ -37,15 +41,15 @@ class Decoding:
         self._track, self._stream, self._keyframe = track, stream, keyframe
         self._ffmpeg_error = require("av", track.name).FFmpegError
         self._decoded = 0
-        self._is_drained = False
+        self._is_drained, self._is_whole = False, True
 
-    def _damage(self, cause: str) -> FileError:
+    def error(self, cause: str) -> FileError:
         if self._track.max_frame_bytes < MOST_PIXELS:  # decoders report both alike
             cause += f", or a frame is past max_frame_bytes={self._track.max_frame_bytes:,}"
-        return self._track.error(cause)
+        return DecodingError(self._track.name, cause)
 
     def _failure(self, error: Any) -> FileError:
-        return self._damage(f"damaged near frame {self._decoded} ({error.strerror})")
+        return self.error(f"damaged near frame {self._decoded} ({error.strerror})")
 
     def _seek(self, keyframe: Keyframe) -> None:
         decoder = self._stream.codec_context
@@ -57,24 +61,41 @@ class Decoding:
             decoder.skip_frame = "DEFAULT"
         self._stream.container.seek(keyframe.seek_time, stream=self._stream)
 
+    def _decode(self, packet: Any) -> list[Any]:
+        frames: list[Any] = self._stream.codec_context.decode(packet)
+        for frame in frames:
+            if frame.is_corrupt:
+                raise DecodingError(self._track.name, f"damaged near frame {self._decoded}")
+            if self.packets.avi_times:
+                frame.pts = self.packets.avi_times.popleft()
+        return frames
+
+    def _batches(self) -> Iterator[list[Any]]:
+        packets, loss = iter(self.packets), None
+        while not self._is_drained:
+            try:
+                packet = next(packets, None)
+            except FileError as error:
+                packet, loss = None, error
+            self._is_drained, self._is_whole = packet is None, loss is None
+            if loss is not None:
+                # A lost frame may belong before those that were held for reordering.
+                frames, held = self._decode(None), self._stream.codec_context.reorder_depth
+                self._decoded += min(held, len(frames))
+                yield frames[: max(0, len(frames) - held)]
+                raise loss
+            yield self._decode(packet)
+
     def __iter__(self) -> Iterator[Any]:
-        decode, keyframe = self._stream.codec_context.decode, self._keyframe
-        avi_times = self.packets.avi_times
+        keyframe = self._keyframe
         try:
             if keyframe is not None:
                 self._seek(keyframe)
-            for packet in itertools.chain(self.packets, [None]):
-                self._is_drained = packet is None
-                frames = decode(packet)
+            for frames in self._batches():
                 if keyframe is not None and not self._decoded:
                     frames = [f for f in frames if f.pts is None or f.pts >= keyframe.pts]
                 self._decoded += len(frames)
-                for frame in frames:
-                    if frame.is_corrupt:
-                        raise self._track.error(f"damaged near frame {self._decoded - 1}")
-                    if avi_times:
-                        frame.pts = avi_times.popleft()
-                    yield frame
+                yield from frames
         except self._ffmpeg_error as error:
             raise self._failure(error) from error
 
@@ -87,7 +108,7 @@ class Decoding:
                     keyframes = [*keyframes[-FRAMES_IN_FLIGHT:], count]
         first_doubted = max(0, count - FRAMES_IN_FLIGHT)
         start = max(number for number in keyframes if number <= first_doubted)
-        with self._track.open("SLICE") as stream:
+        with self._track.open(is_careful=True) as stream:
             packets = itertools.islice(Packets(self._track, stream), start, None)
             for number, packet in enumerate(packets, start):
                 try:
@@ -97,20 +118,19 @@ class Decoding:
                         raise
 
     def finish(self) -> None:
-        """Raises if the container or the decoder has left out a frame."""
+        """Raises if the decoder has left out a frame."""
         packets, has_ended = self.packets, self._is_drained
-        packets.check()
         try:
             if not has_ended:
-                self._decoded += len(self._stream.decode(None))
+                self._decoded += len(self._decode(None))
             if self._decoded >= packets.shown:
                 return
             missing = packets.shown - self._decoded
             if self._track.has_frame_per_packet and missing > packets.doubtful:
-                raise self._damage(
+                raise self.error(
                     f"damaged: only {self._decoded} of its first {packets.shown} frames decode"
                 )
-            if has_ended:
+            if has_ended and self._is_whole:
                 self._decode_the_end_again()
         except self._ffmpeg_error as error:
             raise self._failure(error) from error

@@ -4,6 +4,8 @@ import struct
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..reader import Array
 
 SIDE_DATA_TYPES = 48  # more than FFmpeg has
@@ -48,6 +50,13 @@ class Orientation(NamedTuple):
         if self.is_swapped:
             pixels = pixels.swapaxes(-1, -2)
         return pixels[..., :: self.down, :: self.right]
+
+    def bayer(self, width: int, height: int, format: str) -> str | None:
+        """The pattern of a mosaic in that pixel format, once it is turned."""
+        if not format.startswith("bayer_"):
+            return None
+        tiles = np.tile(np.reshape(list(format[6:10]), (2, 2)), (2, 2))
+        return "".join(self.apply(tiles[: 2 + height % 2, : 2 + width % 2])[:2, :2].flat)
 
     def __str__(self) -> str:
         is_mirrored = (self.down != self.right) != self.is_swapped

@@ -3,21 +3,22 @@
 import array
 import collections
 import contextlib
-import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import require
+from ..errors import FileError, require
 from ..memory import size_of
 from ..reader import Array
-from . import matroska, mp4
+from .lengths import find_cut
 from .track import Track, container_name
 
 BROADCASTS = ("mpegts", "mpeg", "flv", "live_flv", "h264", "hevc", "mpegvideo")
+INDEXED = ("mov", "avi", "cine")  # their index lists every packet
 NO_TIMESTAMPS = 0x80  # AVFMT_NOTIMESTAMPS
+LONGEST_HEADERS = 64  # bytes between two of Matroska's packets
 LARGEST_SKIPPED_FRAME = 10  # bytes of an MPEG-4 packet that may stand for no frame at all
 
 
@@ -35,18 +36,29 @@ def _is_hidden_vp9(packet: Any) -> bool:
 HIDDEN_FRAME_TESTS = {"vp8": _is_hidden_vp8, "vp9": _is_hidden_vp9}
 
 
+def has_times(stream: Any) -> bool:
+    """FFmpeg makes up 25 frames a second for a file that has none."""
+    name = container_name(stream)
+    return not (stream.container.format.flags & NO_TIMESTAMPS or name.endswith(("ser", "_pipe")))
+
+
 class Keyframe(NamedTuple):
     pts: int
     seek_time: int
 
 
 class Packets:
-    """One pass over a stream, from its start or from a keyframe."""
+    """One pass over a stream, from its start or from a keyframe.
+
+    Where packets are lost or cut off, it raises, or else tells `on_loss` the cause and goes on.
+    """
+
+    on_loss: Callable[[str], None] | None = None
 
     def __init__(self, track: Track, stream: Any, keyframe: Keyframe | None = None) -> None:
         self.track, self.stream, self.keyframe = track, stream, keyframe
         self.container, self.codec = container_name(stream), stream.codec_context.name
-        self.is_timed = not stream.container.format.flags & NO_TIMESTAMPS
+        self.is_timed = has_times(stream)
         self.shown = 0  # how many frames the packets so far should give
         self.last_leading = 0  # packets up to the last that is taken to need a missing group
         self.doubtful = 0  # how many of those may stand for a frame that was never coded
@@ -56,8 +68,8 @@ class Packets:
         self.keyframe_pts: int | None = None  # of the last keyframe so far
         self._seen = 0
         self._last: Any = None
-        self._is_finished = False
-        self._indexed = len(stream.index_entries)
+        self._end: int | None = None  # of the packets of all streams, where that is certain
+        self._has_passed_bytes = False  # since the last packet of this stream
 
     def _is_too_early(self, packet: Any) -> bool:
         """Whether it lies before the keyframe, or before any in a broadcast joined late."""
@@ -66,35 +78,80 @@ class Packets:
         pts = packet.dts if self.container == "avi" else packet.pts
         return not packet.is_keyframe or pts is None or pts < self.keyframe.pts
 
-    @functools.cached_property
-    def _fragments_start(self) -> int:
-        return mp4.fragments_start(self.track.source)
-
-    def _check_discarded(self, packet: Any, before: Any) -> None:
-        """In a fragment no edit discards a frame, but FFmpeg does if time has run back.
-
-        It also does if time stands still, as its own muxer has it with a fragment for each frame.
-        """
-        stands_still = before is not None and not before.is_discard and packet.dts == before.dts
-        in_fragment = self.container == "mov" and (packet.pos or 0) > self._fragments_start
-        if in_fragment and not stands_still:
-            raise self.track.error(f"damaged: its fragments overlap near frame {self.shown}")
+    def _lose(self, cause: str) -> None:
+        if self.on_loss is None:
+            raise self.track.error(cause)
+        self.on_loss(cause)
 
     def _demux(self) -> Iterator[Any]:
-        # After the last packet, PyAV looks up streams that appeared since it listed them.
-        with contextlib.suppress(IndexError):
-            yield from self.stream.container.demux(self.stream)
+        stream, is_matroska, end, last_place = self.stream, self.container == "matroska", 0, None
+        av = require("av", self.track.name)
+        try:
+            # After the last packet, PyAV looks up streams that appeared since it listed them.
+            with contextlib.suppress(IndexError):
+                for packet in stream.container.demux():
+                    if (place := packet.pos) is not None:
+                        is_laced = is_matroska and place == last_place  # several in one block
+                        if is_matroska and self._end and place > end + LONGEST_HEADERS:
+                            self._has_passed_bytes = True
+                        end = max(end, place + 4 * is_matroska + packet.size)
+                        self._end, last_place = None if is_laced else end, place
+                    if packet.stream is stream and (packet.size or place is not None):
+                        yield packet
+        except av.FFmpegError as error:
+            self._lose(f"damaged or truncated near frame {self.shown} ({error.strerror})")
+
+    def _follows_a_loss(self, packet: Any, latest: int) -> bool:
+        """These demuxers pass over what they cannot parse, and only log it."""
+        if self.container == "avi":
+            entries, seen = self.stream.index_entries, self._seen
+            while self._seen < len(entries) and entries[self._seen].pos < packet.pos - 8:
+                self._seen += 1
+            return self._seen > seen
+        # Padding alone is no loss, and nor is a pause alone.
+        has_alpha = self._last.has_sidedata("matroska_block_additional")
+        return not has_alpha and (packet.pts or 0) > latest + 1.5 * (packet.duration or 0)
+
+    def _checked(self, packets: Iterator[Any]) -> Iterator[Any]:
+        stream, source = self.stream, self.track.source
+        is_avi, is_transport = self.container == "avi", self.container == "mpegts"
+        if is_transport and find_cut(source):  # nothing marks the partial packet
+            packets = (packet for packet, _ in itertools.pairwise(packets))
+        is_doubted, latest, skipped, duration = False, 0, 0, 0
+        for packet in packets:
+            may_follow = is_avi or (self._has_passed_bytes and self._last is not None)
+            if may_follow and packet.pos and self._follows_a_loss(packet, latest):
+                self._lose(f"damaged: frames are missing near frame {self.shown}")
+                if is_avi and self._seen < len(stream.index_entries):
+                    skipped = stream.index_entries[self._seen].timestamp - packet.dts
+            if skipped:  # AVI's times are only a count of the packets
+                packet.dts += skipped
+            self._seen, self._has_passed_bytes = self._seen + 1, False
+            latest, duration = max(latest, packet.pts or 0), packet.duration or 0
+            if packet.is_corrupt or is_doubted:
+                is_last = (packet.pos or 0) + packet.size + 16 >= size_of(source)
+                fault = "truncated" if is_last and not is_transport else "damaged"
+                self._lose(f"{fault}: data are missing near frame {self.shown}")
+            elif packet.size:
+                yield packet
+            is_doubted = is_transport and packet.is_corrupt  # the parser flags a packet too soon
+        is_early = (latest + 2 * duration) * stream.time_base * 1e6 < (
+            stream.container.duration or 0
+        )
+        indexed = len(stream.index_entries) if self.container in INDEXED else 0
+        listed = stream.frames if self.container == "ser" else indexed
+        if cut := find_cut(source, self.container, self._end, is_early):
+            self._lose(cut)
+        elif self._seen < listed:
+            self._lose(f"truncated or damaged: it lists {listed} frames, but has {self._seen}")
 
     def __iter__(self) -> Iterator[Any]:
         is_avi, is_mpeg4 = self.container == "avi", self.codec == "mpeg4"
         is_hidden = HIDDEN_FRAME_TESTS.get(self.codec)
         earliest = None
-        for packet in itertools.dropwhile(self._is_too_early, self._demux()):
-            if not (size := packet.size):
-                self._seen += packet.pos is not None  # else it is PyAV's mark of the end
-                continue
-            if packet.is_corrupt:
-                raise self.track.error(f"damaged: data are missing near frame {self.shown}")
+        packets = itertools.dropwhile(self._is_too_early, self._demux())
+        # A keyframe comes from an index, and making that has checked the whole file.
+        for packet in (p for p in packets if p.size) if self.keyframe else self._checked(packets):
             if is_avi:
                 packet.pts = packet.dts
             pts = packet.pts
@@ -106,64 +163,21 @@ class Packets:
                 earliest = None
             if packet.is_keyframe:
                 self.keyframe_pts = pts
-            before, self._last = self._last, packet
-            self._seen += 1
-            if is_mpeg4 and size <= LARGEST_SKIPPED_FRAME:
+            elif pts is not None and self.keyframe_pts is not None and pts < self.keyframe_pts:
+                self.track.has_open_groups = True
+            self._last = packet
+            if is_mpeg4 and packet.size <= LARGEST_SKIPPED_FRAME:
                 self.doubtful += 1
-            if packet.is_discard:
-                self._check_discarded(packet, before)
-            elif earliest is not None and pts is not None and pts < earliest:
-                self.last_leading = self._seen
-            elif not (is_hidden and is_hidden(packet)):
+            if earliest is not None and pts is not None and pts < earliest:
+                self.last_leading = self.last_leading if packet.is_discard else self._seen
+            elif not (packet.is_discard or (is_hidden and is_hidden(packet))):
                 self.shown += 1
                 if self.is_reordered_avi:
                     self.avi_times.append(pts)
             yield packet
-        self._is_finished = True
 
     def has_reached(self, keyframe: Keyframe) -> bool:
         return self.keyframe_pts is not None and self.keyframe_pts >= keyframe.pts
-
-    def _lasts_as_stated(self) -> bool:
-        """Whether there are just the frames that the duration and the rate call for."""
-        duration, rate = self.stream.container.duration, self.stream.average_rate
-        return bool(duration and rate and abs(duration / 1e6 * rate - self.shown) < 0.5)
-
-    def _has_lost_indexed_packets(self) -> bool:
-        if self._seen >= self._indexed:
-            return False
-        next_place: int = self.stream.index_entries[self._seen].pos
-        return self._is_finished or next_place < (self._last.pos or 0)
-
-    def _find_damage(self) -> str | None:
-        source = self.track.source
-        if self._last is None:
-            return "damaged, or empty: its video stream has no frames"
-        if self.container == "matroska":
-            return matroska.find_damage(
-                source,
-                self._last.pos,
-                self._seen,
-                is_whole=self._is_finished,
-                checksums=self.codec != "rawvideo",  # where they cost more than decoding does
-                blocks=not self._lasts_as_stated(),
-            )
-        is_indexed = self.container == "avi" or (self.container == "mov" and self._is_finished)
-        if is_indexed and self._has_lost_indexed_packets():
-            return f"damaged or truncated: some of its {self._indexed} indexed frames are missing"
-        if self.container == "mov":
-            last_place = None if self._is_finished else self._last.pos or 0
-            return mp4.find_damage(source, self.stream.id, self._seen, self.shown, last_place)
-        is_y4m_end = self.container == "yuv4mpegpipe" and self._is_finished
-        if is_y4m_end and self._last.pos + self._last.size < size_of(source):
-            return f"truncated: it ends inside frame {self.shown}"
-        return None
-
-    def check(self) -> None:
-        """Raises if the demuxer has passed over anything so far."""
-        # A keyframe comes from an index, and making that has checked the whole file.
-        if self.keyframe is None and (damage := self._find_damage()):
-            raise self.track.error(damage)
 
 
 class Index(NamedTuple):
@@ -172,10 +186,11 @@ class Index(NamedTuple):
     count_of_frames: int
     pts: Array | None  # of each frame, if the packets' own times put them in order
     keyframes: Array  # rows of pts and seek time, of those that decoding can start at
+    damage: str | None = None  # the first. The count then takes in a frame that fails.
 
     def keyframe_for(self, number: int) -> tuple[int, Keyframe] | None:
         """The last keyframe up to that frame, with its number, unless it is the first frame."""
-        if self.pts is None:
+        if self.pts is None or self.damage:
             return None
         pts = self.pts[min(number, len(self.pts) - 1)]
         row = int(np.searchsorted(self.keyframes[:, 0], pts, "right")) - 1
@@ -187,12 +202,12 @@ class Index(NamedTuple):
 
 def _decodes_as_counted(track: Track, count: int) -> bool:
     """Whether the first `count` packets give just the frames that their times promise."""
-    with track.open("SLICE") as stream:
+    with track.open(is_careful=True) as stream:
         packets = Packets(track, stream)
         first = itertools.chain(itertools.islice(packets, count), [None])
         try:
             decoded = sum(len(stream.decode(packet)) for packet in first)
-        except require("av", track.name).FFmpegError:
+        except (FileError, require("av", track.name).FFmpegError):
             return False
     return decoded == packets.shown
 
@@ -202,25 +217,23 @@ def make_index(track: Track) -> Index | None:
     if not track.has_frame_per_packet:
         return None
     times, keyframes, latest = array.array("q"), array.array("q"), -(2**63)
+    losses: list[str] = []
     with track.open() as stream:
         packets = Packets(track, stream)
         is_ordered, shown = packets.is_timed, 0
-        try:
-            for packet in packets:
-                if shown == packets.shown:
-                    continue
-                shown, pts = packets.shown, packet.pts
-                packets.avi_times.clear()
-                if pts is None or (packet.is_keyframe and pts <= latest):
-                    is_ordered = False  # a clock that starts again, as in joined recordings
-                    continue
-                latest = max(latest, pts)
-                times.append(pts)
-                if packet.is_keyframe and not packets.is_reordered_avi:
-                    keyframes.extend((pts, pts if packet.dts is None else min(pts, packet.dts)))
-        except require("av", track.name).FFmpegError as error:
-            raise track.error(f"damaged near frame {shown} ({error.strerror})") from error
-        packets.check()
+        packets.on_loss = losses.append
+        for packet in packets:
+            if shown == packets.shown:
+                continue
+            shown, pts = packets.shown, packet.pts
+            packets.avi_times.clear()
+            if pts is None or (packet.is_keyframe and pts <= latest):
+                is_ordered = False  # a clock that starts again, as in joined recordings
+                continue
+            latest = max(latest, pts)
+            times.append(pts)
+            if packet.is_keyframe and not packets.is_reordered_avi:
+                keyframes.extend((pts, pts if packet.dts is None else min(pts, packet.dts)))
     if packets.doubtful:
         return None
     # A damaged time looks like that of a frame from before the file's start, yet it decodes.
@@ -228,4 +241,5 @@ def make_index(track: Track) -> Index | None:
         return None
     pts = np.unique(times)
     is_ordered = is_ordered and len(pts) == shown > 0
-    return Index(shown, pts if is_ordered else None, np.array(keyframes).reshape(-1, 2))
+    rows = np.array(keyframes).reshape(-1, 2)
+    return Index(shown + bool(losses), pts if is_ordered else None, rows, *losses[:1])

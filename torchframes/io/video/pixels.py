@@ -26,6 +26,7 @@ HIGH_BITS = r"p[024]1|y21|xv36|xyz|.*msb"
 TEN_BIT_FIELDS = {"xv30": (10,), "v30x": (12,), "x2rgb10": (20, 10, 0), "x2bgr10": (0, 10, 20)}
 # From FFmpeg's AVColorSpace to numbers that swscale shares. Any other is taken as BT.601.
 MATRICES, BT601 = {1: 1, 4: 4, 7: 7, 9: 9, 10: 9}, 5
+UNCONVERTED = {8: "YCgCo", 11: "YDzDx", 14: "ICtCp", 15: "IPT-C2", 16: "YCgCo-R", 17: "YCgCo-R"}
 LIMITED_RANGE, FULL_RANGE = 1, 2
 WIDEST_VECTOR = 64  # pixels that swscale writes at once, at most
 UNSPECIFIED = 2  # of a transfer function, or of primaries
@@ -147,27 +148,34 @@ def _stored_components(first: Any) -> list[Convert]:
     return [_component(first, 0, order.index(color), len(order)) for color in "rgb"]
 
 
-def _converter(av: Any, first: Any) -> Callable[[Any], Any]:
-    """Converts to RGB of the same depth, or of 8 bits if it has fewer."""
-    depth = bit_depth(first.format)
-    target = "rgb24" if depth <= 8 else f"gbrp{depth}le"
-    matrix = MATRICES.get(first.colorspace, BT601)
+def color_tags(frame: Any) -> tuple[int, int]:
+    """Its matrix and its range, as swscale numbers them."""
+    levels = LIMITED_RANGE if stored_range(frame) == "limited" else FULL_RANGE
+    return MATRICES.get(frame.colorspace, BT601), levels
+
+
+def converter(av: Any, width: int, format: str, tags: tuple[int, int] | None = None) -> Any:
+    """Converts to that format and those tags, by each frame's own, which a splice may change."""
     # Older PyAV pads rows so little that one thread's last vector may land in another's row.
-    may_spill = first.width % WIDEST_VECTOR and av_version(av) < (18, 1, 1)
-    options = dict(
-        format=target,
-        src_colorspace=matrix,
-        dst_colorspace=matrix,
-        src_color_range=LIMITED_RANGE if stored_range(first) == "limited" else FULL_RANGE,
-        dst_color_range=FULL_RANGE,
-        threads=1 if may_spill else 0,  # 0 is all cores
-    )
+    may_spill = width % WIDEST_VECTOR and av_version(av) < (18, 1, 1)
     reformatter = av.video.reformatter.VideoReformatter()
 
     def convert(frame: Any) -> Any:
+        matrix, levels = color_tags(frame)
+        if (matrix, levels) == tags:
+            return frame
         # Older PyAV passes these tags on, and swscale refuses some though it has no use for them.
         frame.colorspace, frame.color_trc, frame.color_primaries = matrix, UNSPECIFIED, UNSPECIFIED
-        return reformatter.reformat(frame, **options)
+        new_matrix, new_levels = tags or (matrix, FULL_RANGE)
+        return reformatter.reformat(
+            frame,
+            format=format,
+            src_colorspace=matrix,
+            dst_colorspace=new_matrix,
+            src_color_range=levels,
+            dst_color_range=new_levels,
+            threads=1 if may_spill else 0,  # 0 is all cores
+        )
 
     return convert
 
@@ -196,12 +204,12 @@ def palette_luma(entries: Array, indices: Array) -> Array:
     return _weigh(*entries.T).take(indices)
 
 
-def _stretched(gray: Convert, depth: int) -> Convert:
-    """From limited range to full, which swscale does not do for gray."""
+def _stretched(read: Convert, depth: int, black: int = 16, white: int = 235) -> Convert:
+    """To full range, from levels that are given as for 8 bits."""
     top, unit = 2**depth - 1, 2 ** (depth - 8)
-    levels = (np.arange(top + 1) - 16 * unit) * (top / (219 * unit))
+    levels = (np.arange(top + 1) - black * unit) * (top / ((white - black) * unit))
     table = levels.round().clip(0, top).astype(np.min_scalar_type(top))
-    return lambda frame: table.take(gray(frame), mode="clip")
+    return lambda frame: table.take(read(frame), mode="clip")
 
 
 def _needs_swscale(format: Any, color: str) -> bool:
@@ -216,9 +224,12 @@ def pixel_reader(av: Any, first: Any, color: str) -> Convert:
     `color` is "luma", "rgb", or for a grey video "gray", which is one channel of "rgb".
     """
     if _needs_swscale(first.format, color):
-        to_rgb = _converter(av, first)
+        depth = bit_depth(first.format)
+        to_rgb = converter(av, first.width, "rgb24" if depth <= 8 else f"gbrp{depth}le")
         read = pixel_reader(av, to_rgb(first), color)
-        return lambda frame: read(to_rgb(frame))
+        # From limited range, swscale's deep white is only 255 shifted left, such as 1020.
+        deep = _stretched(read, depth, 0, 255) if 8 < depth <= 16 else read
+        return lambda frame: (deep if stored_range(frame) == "limited" else read)(to_rgb(frame))
     height, width = first.height, first.width
     components = _stored_components(first)
     if color == "luma":
@@ -232,7 +243,7 @@ def pixel_reader(av: Any, first: Any, color: str) -> Convert:
         return lambda frame: np.stack([component(frame) for component in components])
     gray, dtype = components[0], _stored_dtype(first.format)
     if stored_range(first) == "limited" and dtype.kind == "u" and dtype.itemsize <= 2:
-        gray = _stretched(gray, bit_depth(first.format))
+        gray = _stretched(gray, bit_depth(first.format))  # which swscale does not do for gray
     return (
         gray if color == "gray" else lambda frame: np.broadcast_to(gray(frame), (3, height, width))
     )

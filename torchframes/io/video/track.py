@@ -24,8 +24,9 @@ DEMUXERS = (
 )
 # Decoders otherwise paint over damage, or leave a frame out, and only log it.
 ERROR_DETECTION = "crccheck+buffer+explode"
-# H.264's marks damaged frames itself, and "explode" would refuse a start at an open group.
-H264_ERROR_DETECTION = "crccheck+buffer"
+# Without "explode", H.264's only flags a damaged frame, and its threads now and then lose the flag.
+# With it, it refuses a start at an open group, and some harmless faults.
+LENIENT_DETECTION = "crccheck+buffer"
 MOST_THREADS = 16  # above which FFmpeg warns
 # These state the times and the decoder's headers, and the headers state the pixels.
 SELF_DESCRIBED = {(box, codec) for box in ("mov", "matroska") for codec in ("h264", "hevc")}
@@ -71,6 +72,9 @@ class Track:
     max_frame_bytes: int
     first_pts: int | None = None  # of the first frame that is shown
     has_frame_per_packet: bool = False
+    has_open_groups: bool = False  # as far as its packets have been read
+    stated_depth: int | None = None  # where it is not that of the pixel format
+    pixel_format: str | None = None  # where FFmpeg's is wrong
     reorder_depth: int | None = None  # where that is all that a probe's decoding finds out
 
     def error(self, cause: str) -> FileError:
@@ -134,21 +138,28 @@ class Track:
                     self.remember_probe(stream)
 
     @contextlib.contextmanager
-    def open(self, threads: str = "AUTO", *, may_decode: bool = True) -> Iterator[Any]:
-        """PyAV's stream, ready to decode. "AUTO" is threads over both frames and slices."""
+    def open(self, *, is_careful: bool = False, may_decode: bool = True) -> Iterator[Any]:
+        """PyAV's stream, ready to decode. A careful decoder has one thread, so errors are exact."""
         with self._open_container(may_decode and self.reorder_depth is None) as container:
             stream = self._choose(container)
             decoder = stream.codec_context
             if self.reorder_depth is not None:
                 decoder.reorder_depth = self.reorder_depth
-            decoder.thread_type = threads
-            decoder.thread_count = _thread_count()
-            detection = H264_ERROR_DETECTION if decoder.name == "h264" else ERROR_DETECTION
+            if self.pixel_format is not None:
+                decoder.pix_fmt, decoder.codec_tag = self.pixel_format, "\0" * 4
+            if container_name(stream) == "cine":
+                if decoder.codec_tag.startswith("BIT"):
+                    raise self.error("its pixels are packed; save it unpacked, with 16 bits each")
+                self.stated_depth = decoder.bits_per_coded_sample
+                decoder.bits_per_coded_sample = 16  # or FFmpeg stretches the values to 16 bits
+            decoder.thread_type, decoder.thread_count = "AUTO", 1 if is_careful else _thread_count()
+            is_lenient = decoder.name == "h264" and (is_careful or self.has_open_groups)
             decoder.options = {
-                "err_detect": detection,
+                "err_detect": LENIENT_DETECTION if is_lenient else ERROR_DETECTION,
                 "max_pixels": self._max_pixels,
                 "flags": "+unaligned",  # or a crop on the left is rounded down
             }
+            decoder.copy_opaque = is_careful
             try:
                 yield stream
             finally:
