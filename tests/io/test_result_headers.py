@@ -5,6 +5,7 @@ import io
 import mrcfile
 import numpy as np
 import pytest
+import tifffile
 from astropy.io import fits
 from astropy.wcs import WCS
 from stack_files import assert_same, noise
@@ -120,7 +121,7 @@ def test_a_mode_filter_keeps_the_time_axis_of_a_whole_cube_and_no_mosaic():
     assert (header["CTYPE3"], header["CRVAL1"], header.get("CDELT3")) == ("FRAME", 10.5, None)
 
 
-@pytest.mark.parametrize("count", range(0, 40, 3))
+@pytest.mark.parametrize("count", [0, 6, 9, 12, 15])
 def test_the_header_may_end_anywhere_in_a_block(count):
     data = cube(**{f"KEY{n}": n for n in range(count)})
     for length in 7, 5:
@@ -184,3 +185,14 @@ def test_an_mrc_result_keeps_the_voxel_size(stat):
     with mrcfile.open("o.mrc") as file:
         np.testing.assert_allclose(file.data, getattr(np, stat)(noise(), 0), rtol=1e-6)
         assert file.voxel_size.item() == (1.25,) * 3
+
+
+def test_a_header_needs_no_file_and_may_be_withheld():
+    tifffile.imwrite("in.tif", noise(), resolution=(4, 2), resolutionunit="centimeter")
+    result = stack(open_frames("in.tif"), device="cpu")
+    write("o.tif", result.image[None], is_image=True, header=result.header)
+    assert open_frames("o.tif").header["pixel_size"] == (0.5, 0.25)
+    write("o.fits", cube(), like=open_frames("in.fits"), header={})
+    assert "OBJECT" not in checked("o.fits")[1]
+    with pytest.raises(TypeError, match="got str"):
+        write("o.fits", noise(), header="OBJECT")

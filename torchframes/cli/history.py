@@ -13,12 +13,14 @@ UNRECORDED = ("command", "file", "files", "output", "overwrite")
 
 def _command(flags: Namespace) -> str:
     """With the value of every flag that has one, and in the ASCII that FITS allows."""
-    names = flags.files if hasattr(flags, "files") else [flags.file]
+    names = flags.files if hasattr(flags, "files") else flags.file
     words = ["torchframes", flags.command, *map(shlex.quote, names[:MOST_NAMED])]
     if len(names) > MOST_NAMED:
         words.append(f"(and {len(names) - MOST_NAMED} more)")
     for name, value in vars(flags).items():
-        if name not in UNRECORDED and value is not None and value is not False:
+        if name == "on_damage":
+            words += ["--skip-damaged"] * (value == "skip")
+        elif name not in UNRECORDED and value is not None and value is not False:
             words.append(f"--{name.replace('_', '-')}{'' if value is True else f' {value}'}")
     return " ".join(words).encode("unicode_escape").decode()
 

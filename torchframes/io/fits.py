@@ -8,6 +8,8 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from .axes import Axes, Axis, Selection
 from .cuts import check_counted, whole_part
 from .datasets import Dataset, Entry, choose
@@ -30,6 +32,23 @@ def _entry(number: int, unit: Any, primary: Any) -> Entry:
     is_table = not name and len(unit.shape) < card(primary.header, "NAXIS", 0)
     is_candidate = not is_table and name.upper() not in ("THUMBNAIL", "PREVIEW")
     return Entry(number, f"{unit.shape} {Scaling.of(unit.header).dtype}", names, is_candidate)
+
+
+class _TileTable:
+    """Stands in for astropy's private table of tiles, and passes on whatever else it is asked.
+
+    That one parses three cards to read each tile of a section, which takes longer than decoding.
+    """
+
+    def __init__(self, table: Any, file: IO[bytes]) -> None:
+        self._table, self._stream, self._theap = table, file, table._theap
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._table, name)
+
+    def _get_raw_data(self, count: int, dtype: Any, offset: int) -> Array:
+        self._stream.seek(offset)
+        return np.frombuffer(self._stream.read(int(count) * np.dtype(dtype).itemsize), dtype, count)
 
 
 class FitsReader(Reader):
@@ -166,11 +185,13 @@ class FitsReader(Reader):
     def _read_tiles(self, numbers: Sequence[int], tile: Any) -> Generator[Frame, None, None]:
         with open_unzipped(self.path) as file:
             with muted("astropy"):
-                section = self._open(file)[self._number].section
+                unit = self._open(file)[self._number]
+                with contextlib.suppress(AttributeError):  # as in astropy 6, which is only slower
+                    unit._bintable = _TileTable(unit._bintable, file)
 
             def fetch(index: Index) -> Array:
                 with muted("astropy"):
-                    block: Array = section[index]
+                    block: Array = unit.section[index]
                 return block
 
             yield from frames_from_chunks(self._axes, numbers, tile, self.dtype.itemsize, fetch)

@@ -20,11 +20,6 @@ ENCODERS = {
     **dict.fromkeys((".h5", ".hdf5"), "hdf5"),
     ".png": "png",
 }
-# A dict that comes without its file is known by its keys.
-OWN_KEYS = {
-    "mrc": {"voxel_size"},
-    "tiff": {"axes", "pixel_size", "unit", "slice_spacing", "frame_interval"},
-}
 
 
 def _format_of(header: Any, source: Reader | None) -> str | None:
@@ -34,7 +29,9 @@ def _format_of(header: Any, source: Reader | None) -> str | None:
         raise TypeError(f"header must be a dict or an astropy Header, got {type(header).__name__}")
     if source is not None and isinstance(source.header, dict):
         return getattr(source, "first", source).format
-    return next((name for name, keys in OWN_KEYS.items() if header.keys() <= keys), None)
+    if header.keys() == {"voxel_size"}:  # a dict without its file is known by its keys
+        return "mrc"
+    return "tiff" if header.keys() >= {"axes", "pixel_size", "unit"} else None
 
 
 class FrameWriter:
