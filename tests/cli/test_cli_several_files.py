@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import videos
 from astropy.io import fits
 from test_cli import _in_an_empty_folder, run, saved, tiles_of  # noqa: F401
 
@@ -43,6 +44,12 @@ def test_info_shows_a_cut_and_a_depth(capsys):
     cut("in.npy")
     run("info", "in.npy")
     assert "after frame 5 (truncated" in capsys.readouterr().out
+    videos.write(Path("in.mp4"), videos.scenes(6, 16, 16), **videos.KINDS["first.mp4"])
+    run("info", "in.mp4")
+    assert "cut" not in capsys.readouterr().out
+    cut("in.mp4")
+    run("info", "in.mp4")
+    assert "the last frame is cut" in capsys.readouterr().out
     Path("in.raw").write_bytes(bytes(10))
     run("info", "in.raw", "--width=4", "--height=2", "--packing=mipi10")
     assert "bit depth 10" in " ".join(capsys.readouterr().out.split())

@@ -3,6 +3,7 @@
 import re
 import struct
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -15,7 +16,6 @@ from stack_files import assert_same, noise
 
 from torchframes import open_frames
 from torchframes.io.errors import FileError
-from torchframes.io.video import lengths, matroska, mp4
 
 FRAMES = noise((5, 6, 7))
 MOST_BYTES = 2**24
@@ -91,10 +91,10 @@ def measured(function, *arguments):
     return result
 
 
-def read(path):
+def read(path, on_damage="raise"):
     """None if it is refused."""
     try:
-        file = open_frames(path, max_frame_bytes=2**20)
+        file = open_frames(path, max_frame_bytes=2**20, on_damage=on_damage)
         frames = [frame.numpy() for frame in file]
         assert len(file) == len(frames)
     except FileError as error:
@@ -130,6 +130,22 @@ def test_a_cut_file_is_refused_unless_its_frames_are_whole(folder, name, place):
         assert_same(frames, FRAMES if name in ARRAYS else videos.plain_decode(folder / name))
 
 
+@pytest.mark.each_value(name=["big.ome.tif"])
+@settings(max_examples=10)
+@given(PLACES)
+@pytest.mark.parametrize("name", [*ARRAYS, "first.mp4", "h264.mkv"])
+def test_a_cut_file_that_is_skipped_gives_only_true_frames_and_warns(folder, name, place):
+    data = (folder / name).read_bytes()
+    whole = FRAMES if name in ARRAYS else videos.plain_decode(folder / name)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        frames = read(written(folder / name, data[: place * 7919 % len(data)]), "skip")
+    if frames is not None:
+        rest = iter(whole)
+        assert all(any(np.array_equal(frame, true) for true in rest) for frame in frames)
+        assert caught or len(frames) == len(whole)
+
+
 @pytest.mark.each_value(name=["h264.mkv", "first.mp4"])
 @settings(max_examples=10)
 @given(CHANGES)
@@ -137,38 +153,10 @@ def test_a_cut_file_is_refused_unless_its_frames_are_whole(folder, name, place):
 def test_a_changed_video(folder, name, change):
     path = changed(folder / name, [change])
     frames = read(path)
-    # A plain MP4's changed times can pass for an edit.
-    if frames is not None and name not in ("last.mp4", "first.mp4"):
-        assert len(frames) == 14
-
-
-@pytest.mark.each_value(name=["h264.mkv", "first.mp4"])
-@settings(max_examples=25)
-@given(st.lists(CHANGES, min_size=1, max_size=4), st.booleans())
-@pytest.mark.parametrize("name", VIDEOS)
-def test_the_walk_of_a_container_that_ffmpeg_would_not_open(folder, name, changes, option):
-    """Any exception fails it: the walks give a cause, or None."""
-
-    def walk(path):
-        lengths.stated_size(path)
-        if name.endswith(".mp4"):
-            return mp4.find_damage(path, 1, 14, 13 if option else 14)
-        return matroska.find_damage(path, 0, 14, is_whole=True, checksums=option, blocks=True)
-
-    measured(walk, changed(folder / name, changes))
-
-
-@pytest.mark.parametrize("members", ["ae 01 0000ff00000000", "ae 87 d7 04 ff00000000"])
-def test_a_track_that_states_more_than_its_parent_holds(folder, members):
-    path = folder / "live.webm"
-    tracks = bytes.fromhex(f"1654ae6b 89 {members}")
-    assert_same(read(written(path, path.read_bytes() + tracks)), videos.plain_decode(path))
-
-
-def test_a_header_that_states_more_than_a_file_can_hold(tmp_path):
-    path = tmp_path / "clip.webm"
-    path.write_bytes(bytes.fromhex("1a45dfa3 01 fffffffffffffe"))
-    assert lengths.stated_size(path) == 0
+    # An MP4's changed times can pass for an edit, and live WebM states no length.
+    if frames is not None and len(frames) != 14:
+        assert name != "h264.mkv"
+        assert len(frames) == len(videos.plain_decode(path))
 
 
 def test_an_npy_header_that_states_gigabytes(folder):

@@ -74,6 +74,8 @@ def _contents(frames: FrameFile, step: int) -> dict[str, object]:
         count = len(frames)
     *channels, height, width = frames.shape
     seconds = count * step / frames.rate if count and frames.rate else None
+    times = frames.timestamps if frames.format == "video" and count else None
+    is_cut = times is not None and bool(times[-1].isnan())  # the frame that fails has no time
     return {
         "file": frames.name,
         "format": frames.format,
@@ -89,6 +91,7 @@ def _contents(frames: FrameFile, step: int) -> dict[str, object]:
         "pixel format": frames.pixel_format,
         "color range": frames.color_range,
         "decoder": "{} ({})".format(*frames.choose_decoder()) if frames.format == "video" else None,
+        "cut": "the last frame is cut or damaged, and more may be missing" if is_cut else None,
         **{k: v for k, v in frames.details.items() if k != "duration" or not seconds},
     }
 

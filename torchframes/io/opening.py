@@ -9,7 +9,7 @@ import os
 import re
 import stat
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from .errors import FileError, blaming
 from .memory import MemoryFile, Source, can_seek, is_data, read_whole
@@ -154,6 +154,7 @@ def open_reader(
             if glob.escape(str(each)) == str(each):
                 each.stat()
         path = path if len(path) > 1 else path[0]
+    found: str | None
     if isinstance(path, list):
         name, found = "", "folder"
     elif is_data(path) or (is_file and not has_shape and format != "raw"):
@@ -167,10 +168,8 @@ def open_reader(
     if found == "pipe" and format not in (None, "raw"):
         raise FileError(name, f"only raw frames are read from a pipe, but format is {format}")
     reader = reader_class(found or "video")
-    opened: Reader
     if found == "folder":
-        opened = reader(path, max_frame_bytes, format, skips_damage, options)
-        return opened
+        return cast(Reader, reader(path, max_frame_bytes, format, skips_damage, options))
 
     known = _options_of(reader)
     # Any file takes `palette`, as a folder may mix types.
@@ -183,7 +182,7 @@ def open_reader(
         )
     try:
         with blaming(name, reader.kind):
-            opened = reader(path, max_frame_bytes, **options)
+            opened: Reader = reader(path, max_frame_bytes, **options)
             opened.stamp_files()
             opened.settle_damage(skips_damage)
     except FileError as error:
