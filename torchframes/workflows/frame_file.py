@@ -164,7 +164,7 @@ class FrameFile:
 
     @property
     def estimated_length(self) -> int | None:
-        """The number of frames by the header, or None. It is free, but a video's may be wrong."""
+        """The number of frames by the header, or None. It is free, but may be wrong."""
         if isinstance(self._numbers, tuple):
             return len(self._numbers)
         count = self._reader.count or self._reader.count_hint
