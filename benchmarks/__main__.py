@@ -14,11 +14,12 @@ from .common import report, timing
 
 FIRST = (
     *("feeding", "tiles", "latency", "measuring", "temporal"),
-    *("mode", "robust", "streaming", "files"),
+    *("mode", "robust", "streaming", "files", "reading"),
 )
 PACKAGES = (
     *("torch", "triton", "numba", "numpy", "scikit-image", "av", "pillow", "astropy"),
     *("torchvision", "torchcodec", "pynvvideocodec", "scipy"),
+    *("tifffile", "mrcfile", "h5py", "zarr", "dask"),
 )
 
 
@@ -47,6 +48,11 @@ def families() -> dict[str, ModuleType]:
     return {name: module for name, module in modules.items() if hasattr(module, "TITLE")}
 
 
+def runs_on(module: ModuleType, device: str) -> bool:
+    """A family runs on every device, unless it lists its `DEVICES`."""
+    return device in getattr(module, "DEVICES", report.DEVICES)
+
+
 def _measure_alone(module: ModuleType, device: str, peers: bool) -> list[report.Results]:
     """In a new process, since `torch.compile` changes Triton's assembler and cache for good.
 
@@ -58,6 +64,7 @@ def _measure_alone(module: ModuleType, device: str, peers: bool) -> list[report.
 
 
 def measure(modules: list[ModuleType], device: str, peers: bool) -> report.Results:
+    modules = [module for module in modules if runs_on(module, device)]
     return {
         "hardware": _hardware(device),
         "date": datetime.date.today().isoformat(),

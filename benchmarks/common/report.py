@@ -143,6 +143,8 @@ def cells(row: Results) -> list[str]:
     share = gain = ""
     if "bytes" in row:
         ours, share = f"{_figure(_rate(row, OURS))} GB/s", f"{_share(row, OURS):.1f}%"
+    if "peak_bytes" in row:
+        ours += ", {:.0f} to {:.0f} MiB".format(*(peak / 2**20 for peak in row["peak_bytes"]))
     if peer:
         gain = f"**{peer[1]:.2f}×**" if peer[1] < 0.995 else f"{_figure(max(1, peer[1]))}×"
     return [row["name"], ours, share, peer[0] if peer else "", gain]
@@ -172,6 +174,14 @@ def _digest(rows: Sequence[Results]) -> tuple[str, list[Results]]:
     return remark, shown
 
 
+def _memory_remark(rows: Sequence[Results]) -> str:
+    """The rows that the docs show are the slowest, which need not be those that grow the most."""
+    growth = [row["peak_bytes"][1] - row["peak_bytes"][0] for row in rows if "peak_bytes" in row]
+    if not growth:
+        return ""
+    return f": ten times the length takes at most {max(0, *growth) / 2**20:.0f} MiB more memory"
+
+
 def _main_rows(device: str, title: str, rows: Sequence[Results]) -> list[Results]:
     """A group's worst row has the lowest share on the GPU, and the least gain on the CPU."""
     shown = []
@@ -191,6 +201,7 @@ def table(runs: Mapping[str, Results], show: Literal["main", "digest", "all"] = 
         machines.append(f"- {DEVICES[device]}: {results['hardware']}; {versions}.\n")
         for title, rows in results["families"].items():
             remark, rows = _digest(rows) if len(rows) > MOST_ROWS and show != "all" else ("", rows)
+            remark += _memory_remark(rows)
             if show == "main":
                 rows = _main_rows(device, title, rows)
             if rows or remark:

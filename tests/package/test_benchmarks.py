@@ -2,13 +2,14 @@
 
 import importlib
 import os
+import sys
 
 import pytest
 import torch
 
 import torchframes
-from benchmarks import mode, robust, sweep
-from benchmarks.__main__ import families, measure
+from benchmarks import mode, reading, reading_cases, robust, sweep
+from benchmarks.__main__ import families, measure, runs_on
 from benchmarks.common import ceilings, report, timing
 from benchmarks.feeding import resizing
 from benchmarks.measuring import cases as measuring_cases
@@ -20,8 +21,17 @@ from benchmarks.tiles import throughput as tiles
 def test_the_docs_show_the_stored_results():
     page = (report.DOCS / "performance.md").read_text(encoding="utf-8")
     assert report.with_table(page) == page
-    titles = {module.TITLE for module in families().values()}
-    assert all(set(run["families"]) == titles for run in report.stored().values())
+    for device, run in report.stored().items():
+        titles = {module.TITLE for module in families().values() if runs_on(module, device)}
+        assert set(run["families"]) == titles
+
+
+def test_a_family_runs_only_on_its_devices(monkeypatch):
+    monkeypatch.setattr("benchmarks.__main__._hardware", str)
+    monkeypatch.setattr("benchmarks.__main__._versions", dict)
+    monkeypatch.setattr("benchmarks.__main__._measure_alone", lambda *_: [])
+    assert list(measure([mode, reading], "cpu", True)["families"]) == [mode.TITLE, reading.TITLE]
+    assert list(measure([mode, reading], "cuda", True)["families"]) == [mode.TITLE]
 
 
 @pytest.mark.slow
@@ -63,6 +73,21 @@ def test_the_docs_show_the_worst_row_of_a_group(device, worst):
     table = report.table({device: {"hardware": "", "versions": {}, "families": {"": rows}}}, "main")
     assert table.count("GB/s") == 1
     assert f"| {worst} (the worst of 3) |" in table
+
+
+def test_the_docs_show_the_most_growth_in_memory_even_of_a_fast_row():
+    rows = [
+        {
+            "name": name,
+            "group": "all",
+            "seconds": {report.OURS: [ours] * 3, "peer": [1] * 3},
+            "peak_bytes": [2**20, peak * 2**20],
+        }
+        for name, ours, peak in [("slow", 2, 3), ("growing", 0.5, 10)]
+    ]
+    table = report.table({"cpu": {"hardware": "", "versions": {}, "families": {"": rows}}}, "main")
+    assert "at most 9 MiB more memory" in table
+    assert "| slow (the worst of 2) | 2,000 ms, 1 to 3 MiB |  | peer | **0.50×** |" in table
 
 
 @pytest.mark.slow
@@ -219,3 +244,28 @@ def test_the_box_benchmark_checks_what_it_times(monkeypatch, device):
     monkeypatch.setattr(torchframes, "box_stats", lambda frame, boxes: right(frame, boxes + 1))
     with pytest.raises(AssertionError, match="torchframes"):
         measuring.measure_boxes(device, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", reading_cases.CASES, ids=lambda case: case.name)
+def test_a_reading_benchmark_checks_what_it_times(monkeypatch, case):
+    monkeypatch.setattr(reading_cases, "HEIGHT", 256)
+    monkeypatch.setattr(reading_cases, "WIDTH", 256)
+    monkeypatch.setattr(reading, "ROUNDS", 2)
+    case = case._replace(frames=80)
+    assert list(reading.measure_case(case)["seconds"]) == [report.OURS, case.library]
+
+    right = torchframes.chunks
+    monkeypatch.setattr(
+        torchframes, "chunks", lambda *a, **k: [*right(*a, **k | {"chunk_frames": 8})][::-1]
+    )
+    with pytest.raises(AssertionError, match="Mismatched elements"):
+        reading.measure_case(case)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_reading_benchmark_sees_memory_that_grows():
+    case = next(case for case in reading_cases.CASES if case.name == ".npy")
+    short, long = reading.measure_case(case._replace(frames=80, source=case.read))["peak_bytes"]
+    assert (long - short) / 2**20 == pytest.approx(80 - 8, abs=10)
