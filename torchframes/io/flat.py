@@ -35,7 +35,10 @@ class MapGuard:
     def __init__(self, reader: Reader) -> None:
         self._reader, self._first = reader, dict[Any, os.stat_result]()
 
-    def check(self, path: str | os.PathLike[str]) -> None:
+    def check(self, path: str | os.PathLike[str] | None) -> None:
+        """`path` is a memmap's `filename`, or None for frames that are not mapped."""
+        if path is None:
+            return
         try:
             now = os.stat(path)
         except FileNotFoundError:  # A map keeps its pages when the file is removed or replaced.

@@ -76,7 +76,8 @@ def is_array(source: object) -> bool:
 
 def watch(mapped: Any, check: Callable[[], None]) -> Any:
     """Have `check` called before and after each chunk of a memmap is read. It may raise."""
-    mapped.check_unchanged = check
+    if isinstance(mapped, np.memmap):
+        mapped.check_unchanged = check  # type: ignore[attr-defined]
     return mapped
 
 

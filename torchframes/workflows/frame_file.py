@@ -18,13 +18,14 @@ from ..core.interop import DTYPES
 from ..core.packings import PACKINGS
 from ..cpu_kernels.workers import preload_for
 from ..io.errors import FileError, blaming
+from ..io.flat import MapGuard
 from ..io.reader import ENDLESS, Array, Frame, Reader
 from ..ops.preprocess.function import Crop, Numbers, Size
 from ..ops.unpack.unpack import unpack
 from ..streaming.chunks import frames_of, stream_chunks
 from ..streaming.device_transfer import DeviceLike, open_transfer
 from ..streaming.sizing import ChunkSizing
-from ..streaming.sources import ChunkedFrames, FrameSpec, Reading, open_source
+from ..streaming.sources import ChunkedFrames, FrameSpec, Reading, open_source, watch
 from .file_reading import Chunks, choose_plan, read_file
 
 # Several files with frames this large are counted before `read`, which then needs half the memory.
@@ -341,7 +342,9 @@ class FrameFile:
                 stop = None if numbers[-1] + numbers.step >= ENDLESS else numbers[-1] + 1
                 frames = reader.read(numbers.start, stop, numbers.step)
             with contextlib.closing(frames):
+                guard = MapGuard(reader)
                 for number, frame in zip(numbers, frames, strict=False):
+                    guard.check(getattr(frame.pixels, "filename", None))
                     if not as_planes:
                         self._check_frame(number, frame.pixels)
                     try:
@@ -399,7 +402,9 @@ class FrameFile:
             with self._reading():
                 mapped = self._reader.mapped()
             if mapped is not None:
-                return mapped[numbers.start : numbers.stop : numbers.step]
+                path = getattr(mapped, "filename", None)
+                check = functools.partial(MapGuard(self._reader).check, path)
+                return watch(mapped[numbers.start : numbers.stop : numbers.step], check)
         read = functools.partial(self._read, as_planes)
         return BorrowedFrames(read, self.estimated_length, on_time)
 
