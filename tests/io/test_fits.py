@@ -184,6 +184,8 @@ def test_a_damaged_second_image_does_not_leave_the_first_as_the_only_one(path):
     [
         (fits.ImageHDU, "NAXIS3", 10**6, "truncated"),
         (fits.ImageHDU, "NAXIS1", -4, "negative size"),
+        (fits.ImageHDU, "NAXIS", 10**9, "NAXIS = 1000000000"),
+        (fits.CompImageHDU, "PCOUNT", 10**11, "damaged|truncated"),
         (fits.ImageHDU, "BITPIX", 12, "BITPIX is 12"),
         (fits.ImageHDU, "BZERO", "'x'", "BZERO"),
         (fits.CompImageHDU, "ZNAXIS3", 10**9, "tiles"),

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import math
 import os
+import re
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +22,7 @@ from .pieces import Index, check_piece, frames_from_chunks
 from .reader import Array, Frame, Reader
 
 BLOCK_BYTES = 2880  # Headers and data are padded to a multiple of this
+SECTION_BYTES = 2**22  # Frames of tiles are fetched together, since each section has a fixed cost
 DETAILS = {"OBJECT": "object", "DATE-OBS": "observed", "EXPTIME": "exposure", "BUNIT": "unit"}
 TIME_AXES = ("TIME", "UTC", "TAI", "TT")
 
@@ -34,21 +36,30 @@ def _entry(number: int, unit: Any, primary: Any) -> Entry:
     return Entry(number, f"{unit.shape} {Scaling.of(unit.header).dtype}", names, is_candidate)
 
 
+def _first_keyword(file: IO[bytes]) -> bytes:
+    """It also refuses more axes or columns than FITS allows, which astropy would count through."""
+    head = file.read(BLOCK_BYTES)
+    if found := re.match(rb"(?s)(?:SIMPLE|XTENSION).*?((?:NAXIS  |TFIELDS) = +\d{4,})", head):
+        raise ValueError(found[1].decode())
+    return head[:8]
+
+
 class _TileTable:
     """Stands in for astropy's private table of tiles, and passes on whatever else it is asked.
 
     That one parses three cards to read each tile of a section, which takes longer than decoding.
     """
 
-    def __init__(self, table: Any, file: IO[bytes]) -> None:
-        self._table, self._stream, self._theap = table, file, table._theap
+    def __init__(self, table: Any, file: IO[bytes], size: int) -> None:
+        self._table, self._stream, self._most, self._theap = table, file, size, table._theap
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._table, name)
 
     def _get_raw_data(self, count: int, dtype: Any, offset: int) -> Array:
         self._stream.seek(offset)
-        return np.frombuffer(self._stream.read(int(count) * np.dtype(dtype).itemsize), dtype, count)
+        nbytes = min(int(count) * np.dtype(dtype).itemsize, self._most)
+        return np.frombuffer(self._stream.read(nbytes), dtype, count)
 
 
 class FitsReader(Reader):
@@ -75,6 +86,7 @@ class FitsReader(Reader):
             ]
             if cut and not images:
                 raise self.error(f"truncated: {cut}")
+            self._size = size
             self._number = int((entry := images[choose(self, images, dataset)]).key)
             unit, self.details["dataset"] = units[self._number], str(entry)
             self.header, self._scaling = unit.header, Scaling.of(unit.header)
@@ -106,12 +118,14 @@ class FitsReader(Reader):
         """The HDUs, the unzipped size, and how the file is cut. astropy only warns of that."""
         units: list[Any] = []
         try:
+            _first_keyword(file)
+            file.seek(0)
             for unit in self._open(file):
                 if min((unit.size, *getattr(unit, "shape", ()))) < 0:
                     raise ValueError(f"HDU {len(units)} has a negative size")
                 units.append(unit)
                 file.seek(end := unit.fileinfo()["datLoc"] + unit.fileinfo()["datSpan"])
-                following = file.read(8)
+                following = _first_keyword(file)
                 if not (follows := following in (b"SIMPLE  ", b"XTENSION"[: len(following) or 8])):
                     break  # the end, or other bytes, which some programs append
         finally:  # This also names the fault of a gzipped file, and verifies its checksum.
@@ -187,13 +201,24 @@ class FitsReader(Reader):
             with muted("astropy"):
                 unit = self._open(file)[self._number]
                 with contextlib.suppress(AttributeError):  # as in astropy 6, which is only slower
-                    unit._bintable = _TileTable(unit._bintable, file)
+                    unit._bintable = _TileTable(unit._bintable, file, self._size)
 
             def fetch(index: Index) -> Array:
                 with muted("astropy"):
                     block: Array = unit.section[index]
                 return block
 
+            if (
+                isinstance(numbers, range)
+                and numbers.step == 1
+                and (time := self._axes.time) is not None
+            ):
+                group = tile[time] * math.prod(self.shape) * self.dtype.itemsize
+                tile = (
+                    *tile[:time],
+                    tile[time] * max(1, SECTION_BYTES // group),
+                    *tile[time + 1 :],
+                )
             yield from frames_from_chunks(self._axes, numbers, tile, self.dtype.itemsize, fetch)
 
     def read_at(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
