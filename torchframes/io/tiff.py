@@ -139,7 +139,7 @@ class TiffReader(Reader):
     def _turned(self, pixels: Array) -> Array:
         y, (*flips, swaps) = self._row_axis, self._turn
         if any(flips):
-            pixels = np.flip(pixels, [y + d for d, is_flipped in enumerate(flips) if is_flipped])
+            pixels = np.flip(pixels, tuple(y + d for d in (0, 1) if flips[d]))
         return pixels.swapaxes(y, y + 1) if swaps else pixels
 
     def mapped(self) -> Array | None:

@@ -20,7 +20,7 @@ from .tiff_header import IMAGEJ_COUNTS, ome_images, shaped_metadata
 # The flavours that are left to tifffile's series.
 ARRANGED = "ome lsm mmstack ndtiff fluoview stk sis nih svs scn qpi ndpi bif avs eer philips"
 ASIDES = ("thumbnail", "label", "macro")  # the pictures that come with a slide
-DAMAGE = r"TiffTag (?!270)\d+ .*invalid value offset|incorrect Strip|missing data offset"
+DAMAGE = r"TiffTag (?!270)(\d+) .*invalid value offset|incorrect Strip.*|missing data offset"
 UNREADABLE = ValueError, IndexError, TypeError, ZeroDivisionError, struct.error
 CIRCLE = "damaged: a page leads back to an earlier one"
 MOST_PLANNED = 2**22
@@ -59,8 +59,8 @@ def raising_damage() -> Iterator[list[Any]]:
     with muted("tifffile") as records:
         yield records
     for message in (record.getMessage() for record in records):
-        if re.search(DAMAGE, message):
-            raise ValueError(message.split("> ", 1)[-1])
+        if found := re.search(DAMAGE, message):
+            raise ValueError(f"truncated: tag {found[1]} is cut" if found[1] else found[0])
 
 
 def _link(page: Any) -> int:
@@ -197,11 +197,11 @@ class TiffSurvey:
         return [Place(*first[:3], offset) for offset in offsets]
 
     def _is_block(self, page: Any, count: int) -> bool:
-        if count < 2 or not page.is_final:
-            return False
+        if count < 2 or not page.is_final or shaped_metadata(page).get("truncated"):
+            return bool(count > 1 and page.is_final)
         start, link = page.dataoffsets[0], _link(page)
-        others = (link, page.parent.filehandle.size, *(tag.valueoffset for tag in page.tags))
-        if not link or shaped_metadata(page).get("truncated"):
+        others = (page.parent.filehandle.size, *(tag.valueoffset for tag in page.tags))
+        if not link:  # ImageJ gives a stack of over 4 GiB one IFD
             return start + page.nbytes not in others and page.offset < start
         end, last = start + count * page.nbytes, page.index + count - 1
         if link < end or page.offset > start:
