@@ -7,7 +7,7 @@ import torch
 import videos
 from videos import overwrite, packet_places, plain_decode, read_all, scenes, write, write_kind
 
-from torchframes import open_frames
+from torchframes import distributed, open_frames
 from torchframes.io import FileError
 from torchframes.io.video import track
 
@@ -51,6 +51,7 @@ def test_all_ways_of_reading_agree(broadcast):
     for pick in slice(20, 70, 3), slice(-40, None), [90, 3, 26, 26]:
         np.testing.assert_array_equal(frames[pick].read(), whole[kept][pick])
         assert torch.equal(frames[pick].timestamps, times[kept][pick])
+    np.testing.assert_array_equal(distributed.shard(frames).read(), whole[kept])
     ready = frames.preprocess((8, 8)).read()
     assert len(ready) == len(kept)
     assert torch.equal(ready[:20], open_frames(path, stop=20).preprocess((8, 8)).read())

@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import FileError, require
 from ..memory import size_of
 from ..reader import Array
-from .lengths import find_cut
+from .lengths import MORE_FRAMES, find_cut
 from .track import Track, container_name
 
 BROADCASTS = ("mpegts", "mpeg", "flv", "live_flv", "h264", "hevc", "mpegvideo")
@@ -86,10 +86,12 @@ class Packets:
     def _demux(self) -> Iterator[Any]:
         stream, is_matroska, end, last_place = self.stream, self.container == "matroska", 0, None
         av = require("av", self.track.name)
+        # Where the packets end depends on the other streams too.
+        streams = list(stream.container.streams) if self.container in MORE_FRAMES else [stream]
         try:
             # After the last packet, PyAV looks up streams that appeared since it listed them.
             with contextlib.suppress(IndexError):
-                for packet in stream.container.demux():
+                for packet in stream.container.demux(streams):
                     if (place := packet.pos) is not None:
                         is_laced = is_matroska and place == last_place  # several in one block
                         if is_matroska and self._end and place > end + LONGEST_HEADERS:
