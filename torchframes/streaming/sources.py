@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -74,7 +75,7 @@ def is_array(source: object) -> bool:
     return isinstance(source, Tensor) or any(hasattr(source, name) for name in protocols)
 
 
-def watch(mapped: Any, check: Callable[[], None]) -> Any:
+def watch(mapped: npt.NDArray[Any], check: Callable[[], None]) -> npt.NDArray[Any]:
     """Have `check` called before and after each chunk of a memmap is read. It may raise."""
     if isinstance(mapped, np.memmap):
         mapped.check_unchanged = check  # type: ignore[attr-defined]
