@@ -510,3 +510,11 @@ def test_samples(shared_data, name):
 def test_memory(path, options):
     write_each(path, np.zeros(LONG, "u2"), **options)
     check_memory(path)
+
+
+def test_a_result_with_an_ome_name(tmp_path):
+    with OutputFile(tmp_path / "a.ome.tif") as output:
+        writer = FrameWriter(output)
+        writer.add(noise())
+        writer.finish()
+    assert_same(tifffile.imread(tmp_path / "a.ome.tif"), noise())

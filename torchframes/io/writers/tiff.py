@@ -26,7 +26,8 @@ class TiffEncoder(FrameEncoder):
         count = 1 if self._is_image else self._source and self._source.count
         pages = frames[0, ..., 0, 0].size
         most = (count or np.inf) * (frames[0].nbytes + pages * TIFF_PAGE_BYTES)
-        self._tiff = tifffile.TiffWriter(self._output, bigtiff=most > CLASSIC_TIFF_BYTES)
+        # A name with ".ome." would turn on OME metadata, which fails for frames that come singly.
+        self._tiff = tifffile.TiffWriter(self._output, bigtiff=most > CLASSIC_TIFF_BYTES, ome=False)
         self._tags: dict[str, Any] = {"photometric": "minisblack"}  # each plane becomes a page
         if self._is_color and frames.ndim > 3 and frames.shape[-3] in COLOR_COUNTS:
             self._tags = {"photometric": "rgb", "planarconfig": "separate"}
