@@ -35,9 +35,12 @@ def stream(case: Case, path: Path, chunk_frames: int | None = None) -> None:
 
 
 def _check(case: Case, path: Path) -> None:
-    ours = torch.cat(list(torchframes.chunks(case.source(path), device="cpu"))).numpy()
-    np.testing.assert_array_equal(ours, np.asarray(case.read(path)))
-    np.testing.assert_equal(len(ours), case.frames)
+    whole, count = case.read(path), 0
+    for chunk in torchframes.chunks(case.source(path), device="cpu"):
+        for frame in chunk.numpy():
+            np.testing.assert_array_equal(frame, whole[count])
+            count += 1
+    np.testing.assert_equal((count, len(whole)), (case.frames, case.frames))
 
 
 def _peak_bytes() -> int:

@@ -21,7 +21,7 @@ import torchframes
 from .files import encode
 
 HEIGHT, WIDTH = 512, 1024
-PLAIN_FRAMES, COMPRESSED_FRAMES, VIDEO_FRAMES = 240, 80, 480
+PLAIN_FRAMES, COMPRESSED_FRAMES, VIDEO_FRAMES = 240, 80, 240
 CHUNK = 4, 256, 256
 PAGES = 8  # in each TIFF of a folder
 
