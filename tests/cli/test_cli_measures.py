@@ -62,7 +62,7 @@ def pipe(monkeypatch, data):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
 
 
-@pytest.mark.pairwise(dtype=["uint16"], stat=["min", "sharpness", "motion", "p50"])
+@pytest.mark.each_value(dtype=["uint16"], stat=["min", "sharpness", "motion", "p50"])
 @pytest.mark.parametrize("dtype", ["uint16", "float32"])
 @pytest.mark.parametrize("stat", STATS)
 @pytest.mark.parametrize("bayer", [None, "gbrg"])

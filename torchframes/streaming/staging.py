@@ -57,9 +57,12 @@ def as_bytes(contiguous: Tensor) -> Tensor:
 
 
 def copy_now(target: Tensor, source: Tensor) -> None:
-    """`copy_`, but small host copies avoid torch, whose threads would then spin on every core."""
-    is_small = source.nbytes < PARALLEL_BYTES and source.is_cpu and target.is_cpu
-    if is_small and is_plain(source) and is_plain(target):
+    """`copy_`, but a host copy for one thread avoids torch.
+
+    Torch's threads would spin on every core after a small copy, and one alone is slower than libc.
+    """
+    is_serial = source.nbytes < PARALLEL_BYTES or torch.get_num_threads() == 1
+    if is_serial and source.is_cpu and target.is_cpu and is_plain(source) and is_plain(target):
         HostCopy().start(target, 0, source, 0, source.nbytes)
     else:
         target.copy_(source)
