@@ -118,6 +118,20 @@ def test_pages_appended_without_metadata(path):
         check_reads(path, data)
 
 
+def test_a_shorter_page_among_many_plain_ones(path):
+    data = noise((12, 16, 16))
+    check_reads(path, write_each(path, data, metadata=None), is_mapped=True)
+    write_each(path, [*data[:3], data[3, :8], *data[4:]], metadata=None)
+    check_refuses(path, "change in size")
+
+
+def test_ome_metadata_that_is_not_xml(path):
+    data = write(path, noise(), **VARIANTS["ome"])
+    path.write_bytes(path.read_bytes().replace(b"Image0", b"Im&ge0"))
+    check_refuses(path, "description cannot be read")
+    check_cut(path, data)
+
+
 def test_unevenly_spaced_pages(path):
     for n, frame in enumerate(noise()):
         write(path, frame, append=True, description="x" * 40 * n, byteorder=">")
@@ -295,7 +309,7 @@ def test_metadata_that_claims_more(path, variant, count):
         text = text.replace(old, old.replace("7", str(count)))
     tifffile.tiffcomment(path, text)
     if count == 9 and "one directory" not in variant:
-        check_reads(path, noise(), is_mapped=not {"compression", "tile"} & {*VARIANTS[variant]})
+        check_reads(path, noise())
     else:
         check_refuses(path, "truncated|damaged")
 
@@ -308,7 +322,7 @@ def test_a_hyperstack_that_stops_within_a_time_point(path, flavour, compression)
     text = tifffile.tiffcomment(path)
     pages = data.reshape(-1, 8, 9)[:10]
     write(path, pages, description=text, metadata=None, compression=compression)
-    file = check_reads(path, data[:3], is_mapped=not compression, axis="T")
+    file = check_reads(path, data[:3], axis="T")
     assert file.damage == ()
     check_reads(path, data[:4, 0], select={"C": 0})
     check_reads(path, data[:3, 2], select={"C": 2})
@@ -449,6 +463,8 @@ def test_a_result_keeps_the_pixel_size_and_axes(path, flavour):
             )
     with rewritten(file, data) as tiff:
         assert open_frames(tiff.filehandle.path, axis="T").header == file.header
+    with rewritten(file, data[[0, 1, 3, 4]]) as tiff:
+        assert "finterval" not in tiff.imagej_metadata
     with rewritten(file, data[::2, ..., ::2, ::2]) as tiff:
         assert not {"unit", "finterval"} & set(tiff.imagej_metadata)
     with rewritten(open_frames(path, axis="C"), np.moveaxis(data, 2, 0)) as tiff:

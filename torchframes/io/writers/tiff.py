@@ -1,7 +1,6 @@
 """Writes TIFF files."""
 
 import json
-import math
 import re
 from typing import Any
 
@@ -9,12 +8,11 @@ import numpy as np
 
 from ..axes import COLOR_COUNTS
 from ..reader import Array
-from ..tiff_header import IMAGEJ_COUNTS
 from .encoder import FrameEncoder
 
 CLASSIC_TIFF_BYTES = 2**32 - 2**25  # The reach of 32-bit offsets, less some room for headers
 TIFF_PAGE_BYTES = 512  # An upper bound for the directory of one page
-CENTIMETRES = {"nm": 1e-7, "µm": 1e-4, "um": 1e-4, "micron": 1e-4, "mm": 0.1, "cm": 1, "inch": 2.54}
+CENTIMETRES = {"nm": 1e-7, "µm": 1e-4, "um": 1e-4, "micron": 1e-4, "mm": 0.1}
 
 
 class TiffEncoder(FrameEncoder):
@@ -45,7 +43,7 @@ class TiffEncoder(FrameEncoder):
         self._axes = axes[-ndim:] if self._is_image else axes[-ndim - 1 :].rjust(ndim + 1, "Q")
         size = header.get("pixel_size") if given[-2:] == self._frame_shape[-2:] else None
         unit, scale = header.get("unit") or "", 1.0
-        fits = re.fullmatch("(T?Z?C?|[IQ])YX", self._axes) and 1 not in self._frame_shape
+        fits = re.fullmatch("T?Z?C?YX", self._axes) and 1 not in self._frame_shape
         self._is_imagej = bool(fits and "planarconfig" not in self._tags)
         if not self._is_imagej and unit in CENTIMETRES:  # the tags know no smaller unit
             unit, scale = "cm", CENTIMETRES[unit]
@@ -60,18 +58,15 @@ class TiffEncoder(FrameEncoder):
         self._tags |= {"metadata": None, "description": " " * 256}  # room for `_description`
 
     def _description(self) -> str:
-        # So few frames may have been picked with a step.
-        if self._source and not self._is_image and 2 * self.count - 1 <= (self._source.count or 0):
+        import tifffile
+
+        # Fewer frames than the input's may have been picked with a step.
+        if self._source and not self._is_image and self.count != self._source.count:
             self._notes.pop({"T": "finterval", "Z": "spacing"}.get(self._axes[0], ""), None)
         if not self._is_imagej:
             return json.dumps({"shape": self._shape(), "axes": self._axes, **self._notes})
-        sizes = zip(self._axes, self._shape(), strict=True)
-        counts = {IMAGEJ_COUNTS[axis]: size for axis, size in sizes if axis in IMAGEJ_COUNTS}
-        lines = {"ImageJ": "1.11a", "images": math.prod(self._shape()[:-2]), **counts}
-        if len(counts) > 1:
-            lines |= {"hyperstack": "true", "mode": "grayscale"}
-        text = "".join(f"{key}={value}\n" for key, value in (lines | self._notes).items())
-        return re.sub(r"[^\0-~]", lambda found: f"\\u{ord(found[0]):04X}", text)
+        text = tifffile.imagej_description(self._shape(), self._axes, rgb=False, **self._notes)
+        return re.sub(r"[^\0-~]", lambda found: f"\\u{ord(found[0]):04X}", text)  # ImageJ's escape
 
     def _write(self, frames: Array) -> None:
         for frame in frames:
