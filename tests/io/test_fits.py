@@ -254,12 +254,6 @@ def test_other_bytes_may_follow_the_data(path, tail, extends):
     check_reads(path, unit.data[None])
 
 
-def test_planes_that_the_header_does_not_count(path):
-    write(path, primary=noise((7, 50, 40)))
-    set_card(path, "NAXIS3", 2)
-    check_refuses(path, "counts 2 planes, but it holds 7")
-
-
 @pytest.mark.parametrize("kind", [fits.ImageHDU, fits.CompImageHDU])
 @pytest.mark.parametrize("dtype", ["i2", "u2"])
 def test_a_cut_cube_gives_the_frames_before_the_cut(path, kind, dtype):

@@ -82,7 +82,6 @@ def test_unsigned_bytes_from_imod(path):
     ("offset", "value", "match"),
     [
         (8, 2**24, "truncated"),
-        (8, 5, "counts 5 planes, but it holds 7"),
         (0, -1, "damaged"),
         (12, 101, "mode is 101"),
         (92, 2**31 - 1, "truncated"),
@@ -93,6 +92,12 @@ def test_bad_headers(path, offset, value, match):
     write(path, noise())
     overwrite(path, offset, struct.pack("<i", value))
     check_refuses(path, match)
+
+
+def test_a_count_that_was_not_updated(path):
+    data = write(path, noise())
+    overwrite(path, 8, struct.pack("<i", 1))
+    check_reads(path, data)
 
 
 def test_frame_limit(path):

@@ -2,6 +2,7 @@
 
 import io
 
+import h5py
 import mrcfile
 import numpy as np
 import pytest
@@ -185,6 +186,41 @@ def test_an_mrc_result_keeps_the_voxel_size(stat):
     with mrcfile.open("o.mrc") as file:
         np.testing.assert_allclose(file.data, getattr(np, stat)(noise(), 0), rtol=1e-6)
         assert file.voxel_size.item() == (1.25,) * 3
+
+
+@pytest.mark.parametrize(("key", "name"), [("voxel_size", "o.mrc"), ("pixel_size", "o.tif")])
+def test_an_hdf5_attribute_is_not_taken_for_a_size(key, name):
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("a", data=noise()).attrs[key] = 0.5
+    run("stack", "in.h5", "-o", name)
+    assert not np.any(open_frames(name).header.get(key))
+
+
+def test_a_result_names_no_distortion_table_that_it_lacks():
+    cube(CPDIS1="Lookup", DP1="EXTVER: 1", D2IMDIS1="Lookup", D2IM1="EXTVER: 1")
+    run("stack", "in.fits", "-o", "o.fits")
+    assert not [key for key in checked("o.fits")[1] if key.startswith(("CPDIS", "DP1", "D2IM"))]
+
+
+@pytest.mark.parametrize("order", ["TOP-DOWN", "BOTTOM-UP"])
+def test_an_aligned_stack_keeps_the_sky_and_the_mosaic_of_the_first_file(order):
+    scene = noise((40, 40))
+    fits.writeto("a.fits", scene, fits.Header(SKY | NOTES | {"ROWORDER": order}))
+    moved = SKY | NOTES | {"ROWORDER": order, "CRPIX1": SKY["CRPIX1"] + 4}
+    fits.writeto("b.fits", np.roll(scene, 4, 1), fits.Header(moved))
+    run("stack", "a.fits", "b.fits", "--align", "-o", "o.fits")
+    image, header = checked("o.fits")
+    np.testing.assert_array_equal(image, scene)
+    assert {key: header[key] for key in [*SKY, "ROWORDER"]} == SKY | {"ROWORDER": order}
+    assert open_frames("o.fits").bayer == open_frames("a.fits").bayer
+
+
+def test_a_cube_with_equal_sides_that_is_stacked_along_its_rows_claims_no_sky():
+    fits.writeto("in.fits", noise((2, 8, 8, 8)), fits.Header(SKY | NOTES))
+    run("stack", "in.fits", "--axis=2", "--select=0=1", "-o", "o.fits")
+    header = checked("o.fits")[1]
+    assert {*SKY, "BAYERPAT", "OBJECT"} & {*header} == {"OBJECT"}
+    assert "--select0=1" in "".join(header["HISTORY"]).replace(" ", "")
 
 
 def test_a_header_needs_no_file_and_may_be_withheld():

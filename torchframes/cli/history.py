@@ -20,6 +20,8 @@ def _command(flags: Namespace) -> str:
     for name, value in vars(flags).items():
         if name == "on_damage":
             words += ["--skip-damaged"] * (value == "skip")
+        elif name == "select":
+            words += [f"--select {axis}={index}" for axis, index in value or ()]
         elif name not in UNRECORDED and value is not None and value is not False:
             words.append(f"--{name.replace('_', '-')}{'' if value is True else f' {value}'}")
     return " ".join(words).encode("unicode_escape").decode()

@@ -19,12 +19,3 @@ def whole_part(reader: Reader, stored: FlatArray, axes: Axes, size: int) -> Flat
     count = max(0, size - stored.offset) * shape[time] // nbytes
     reader.mark_cut(count, cause)
     return stored._replace(shape=(*shape[:time], count, *shape[time + 1 :]))
-
-
-def check_counted(reader: Reader, stored: FlatArray, size: int, block: int = 1) -> None:
-    """More planes follow if a writer stopped before it updated its count, or if a size is wrong."""
-    counted, plane = math.prod(stored.shape[:-2]), math.prod(stored.shape[-2:])
-    held, rest = divmod(size - stored.offset, plane * stored.dtype.itemsize)
-    is_padded = rest < block < plane * stored.dtype.itemsize and size % block == 0
-    if held > counted and (rest == 0 or is_padded):
-        raise reader.error(f"damaged: its header counts {counted} planes, but it holds {held}")

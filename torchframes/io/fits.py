@@ -1,7 +1,6 @@
 """FITS files, from astronomy. Rows come in the order in which they are stored."""
 
 import bisect
-import contextlib
 import math
 import os
 import re
@@ -12,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from .axes import Axes, Axis, Selection
-from .cuts import check_counted, whole_part
+from .cuts import whole_part
 from .datasets import Dataset, Entry, choose
 from .errors import require
 from .fits_cards import COLOR_AXIS, FRAME_AXIS, Scaling, bayer_of, card, is_bottom_up
@@ -20,9 +19,10 @@ from .flat import FlatArray, is_gzipped, open_unzipped
 from .muting import muted
 from .pieces import Index, check_piece, frames_from_chunks
 from .reader import Array, Frame, Reader
+from .writers.cards import cards_for
 
 BLOCK_BYTES = 2880  # Headers and data are padded to a multiple of this
-SECTION_BYTES = 2**22  # Frames of tiles are fetched together, since each section has a fixed cost
+SECTION_BYTES = 2**22  # Frames of tiles are fetched together, since each fetch opens the file
 DETAILS = {"OBJECT": "object", "DATE-OBS": "observed", "EXPTIME": "exposure", "BUNIT": "unit"}
 TIME_AXES = ("TIME", "UTC", "TAI", "TT")
 
@@ -36,30 +36,15 @@ def _entry(number: int, unit: Any, primary: Any) -> Entry:
     return Entry(number, f"{unit.shape} {Scaling.of(unit.header).dtype}", names, is_candidate)
 
 
-def _first_keyword(file: IO[bytes]) -> bytes:
-    """It also refuses more axes or columns than FITS allows, which astropy would count through."""
-    head = file.read(BLOCK_BYTES)
-    if found := re.match(rb"(?s)(?:SIMPLE|XTENSION).*?((?:NAXIS  |TFIELDS) = +\d{4,})", head):
-        raise ValueError(found[1].decode())
-    return head[:8]
-
-
-class _TileTable:
-    """Stands in for astropy's private table of tiles, and passes on whatever else it is asked.
-
-    That one parses three cards to read each tile of a section, which takes longer than decoding.
-    """
-
-    def __init__(self, table: Any, file: IO[bytes], size: int) -> None:
-        self._table, self._stream, self._most, self._theap = table, file, size, table._theap
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._table, name)
-
-    def _get_raw_data(self, count: int, dtype: Any, offset: int) -> Array:
-        self._stream.seek(offset)
-        nbytes = min(int(count) * np.dtype(dtype).itemsize, self._most)
-        return np.frombuffer(self._stream.read(nbytes), dtype, count)
+def _starts_header(file: IO[bytes], offset: int) -> bool:
+    """It refuses more axes or columns than FITS allows, since astropy would hang on them."""
+    file.seek(offset)
+    block = file.read(BLOCK_BYTES)
+    if not block or not (block.startswith(b"SIMPLE  ") or b"XTENSION".startswith(block[:8])):
+        return False
+    if found := re.search(rb"(NAXIS  |TFIELDS) = +\d{4,}", block):
+        raise ValueError(found[0].decode())
+    return True
 
 
 class FitsReader(Reader):
@@ -76,7 +61,6 @@ class FitsReader(Reader):
         layout: str | None = None,
     ) -> None:
         super().__init__(path, max_frame_bytes)
-        fits = require("astropy.io.fits", self.name)
         with open_unzipped(self.path) as file, muted("astropy"):
             units, size, cut = self._list_units(file)
             images = [
@@ -86,55 +70,48 @@ class FitsReader(Reader):
             ]
             if cut and not images:
                 raise self.error(f"truncated: {cut}")
-            self._size = size
-            self._number = int((entry := images[choose(self, images, dataset)]).key)
-            unit, self.details["dataset"] = units[self._number], str(entry)
+            entry = images[choose(self, images, dataset)]
+            self._number, self.details["dataset"] = int(entry.key), str(entry)
+            unit = units[self._number]
             self.header, self._scaling = unit.header, Scaling.of(unit.header)
             self._axes = self._find_axes(unit.shape, axis, select, layout)
             self.describe_axes(self._axes, self._scaling.dtype)
             offset, stored = unit.fileinfo()["datLoc"], self._scaling.stored
             self._stored = FlatArray(self.path, offset, unit.shape, stored, is_gzipped(self.path))
-            self._tile = self._find_tile(unit) if isinstance(unit, fits.CompImageHDU) else None
-            has_tail = size > offset + unit.fileinfo()["datSpan"]
-            if cut and self._tile:
-                self.mark_cut(self._count_readable(), cut)
-            elif cut:
+            self._tile = self._find_tile(unit) if hasattr(unit, "tile_shape") else ()
+            if not self._tile:
                 self._stored = whole_part(self, self._stored, self._axes, size)
-                if self.whole_count is None:
-                    self.mark_cut(self._axes.count, cut)
-            elif has_tail and unit is units[-1] and len(unit.shape) > 2 and not self._tile:
-                check_counted(self, self._stored, size, BLOCK_BYTES)
+            if cut and self.whole_count is None:
+                self.mark_cut(self._count_readable() if self._tile else self._axes.count, cut)
             # Without INHERIT, only a primary HDU that has no data of its own describes the others.
             if self._number and card(self.header, "INHERIT", not units[0].size):
                 self.header.extend(units[0].header, unique=True)
-            self._take_notes()
+            self._take_notes(unit.shape)
 
-    def _open(self, file: IO[bytes]) -> Any:
+    def _open(self, file: IO[bytes], **options: bool) -> Any:
         """It takes a file, since a name might be taken as a URL."""
         fits = require("astropy.io.fits", self.name)
-        return fits.open(file, memmap=False, do_not_scale_image_data=True, ignore_missing_end=True)
+        return fits.open(file, do_not_scale_image_data=True, ignore_missing_end=True, **options)
 
     def _list_units(self, file: IO[bytes]) -> tuple[list[Any], int, str | None]:
         """The HDUs, the unzipped size, and how the file is cut. astropy only warns of that."""
         units: list[Any] = []
-        try:
-            _first_keyword(file)
-            file.seek(0)
-            for unit in self._open(file):
-                if min((unit.size, *getattr(unit, "shape", ()))) < 0:
-                    raise ValueError(f"HDU {len(units)} has a negative size")
-                units.append(unit)
-                file.seek(end := unit.fileinfo()["datLoc"] + unit.fileinfo()["datSpan"])
-                following = _first_keyword(file)
-                if not (follows := following in (b"SIMPLE  ", b"XTENSION"[: len(following) or 8])):
-                    break  # the end, or other bytes, which some programs append
-        finally:  # This also names the fault of a gzipped file, and verifies its checksum.
-            size = file.seek(0, os.SEEK_END)
-        if size > end:
-            return units, size, f"HDU {len(units)} has no whole header" if follows else None
-        lacks_padding = end - size == -units[-1].size % BLOCK_BYTES  # some programs leave it out
-        cut = f"its header needs {end:,} bytes, but it has {size:,}"
-        return units, size, None if size == end or lacks_padding else cut
+        size = file.seek(0, os.SEEK_END)  # This verifies the checksum of a gzipped file.
+        _starts_header(file, 0)
+        file.seek(0)
+        for unit in self._open(file):
+            if min((unit.size, *getattr(unit, "shape", ()))) < 0:
+                raise ValueError(f"HDU {len(units)} has a negative size")
+            units.append(unit)
+            end = unit.fileinfo()["datLoc"] + unit.fileinfo()["datSpan"]
+            if not _starts_header(file, end):  # Some programs append other bytes.
+                break
+        else:
+            return units, size, f"HDU {len(units)} has no whole header"
+        lacks_padding = end - size == -unit.size % BLOCK_BYTES  # Some programs leave it out.
+        if size >= end or lacks_padding:
+            return units, size, None
+        return units, size, f"its header needs {end:,} bytes, but it has {size:,}"
 
     def _find_axes(
         self, shape: tuple[int, ...], axis: Axis | None, select: Selection, layout: str | None
@@ -155,12 +132,11 @@ class FitsReader(Reader):
         return axes
 
     def _find_tile(self, unit: Any) -> tuple[int, ...]:
-        shape, tile = unit.shape, tuple(map(int, map(min, unit.tile_shape, unit.shape)))
-        needed = math.prod(-(-size // step) for size, step in zip(shape, tile, strict=True))
-        if needed > unit.fileinfo()["datSpan"]:
-            raise self.error(f"damaged: its header needs {needed:,} tiles, which it cannot hold")
+        tile = tuple(np.minimum(unit.tile_shape, unit.shape).tolist())
+        if math.prod(unit.shape) > math.prod(tile) * unit.fileinfo()["datSpan"]:
+            raise self.error("damaged: its header needs more tiles than it has bytes")
         # astropy decodes all the tiles that a frame touches into one array.
-        spans = zip(self._axes.index(0), shape, tile, strict=True)
+        spans = zip(self._axes.index(0), unit.shape, tile, strict=True)
         touched = tuple(size if isinstance(at, slice) else step for at, size, step in spans)
         check_piece(self, touched, self._scaling.stored.itemsize)
         self.details["compression"] = str(unit.compression_type)
@@ -170,19 +146,23 @@ class FitsReader(Reader):
         """Tiles vary in length, so only decoding tells which frames lie before a cut."""
 
         def fails(number: int) -> bool:
-            with contextlib.suppress(Exception):
-                return not list(self.read_at([number]))
-            return True
+            try:
+                self._decode(self._axes.index(number))
+            except Exception:  # astropy raises several types
+                return True
+            return False
 
         return bisect.bisect_left(range(self._axes.count), True, key=fails)
 
-    def _take_notes(self) -> None:
-        header, shape = self.header, self._stored.shape
+    def _take_notes(self, shape: tuple[int, ...]) -> None:
+        header = self.header
         self.pixel_format = f"BITPIX {header['BITPIX']}"
         self.bit_depth = None if self.dtype.kind == "f" else 8 * self.dtype.itemsize
         if self.shape[-2:] == shape[-2:] and self._axes.index(0)[-2:] == (slice(None),) * 2:
             self.is_bottom_up = is_bottom_up(header)
             self.bayer = None if self.is_color else bayer_of(header, shape[-2])
+        elif self.shape[-2:] == shape[-2:]:  # A writer would take these frames for the planes.
+            self.header = cards_for(header, ())
         if self._axes.time is not None:
             n = len(shape) - self._axes.time
             is_time = str(card(header, f"CTYPE{n}")).upper() in TIME_AXES
@@ -193,42 +173,26 @@ class FitsReader(Reader):
         self.details |= {word: str(v) for key, word in DETAILS.items() if (v := card(header, key))}
 
     def mapped(self) -> Array | None:
-        is_plain = self._tile is None and self._scaling.is_identity
+        is_plain = not self._tile and self._scaling.is_identity
         return self._stored.mapped(self._axes) if is_plain else None
 
-    def _read_tiles(self, numbers: Sequence[int], tile: Any) -> Generator[Frame, None, None]:
-        with open_unzipped(self.path) as file:
-            with muted("astropy"):
-                unit = self._open(file)[self._number]
-                with contextlib.suppress(AttributeError):  # as in astropy 6, which is only slower
-                    unit._bintable = _TileTable(unit._bintable, file, self._size)
-
-            def fetch(index: Index) -> Array:
-                with muted("astropy"):
-                    block: Array = unit.section[index]
-                return block
-
-            if (
-                isinstance(numbers, range)
-                and numbers.step == 1
-                and (time := self._axes.time) is not None
-            ):
-                group = tile[time] * math.prod(self.shape) * self.dtype.itemsize
-                tile = (
-                    *tile[:time],
-                    tile[time] * max(1, SECTION_BYTES // group),
-                    *tile[time + 1 :],
-                )
-            yield from frames_from_chunks(self._axes, numbers, tile, self.dtype.itemsize, fetch)
+    def _decode(self, index: Index) -> Array:
+        """The file is opened anew, so that the pages that astropy maps do not add up."""
+        # astropy seeks back after each tile, which would unzip a gzipped file from its start.
+        with open_unzipped(self.path) as file, muted("astropy"):
+            with self._open(file, decompress_in_memory=True) as units:
+                block: Array = units[self._number].section[index]
+            return block
 
     def read_at(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
-        with contextlib.closing(
-            self._read_tiles(numbers, self._tile)
+        axes, itemsize = self._axes, self.dtype.itemsize
+        frames = (
+            frames_from_chunks(axes, numbers, self._tile, itemsize, self._decode, SECTION_BYTES)
             if self._tile
-            else self._stored.read(self._axes, numbers)
-        ) as frames:
-            for frame in frames:
-                yield Frame(self._scaling.apply(frame.pixels))
+            else self._stored.read(axes, numbers)
+        )
+        for frame in frames:
+            yield Frame(self._scaling.apply(frame.pixels))
 
 
 READER = FitsReader

@@ -35,7 +35,7 @@ def bayer_of(header: Any, height: int) -> str | None:
     if pattern not in ("rggb", "bggr", "grbg", "gbrg"):
         return None
     y += height - 1 if is_bottom_up(header) else 0
-    return "".join(pattern[place ^ (y % 2 * 2 + x % 2)] for place in range(4))
+    return "".join(pattern[(y + i) % 2 * 2 + (x + j) % 2] for i in (0, 1) for j in (0, 1))
 
 
 class Scaling(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .axes import Axes, Axis, Selection
-from .cuts import check_counted, whole_part
+from .cuts import whole_part
 from .errors import require
 from .flat import FlatArray, is_gzipped, open_unzipped, unzipped_size
 from .reader import Array, Frame, Reader
@@ -51,11 +51,11 @@ class MrcReader(Reader):
         dtype = self._dtype(int(header["mode"])).newbyteorder(order)
         if dtype == np.int8 and _has_unsigned_bytes(head, order):
             dtype = np.dtype(np.uint8)
-        shape, offset = self._shape(header), HEADER_BYTES + int(header["nsymbt"])
+        offset = HEADER_BYTES + int(header["nsymbt"])
+        shape = self._shape(header, size - offset, dtype.itemsize)
         stored = FlatArray(self.path, offset, shape, dtype, is_gzipped(self.path))
         self._axes = Axes(self.name, shape, "", axis, select, layout, is_planar=True)
         self.describe_axes(self._axes, dtype)
-        check_counted(self, stored, size)
         self._stored = whole_part(self, stored, self._axes, size)
         self.pixel_format = f"mode {header['mode']}"
         self.bit_depth = 8 * dtype.itemsize if dtype.kind in "iu" else None
@@ -65,11 +65,11 @@ class MrcReader(Reader):
 
     def _voxel_size(self, header: Any) -> tuple[float, ...]:
         """In ångströms along the columns, rows and sections as they are given. 0 is unknown."""
-        cell = [(float(header["cella"][n]), int(header[f"m{n}"])) for n in "zyx"]
-        sizes = [0.0, *(length / n if length > 0 and n > 0 else 0.0 for length, n in cell)]
-        index = self._axes.index(0)
-        given = sorted(range(-len(index), 0), key=lambda d: isinstance(index[d], slice))
-        return tuple(sizes[d] for d in given[:-4:-1])
+        cell = [(float(header["cella"][n]), int(header[f"m{n}"])) for n in "xyz"]
+        sizes = [length / n if length > 0 and n > 0 else 0.0 for length, n in cell] + [0.0]
+        is_in_frame = [isinstance(at, slice) for at in reversed(self._axes.index(0))]
+        order = sorted(range(len(is_in_frame)), key=lambda d: not is_in_frame[d])
+        return tuple(sizes[d] for d in order[:3])
 
     def _dtype(self, mode: int) -> np.dtype[Any]:
         try:
@@ -80,10 +80,12 @@ class MrcReader(Reader):
             ) from None
         return dtype
 
-    def _shape(self, header: Any) -> tuple[int, ...]:
+    def _shape(self, header: Any, nbytes: int, itemsize: int) -> tuple[int, ...]:
         nz, ny, nx, mz, extra = (int(header[name]) for name in ("nz", "ny", "nx", "mz", "nsymbt"))
         if min(nz, ny, nx) < 1 or extra < 0:
             raise ValueError(f"its sizes are {nz, ny, nx}, after {extra} bytes of extended header")
+        if nbytes % (ny * nx * itemsize) == 0:  # A writer may stop before it updates its count.
+            nz = max(nz, nbytes // (ny * nx * itemsize))
         has_volumes = require("mrcfile.utils", self.name).spacegroup_is_volume_stack(header["ispg"])
         return (nz // mz, mz, ny, nx) if has_volumes and mz > 0 and nz % mz == 0 else (nz, ny, nx)
 

@@ -1,18 +1,16 @@
 """Brings the cards of an input up to date for a result."""
 
-import itertools
 import re
 from typing import Any
 
 from ..fits_cards import card
 from ..muting import muted
 
-# Cards about how the input was stored, and about values that have changed.
+# Cards about how the input was stored, values that have changed, and distortions in other HDUs.
 STALE = re.compile(
     r"SIMPLE|XTENSION|BITPIX|NAXIS\d*|EXTEND|[PG]COUNT|GROUPS|EXT(NAME|VER|LEVEL)|INHERIT|NEXTEND|"
     r"BSCALE|BZERO|Z?BLANK|CHECKSUM|DATASUM|DATA(MIN|MAX|MEAN|MEDN|RMS)|DATE|END|"
-    r"Z(IMAGE|SIMPLE|TENSION|EXTEND|BITPIX|CMPTYPE|QUANTIZ|DITHER0|[PG]COUNT|HECKSUM|DATASUM)|"
-    r"Z(NAXIS|TILE|NAME|VAL)\d*"
+    r"C[PQ](DIS|ERR)\d|D[PQ]\d.*|D2IM.*"
 )
 # The groups are the axes that a card of the WCS is about.
 WCS = re.compile(
@@ -40,9 +38,10 @@ def cards_for(header: Any, shape: tuple[int, ...]) -> Any:
 
     An axis keeps its WCS if it has the length that the header states, as do all before it.
     """
-    lengths = (card(header, f"NAXIS{n}") == size for n, size in enumerate(shape[::-1], 1))
-    kept = len([*itertools.takewhile(bool, lengths)]) if "NAXIS1" in header else len(shape)
-    kept *= kept > 1
+    differs = [card(header, f"NAXIS{n}") != size for n, size in enumerate(shape[::-1], 1)]
+    kept = differs.index(True) if any(differs) and "NAXIS1" in header else len(shape)
+    if kept < 2:  # The WCS of columns is of no use without that of rows.
+        kept = 0
 
     def holds(key: str) -> bool:
         if found := WCS.fullmatch(key):

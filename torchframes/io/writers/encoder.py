@@ -7,26 +7,16 @@ from .output import OutputFile
 
 
 class FrameEncoder:
-    """Writes one format.
-
-    `source` is the reader of the file that the frames were made from. `header` describes the
-    frames, or is None. `header_format` is the format that it came from, where that is known.
-    """
+    """Writes one format. `source` is the reader that the frames were made from, if there is one."""
 
     module: ClassVar[str] = "numpy"  # The library that the format needs
 
     def __init__(
-        self,
-        output: OutputFile,
-        source: Reader | None,
-        is_image: bool,
-        is_color: bool,
-        header: Any,
-        header_format: str | None,
+        self, output: OutputFile, source: Reader | None, is_image: bool, is_color: bool, header: Any
     ) -> None:
         self._output, self._source = output, source
         self._is_image, self._is_color = is_image, is_color
-        self.header, self.header_format = header, header_format
+        self.header = header  # of any format, or None
         self.count = 0
 
     def check(self, shape: tuple[int, ...], count: int | None) -> None:

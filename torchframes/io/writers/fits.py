@@ -22,7 +22,7 @@ class FitsEncoder(FrameEncoder):
         from astropy.io import fits
 
         cards = fits.PrimaryHDU(np.broadcast_to(np.zeros((), self._dtype), shape)).header
-        if self.header_format == "fits":
+        if isinstance(self.header, fits.Header):
             cards.extend(cards_for(self.header, shape), strip=False, end=True)
         # Say what three planes are, or a reader could not tell colours from frames.
         is_unstated = self._is_color or cards.get("CTYPE3") in (None, COLOR_AXIS)
@@ -35,7 +35,7 @@ class FitsEncoder(FrameEncoder):
     def _start(self, frames: Array) -> None:
         self._dtype = np.dtype(WIDER.get(frames.dtype.name, frames.dtype))
         shapes = [self._shape()]
-        if self.header_format == "fits" and not self._is_image:
+        if hasattr(self.header, "cards") and not self._is_image:
             # If all the input's frames come, its time axis stays, so leave room for those cards.
             length = self.header.get(f"NAXIS{len(shapes[0])}", 1)
             shapes.append((length, *self._frame_shape))

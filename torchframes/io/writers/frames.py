@@ -22,18 +22,6 @@ ENCODERS = {
 }
 
 
-def _format_of(header: Any, source: Reader | None) -> str | None:
-    if header is None or hasattr(header, "cards"):
-        return None if header is None else "fits"
-    if not isinstance(header, dict):
-        raise TypeError(f"header must be a dict or an astropy Header, got {type(header).__name__}")
-    if source is not None and isinstance(source.header, dict):
-        return getattr(source, "first", source).format
-    if header.keys() == {"voxel_size"}:  # a dict without its file is known by its keys
-        return "mrc"
-    return "tiff" if header.keys() >= {"axes", "pixel_size", "unit"} else None
-
-
 class FrameWriter:
     """Writes frames with their exact values as they come, so that there may be any number.
 
@@ -51,7 +39,7 @@ class FrameWriter:
 
     Raises:
         FileError: The extension is unknown, or the format cannot hold the frames.
-        ImportError: The format needs `pip install 'torchframes[io]'`.
+        ImportError: The format needs tifffile, astropy, mrcfile, h5py or pillow, which is absent.
 
     Example:
         >>> import pathlib, tempfile, torch, torchframes
@@ -86,11 +74,15 @@ class FrameWriter:
         if is_color is None:
             is_color = like is not None and like.is_color
         header = like.header if header is None and like is not None else header
-        origin = _format_of(header, source)
-        if origin == "fits" and like is not None and not like._is_in_order:
+        if not (header is None or isinstance(header, dict) or hasattr(header, "cards")):
+            raise TypeError(f"header must be a dict or a FITS Header, got {type(header).__name__}")
+        origin = None if source is None else getattr(source, "first", source).format
+        if isinstance(header, dict) and origin in ("hdf5", "zarr"):
+            header = None  # Attributes may have any name, such as pixel_size, and any meaning.
+        if hasattr(header, "cards") and like is not None and not like._is_in_order:
             header = header.copy()
             header[f"NAXIS{len(like.shape) + 1}"] = 0  # so that the time axis loses its WCS
-        self._encoder: FrameEncoder = encoder(output, source, is_image, is_color, header, origin)
+        self._encoder: FrameEncoder = encoder(output, source, is_image, is_color, header)
         self._is_image = is_image
         self._spec: tuple[tuple[int, ...], np.dtype[Any]] | None = None
         if source is not None:

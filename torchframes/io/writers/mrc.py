@@ -62,7 +62,8 @@ class MrcEncoder(FrameEncoder):
             fields.ispg = constants.VOLUME_SPACEGROUP
         else:
             fields.ispg, fields.mz = constants.IMAGE_STACK_SPACEGROUP, 1
-        voxel = self.header.get("voxel_size", 0) if self.header_format == "mrc" else 0
+        is_from_mrc = isinstance(self.header, dict) and self.header.keys() == {"voxel_size"}
+        voxel = self.header["voxel_size"] if is_from_mrc else 0
         fields.cella = tuple(np.multiply(voxel, [fields.mx, fields.my, fields.mz]))
         fields.cellb, fields.mapc, fields.mapr, fields.maps = (90, 90, 90), 1, 2, 3
         # A maximum below the minimum, a mean below both and a negative rms mean "not known".
