@@ -184,6 +184,40 @@ def test_the_cpu_goes_on_where_the_gpu_fails(tmp_path, eager_gpu, monkeypatch):
         on_gpu(path, eager_gpu).read(eager_gpu)
 
 
+@pytest.mark.parametrize("change", [{"colorspace": "bt709"}, {"color_range": "pc"}])
+@pytest.mark.parametrize("start", [0, 30])
+def test_the_cpu_converts_what_follows_a_splice(tmp_path, eager_gpu, change, start):
+    frames, tags = videos.colorful(24, HEIGHT, WIDTH, "yuv420p10le"), {"colorspace": "smpte170m"}
+    parts = [
+        videos.write(tmp_path / f"{n}.ts", frames, options=options, pts=range(n, n + 24))
+        for n, options in [(10, tags), (34, tags | change)]
+    ]
+    with av.open(str(parts[1])) as second:
+        rest = [packet for packet in second.demux() if packet.size]
+        path = videos.remux(parts[0], tmp_path / "spliced.ts", lambda first: first + rest)
+    file, wanted = open_frames(path, start=start), on_cpu(path, start=start)
+    assert file.preprocess(32).choose_decoder(eager_gpu)[0] == "gpu"
+    ours, theirs = (f.preprocess(32).read(eager_gpu) for f in (file, wanted))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+    assert torch.equal(on_gpu(path, eager_gpu).read(eager_gpu).cpu(), on_cpu(path).read())
+    with pytest.raises(FileError, match="has another colour matrix or range"):
+        on_gpu(path, eager_gpu, start=start).preprocess(32).read(eager_gpu)
+
+
+def test_colours_that_only_the_container_states_are_no_splice(tmp_path, gpu):
+    path, untagged = tmp_path / "tagged.mp4", write(tmp_path, "untagged.mp4", 24)
+    with av.open(str(untagged)) as old, av.open(str(path), "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        stream.codec_context.colorspace = stream.codec_context.color_primaries = 1
+        stream.codec_context.color_trc = 1
+        for packet in filter(lambda packet: packet.size, old.demux()):
+            packet.stream = stream
+            new.mux(packet)
+    assert videos.reader_of(path).stated_tags[0] == 1
+    ours, theirs = (f.preprocess(32).read(gpu) for f in (on_gpu(path, gpu), on_cpu(path)))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+
+
 def test_a_crop_at_the_left_and_top_is_never_lost(tmp_path, eager_gpu):
     path = write(tmp_path, "cropped.mp4", 20, options={"x264-params": "crop-rect=6,4,2,2"})
     assert torch.equal(open_frames(path).read(eager_gpu).cpu(), on_cpu(path).read())

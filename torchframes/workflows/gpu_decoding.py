@@ -84,7 +84,7 @@ def _blocks(
     """One thread's work: each block with the event of its end. None comes first, to start it."""
     yield None
     with contextlib.closing(
-        nvdec.decode_stretches(reader, stretches, transfer.device, stop)
+        nvdec.decode_stretches(reader, stretches, transfer.device, stop, on_planes is not None)
     ) as each:
         for frames in each:
             while planes := list(itertools.islice(frames, _block_length(reader))):

@@ -206,15 +206,14 @@ def test_a_clock_that_starts_again(tmp_path):
     assert times == times[:16] * 3
 
 
-@pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
-def test_hidden_frames_are_not_counted(tmp_path, codec):
+def test_hidden_frames_are_not_counted(tmp_path):
     def hide_the_last(packets):
         data = bytearray(packets[-1])
-        data[0] &= ~0x10 if codec == "libvpx" else ~0x02
+        data[0] &= ~0x10
         packets[-1].update(bytes(data))
         return packets
 
-    source = write(tmp_path / "source.webm", scenes(13), codec, videos.FAST_VPX)
+    source = write(tmp_path / "source.webm", scenes(13), "libvpx", videos.FAST_VPX)
     path = remux(source, tmp_path / "a.webm", hide_the_last)
     assert_consistent(path, plain_decode(source)[:12])
 

@@ -153,6 +153,14 @@ def test_a_lost_first_frame(tmp_path):
     assert_refused(remux(source, tmp_path / "a.avi", lambda packets: packets[1:]))
 
 
+@pytest.mark.parametrize("on_damage", ["raise", "skip"])
+@pytest.mark.parametrize("name", ["h264.avi", "reordered.avi"])
+def test_an_avi_whose_first_chunk_cannot_be_found(tmp_path, name, on_damage):
+    path = write_kind(tmp_path, name)
+    overwrite(path, packet_places(path)[0][0] - 8, bytes(8))
+    assert_refused(path, "first frame is missing", stop=3, on_damage=on_damage)
+
+
 def joined(tmp_path, *parts):
     data = [write(tmp_path / "part.h264", part).read_bytes() for part in parts]
     (tmp_path / "a.h264").write_bytes(b"".join(data))
@@ -171,8 +179,8 @@ def test_a_size_or_format_that_changes(tmp_path):
 def test_the_size_limit(tmp_path, name):
     path = write(tmp_path / name, scenes(2, 500, 700))
     assert len(read_all(path, max_frame_bytes=350_000)) == 2
-    for limit in (349_999, 1000):
-        assert_refused(path, r"\(500, 700\) takes 350,000 bytes", max_frame_bytes=limit)
+    assert_refused(path, r"\(500, 700\) takes 350,000 bytes", max_frame_bytes=349_999)
+    assert_refused(path, "past max_frame_bytes=1,000", max_frame_bytes=1000)
     assert_refused(path, "takes 1,050,000 bytes", max_frame_bytes=350_000, color="rgb")
 
 
@@ -184,7 +192,6 @@ def test_the_size_limit_holds_in_mid_stream(tmp_path):
 def test_a_header_that_claims_a_huge_frame(tmp_path):
     (tmp_path / "a.y4m").write_bytes(b"YUV4MPEG2 W16000 H16000 F25:1 C420\nFRAME\n" + bytes(99))
     assert_refused(tmp_path / "a.y4m")
-    assert_refused(tmp_path / "a.y4m", "256,000,000 bytes", max_frame_bytes=2**20)
 
 
 @pytest.mark.parametrize(

@@ -74,14 +74,6 @@ def test_a_pause_or_a_skipped_number_alone_is_no_loss(tmp_path):
     assert_whole(path)
 
 
-@pytest.mark.parametrize("offset", [2**12, 2**24])
-def test_a_first_frame_whose_time_is_too_late_hides_no_others(tmp_path, offset):
-    path = fragmented(tmp_path)
-    overwrite(path, starts(path, b"trun")[0] + 28, offset.to_bytes(4, "big"))
-    frames = torchframes.open_frames(path)
-    assert len(frames) == len(frames.timestamps) == len(list(frames)) == COUNT
-
-
 def test_a_frame_with_the_time_of_the_one_before_is_left_out_as_in_ffmpeg(tmp_path):
     path = fragmented(tmp_path, "a frame each")
     before, last = (start + 12 for start in starts(path, b"tfdt")[-2:])

@@ -64,17 +64,21 @@ def test_luma_is_as_stored(format, dtype, bits, shift, samples, place):
     found = pixels(frame)
     np.testing.assert_array_equal(found, values[..., place])
     assert found.dtype.name == values.dtype.name
-    assert np.shares_memory(found, np.frombuffer(frame.planes[0], "u1")) == (shift == 0)
+    if shift == 0 and samples <= 2:
+        assert np.shares_memory(found, np.frombuffer(frame.planes[0], "u1"))
 
 
 @pytest.mark.parametrize(
     "format", ["yvyu422", "ayuv", "uyva", "vuyx", "xv30le", "v30xle", "xv48le", "y212le", "p410le"]
 )
-def test_luma_is_where_swscale_puts_it(format):
+@pytest.mark.parametrize("levels", [1, 2])
+def test_luma_is_where_swscale_puts_it(format, levels):
     bits = made(format).format.components[0].bits
     luma = noise("u1" if bits == 8 else "<u2", bits)
     planar = made("yuv444p" if bits == 8 else f"yuv444p{bits}le", luma)
-    np.testing.assert_array_equal(pixels(planar.reformat(format=format)), luma)
+    packed = planar.reformat(format=format)
+    packed.colorspace, packed.color_range = 1, levels
+    np.testing.assert_array_equal(pixels(packed), luma)
 
 
 def test_luma_in_groups_of_four():

@@ -1,6 +1,5 @@
 """Decodes packets, and makes sure that no frame is lost on the way."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +26,10 @@ def has_frame_per_packet(packets: Packets, first_frame: Any) -> bool:
 
 
 class DecodingError(FileError):
-    """The container looks whole, but its frames do not come out as they should."""
+    """The container looks whole, but its frames do not come out as they should.
+
+    The reader then decodes again with care, which finds the frame or else that all is well.
+    """
 
 
 class Decoding:
@@ -41,7 +43,7 @@ class Decoding:
         self._track, self._stream, self._keyframe = track, stream, keyframe
         self._ffmpeg_error = require("av", track.name).FFmpegError
         self._decoded = 0
-        self._is_drained, self._is_whole = False, True
+        self._is_drained = False
 
     def error(self, cause: str) -> FileError:
         if self._track.max_frame_bytes < MOST_PIXELS:  # decoders report both alike
@@ -77,7 +79,7 @@ class Decoding:
                 packet = next(packets, None)
             except FileError as error:
                 packet, loss = None, error
-            self._is_drained, self._is_whole = packet is None, loss is None
+            self._is_drained = packet is None
             if loss is not None:
                 # A lost frame may belong before those that were held for reordering.
                 frames, held = self._decode(None), self._stream.codec_context.reorder_depth
@@ -99,38 +101,16 @@ class Decoding:
         except self._ffmpeg_error as error:
             raise self._failure(error) from error
 
-    def _decode_the_end_again(self) -> None:
-        """PyAV drops an error that frame threads report while they drain, so do without them."""
-        with self._track.open() as stream:
-            keyframes, count = [0], 0
-            for count, packet in enumerate(Packets(self._track, stream)):
-                if packet.is_keyframe:
-                    keyframes = [*keyframes[-FRAMES_IN_FLIGHT:], count]
-        first_doubted = max(0, count - FRAMES_IN_FLIGHT)
-        start = max(number for number in keyframes if number <= first_doubted)
-        with self._track.open(is_careful=True) as stream:
-            packets = itertools.islice(Packets(self._track, stream), start, None)
-            for number, packet in enumerate(packets, start):
-                try:
-                    stream.decode(packet)
-                except self._ffmpeg_error:
-                    if number >= first_doubted:  # earlier ones may only miss the group before
-                        raise
-
     def finish(self) -> None:
-        """Raises if the decoder has left out a frame."""
-        packets, has_ended = self.packets, self._is_drained
-        try:
-            if not has_ended:
+        """Raises if the decoder may have left out a frame."""
+        if not self._is_drained:
+            try:
                 self._decoded += len(self._decode(None))
-            if self._decoded >= packets.shown:
-                return
-            missing = packets.shown - self._decoded
-            if self._track.has_frame_per_packet and missing > packets.doubtful:
-                raise self.error(
-                    f"damaged: only {self._decoded} of its first {packets.shown} frames decode"
-                )
-            if has_ended and self._is_whole:
-                self._decode_the_end_again()
-        except self._ffmpeg_error as error:
-            raise self._failure(error) from error
+            except self._ffmpeg_error as error:
+                raise self._failure(error) from error
+        missing = self.packets.shown - self._decoded
+        is_lost = self._track.has_frame_per_packet and missing > self.packets.doubtful
+        # PyAV drops an error that threads report while they drain, and the frames that follow it.
+        may_be_dropped = self._is_drained and 0 < missing <= FRAMES_IN_FLIGHT
+        if is_lost or may_be_dropped:
+            raise self.error(f"damaged: {missing} of its frames do not decode")

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..errors import require
 from .packets import Index, Keyframe, Packets
+from .pixels import color_tags
 from .planes import plane_views
 from .reader import VideoReader
 from .track import av_version
@@ -153,7 +154,10 @@ def _low_bits(planes: Tensor, depth: int) -> Tensor:
 class GpuDecoder:
     """One decoder and an open file, for one thread. It takes stretches in rising order."""
 
-    def __init__(self, reader: VideoReader, stream: Any, device: torch.device) -> None:
+    def __init__(
+        self, reader: VideoReader, stream: Any, device: torch.device, is_converted: bool
+    ) -> None:
+        self._is_converted, self._checked_tags = is_converted, {reader.stated_tags}
         self._reader, self._stream, stated = reader, stream, stream.codec_context
         self._decoder = _open_decoder(require("av", reader.name), reader.details["codec"], device)
         self._escapes_zeros = reader.details["codec"] in ("h264", "hevc")
@@ -178,6 +182,17 @@ class GpuDecoder:
         yield from self._decoder.decode(None)
         self._decoder.flush_buffers()
 
+    def _check_colors(self, frame: Any, number: int) -> None:
+        """A splice may change the matrix or the range, and only the CPU follows that."""
+        tags = frame.colorspace, frame.color_range
+        if tags in self._checked_tags:
+            return
+        # This decoder lacks the container's tags, so its own only tell when to ask the CPU.
+        for on_cpu, _ in self._reader.decoded([number]):
+            if color_tags(on_cpu) != self._reader.color_tags:
+                raise CannotDecodeError(f"frame {number} has another colour matrix or range")
+        self._checked_tags.add(tags)
+
     def frames(self, stretch: Stretch, stop: threading.Event) -> Iterator[tuple[Tensor, Tensor]]:
         index: Any = self._reader.index
         wanted = collections.deque(index.pts[np.asarray(stretch.numbers)].tolist())
@@ -185,6 +200,8 @@ class GpuDecoder:
             if frame.is_corrupt or (frame.width, frame.height) != self._reader.layout[:2]:
                 break
             if wanted and frame.pts == wanted[0]:
+                if self._is_converted:
+                    self._check_colors(frame, stretch.numbers[-len(wanted)])
                 wanted.popleft()
                 yield _as_tensors(frame)
         if wanted:
@@ -212,10 +229,14 @@ def stack_upright(reader: VideoReader, planes: Sequence[Tensor]) -> Tensor:
 
 
 def decode_stretches(
-    reader: VideoReader, stretches: Iterable[Stretch], device: torch.device, stop: threading.Event
+    reader: VideoReader,
+    stretches: Iterable[Stretch],
+    device: torch.device,
+    stop: threading.Event,
+    is_converted: bool = False,
 ) -> Generator[Iterator[tuple[Tensor, Tensor]], None, None]:
     """The planes of each stretch's frames, from one decoder. Use each up before the next."""
     with _in_context(device), reader.track.open() as stream:
-        decoder = GpuDecoder(reader, stream, device)
+        decoder = GpuDecoder(reader, stream, device, is_converted)
         for stretch in stretches:
             yield decoder.frames(stretch, stop)

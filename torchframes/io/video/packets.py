@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import FileError, require
+from ..errors import require
 from ..memory import size_of
 from ..reader import Array
 from .lengths import MORE_FRAMES, find_cut
@@ -20,20 +20,7 @@ INDEXED = ("mov", "avi", "cine")  # their index lists every packet
 NO_TIMESTAMPS = 0x80  # AVFMT_NOTIMESTAMPS
 LONGEST_HEADERS = 64  # bytes between two of Matroska's packets
 LARGEST_SKIPPED_FRAME = 10  # bytes of an MPEG-4 packet that may stand for no frame at all
-
-
-def _is_hidden_vp8(packet: Any) -> bool:
-    return not memoryview(packet)[0] & 0x10
-
-
-def _is_hidden_vp9(packet: Any) -> bool:
-    data = memoryview(packet)
-    flags = data[0] << 1 if data[0] & 0x30 == 0x30 else data[0]  # profile 3 has one more bit
-    is_bundle = data[-1] & 0xE0 == 0xC0  # of hidden frames and a shown one
-    return not (flags & 0b1010 or is_bundle)  # show_existing_frame, show_frame
-
-
-HIDDEN_FRAME_TESTS = {"vp8": _is_hidden_vp8, "vp9": _is_hidden_vp9}
+VP8_SHOW_FRAME = 0x10  # in a packet's first byte. VP9 packs a hidden frame with a shown one.
 
 
 def has_times(stream: Any) -> bool:
@@ -60,7 +47,6 @@ class Packets:
         self.container, self.codec = container_name(stream), stream.codec_context.name
         self.is_timed = has_times(stream)
         self.shown = 0  # how many frames the packets so far should give
-        self.last_leading = 0  # packets up to the last that is taken to need a missing group
         self.doubtful = 0  # how many of those may stand for a frame that was never coded
         # AVI times its packets in the order of decoding. Frames take those times as they come out.
         self.is_reordered_avi = self.container == "avi" and stream.codec_context.has_b_frames
@@ -107,6 +93,9 @@ class Packets:
         """These demuxers pass over what they cannot parse, and only log it."""
         if self.container == "avi":
             entries, seen = self.stream.index_entries, self._seen
+            if not seen and len(entries) > 1 and entries[0].size != packet.size == entries[1].size:
+                # FFmpeg aligns the index with the first chunk that it finds, so no place is true.
+                raise self.track.error("damaged: its first frame is missing")
             while self._seen < len(entries) and entries[self._seen].pos < packet.pos - 8:
                 self._seen += 1
             return self._seen > seen
@@ -149,7 +138,6 @@ class Packets:
 
     def __iter__(self) -> Iterator[Any]:
         is_avi, is_mpeg4 = self.container == "avi", self.codec == "mpeg4"
-        is_hidden = HIDDEN_FRAME_TESTS.get(self.codec)
         earliest = None
         packets = itertools.dropwhile(self._is_too_early, self._demux())
         # A keyframe comes from an index, and making that has checked the whole file.
@@ -170,9 +158,9 @@ class Packets:
             self._last = packet
             if is_mpeg4 and packet.size <= LARGEST_SKIPPED_FRAME:
                 self.doubtful += 1
-            if earliest is not None and pts is not None and pts < earliest:
-                self.last_leading = self.last_leading if packet.is_discard else self._seen
-            elif not (packet.is_discard or (is_hidden and is_hidden(packet))):
+            is_leading = earliest is not None and pts is not None and pts < earliest
+            is_hidden = self.codec == "vp8" and not memoryview(packet)[0] & VP8_SHOW_FRAME
+            if not (is_leading or is_hidden or packet.is_discard):
                 self.shown += 1
                 if self.is_reordered_avi:
                     self.avi_times.append(pts)
@@ -202,18 +190,6 @@ class Index(NamedTuple):
         return int(np.searchsorted(self.pts, keyframe.pts)), keyframe
 
 
-def _decodes_as_counted(track: Track, count: int) -> bool:
-    """Whether the first `count` packets give just the frames that their times promise."""
-    with track.open(is_careful=True) as stream:
-        packets = Packets(track, stream)
-        first = itertools.chain(itertools.islice(packets, count), [None])
-        try:
-            decoded = sum(len(stream.decode(packet)) for packet in first)
-        except (FileError, require("av", track.name).FFmpegError):
-            return False
-    return decoded == packets.shown
-
-
 def make_index(track: Track) -> Index | None:
     """None where only decoding can tell which packets give a frame."""
     if not track.has_frame_per_packet:
@@ -237,9 +213,6 @@ def make_index(track: Track) -> Index | None:
             if packet.is_keyframe and not packets.is_reordered_avi:
                 keyframes.extend((pts, pts if packet.dts is None else min(pts, packet.dts)))
     if packets.doubtful:
-        return None
-    # A damaged time looks like that of a frame from before the file's start, yet it decodes.
-    if packets.last_leading and not _decodes_as_counted(track, packets.last_leading):
         return None
     pts = np.unique(times)
     is_ordered = is_ordered and len(pts) == shown > 0

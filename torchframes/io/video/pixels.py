@@ -14,16 +14,8 @@ Convert = Callable[[Any], Array]
 
 LUMA_WEIGHTS = 19595, 38470, 7471  # BT.601's for red, green and blue, out of 65536
 # Packed formats: which sample is the first luma, and how many samples further the next one is.
-PACKED_LUMA = {
-    "yuyv422|yvyu422|ya|y21": (0, 2),
-    "uyvy422": (1, 2),
-    "vyu444|xyz": (1, 3),
-    "ayuv|uyva|xv36|xv48": (1, 4),
-    "vuy": (2, 4),
-}
-HIGH_BITS = r"p[024]1|y21|xv36|xyz|.*msb"
-# Formats of three 10-bit fields in a word: the shift of luma, or those of red, green and blue.
-TEN_BIT_FIELDS = {"xv30": (10,), "v30x": (12,), "x2rgb10": (20, 10, 0), "x2bgr10": (0, 10, 20)}
+PACKED_LUMA = {"yuyv422|yvyu422|ya": (0, 2), "uyvy422": (1, 2), "xyz": (1, 3)}
+HIGH_BITS = r"p[024]1|xyz|.*msb"
 # From FFmpeg's AVColorSpace to numbers that swscale shares. Any other is taken as BT.601.
 MATRICES, BT601 = {1: 1, 4: 4, 7: 7, 9: 9, 10: 9}, 5
 UNCONVERTED = {8: "YCgCo", 11: "YDzDx", 14: "ICtCp", 15: "IPT-C2", 16: "YCgCo-R", 17: "YCgCo-R"}
@@ -50,10 +42,6 @@ def _is_rgb_coded(format: Any) -> bool:
 
 def is_gray(format: Any) -> bool:
     return bool(format.name.startswith(("gray", "ya")))
-
-
-def bytes_per_sample(format: Any) -> int:
-    return _stored_dtype(format).itemsize
 
 
 def stored_range(frame: Any) -> str | None:
@@ -108,10 +96,8 @@ def _samples(
 
 def plane_view(frame: Any, index: int) -> Array:
     """One plane of a planar frame."""
-    plane = frame.planes[index]
-    return _samples(frame, _stored_dtype(frame.format), index, shape=(plane.height, plane.width))(
-        frame
-    )
+    shape = frame.planes[index].height, frame.planes[index].width
+    return _samples(frame, _stored_dtype(frame.format), index, shape=shape)(frame)
 
 
 def _component(first: Any, index: int = 0, skip: int = 0, step: int = 1) -> Convert:
@@ -121,27 +107,21 @@ def _component(first: Any, index: int = 0, skip: int = 0, step: int = 1) -> Conv
     return view
 
 
-def _ten_bit_field(first: Any, shift: int) -> Convert:
-    words = _samples(first, np.dtype(">u4" if first.format.is_big_endian else "<u4"))
-    return lambda frame: (words(frame) >> shift & 1023).astype(np.uint16)
-
-
 def _stored_components(first: Any) -> list[Convert]:
     """The luma alone, or red, green and blue."""
     format, name, width = first.format, first.format.name, first.width
-    if shifts := TEN_BIT_FIELDS.get(name[:-2]):
-        return [_ten_bit_field(first, shift) for shift in shifts]
     if name.startswith("mono"):
         packed = _samples(first, np.dtype("u1"), shape=(first.height, -(-width // 8)))
         flip = np.uint8(255 if name == "monow" else 0)
         return [lambda frame: np.unpackbits(packed(frame) ^ flip, axis=1, count=width)]
-    if name == "uyyvyy411":
-        columns = np.arange(width) * 3 // 2 + 1
-        rows = _samples(first, np.dtype("u1"), shape=(first.height, int(columns[-1]) + 1))
-        return [lambda frame: rows(frame)[:, columns]]
+    for names, place in PACKED_LUMA.items():
+        if re.match(names, name):
+            return [_component(first, 0, *place)]
+    if not format.is_rgb and not format.is_planar and len(format.components) > 2:
+        planar = "yuv444p" if bit_depth(format) == 8 else f"yuv444p{bit_depth(format)}le"
+        return [lambda frame: plane_view(frame.reformat(format=planar), 0)]
     if not _is_rgb_coded(format):
-        places = (place for names, place in PACKED_LUMA.items() if re.match(names, name))
-        return [_component(first, 0, *next(places, (0, 1)))]
+        return [_component(first)]
     if format.is_planar:
         return [_component(first, component.plane) for component in format.components[:3]]
     order = re.split(r"f|[1-9]", name)[0]  # such as "bgr0" or "argb"
@@ -214,7 +194,7 @@ def _stretched(read: Convert, depth: int, black: int = 16, white: int = 235) -> 
 
 def _needs_swscale(format: Any, color: str) -> bool:
     if _is_rgb_coded(format):
-        return bit_depth(format) < 8
+        return not format.is_planar and bit_depth(format) % 8 > 0  # its samples share bytes
     return color == "rgb" and not is_gray(format)
 
 

@@ -27,7 +27,6 @@ from .pixels import (
     UNCONVERTED,
     Convert,
     bit_depth,
-    bytes_per_sample,
     color_range,
     color_tags,
     converter,
@@ -95,24 +94,11 @@ class VideoReader(Reader):
         self._color, self._palette, self.is_color = color, palette, color == "rgb"
         self.track = Track(source, self.name, number, max_frame_bytes)
         try:
-            self.track.skip_probe_if_stated()
             self._read_first_frame()
         except FileError as error:
             if cut := find_cut(source):
                 raise self.error(cut) from error
-            # A decoder that refuses a size forgets it, so ask the container alone.
-            with contextlib.ExitStack() as stack:
-                undecoded = None
-                with contextlib.suppress(FileError):
-                    undecoded = stack.enter_context(self.track.open(may_decode=False))
-                if undecoded is not None:
-                    self._check_stated_size(undecoded.codec_context)
             raise
-
-    def _check_stated_size(self, decoder: Any) -> None:
-        channels = (3,) if self._color == "rgb" else ()
-        itemsize = 1 if decoder.format is None else bytes_per_sample(decoder.format)
-        self.check_size((*channels, decoder.height, decoder.width), itemsize)
 
     def _pixel_reader(self, first: Any) -> Convert:
         if self.is_color and first.colorspace in UNCONVERTED:
@@ -135,7 +121,6 @@ class VideoReader(Reader):
 
     def _read_first_frame(self) -> None:
         with self.track.open(is_careful=True) as stream:
-            self._check_stated_size(stream.codec_context)
             self.header = {**stream.container.metadata, **stream.metadata}
             decoding, causes = CarefulDecoding(self.track, stream), list[str]()
             decoding.on_gap = causes.append  # a read raises for them, unless it skips damage
@@ -146,12 +131,12 @@ class VideoReader(Reader):
                 raise self.error("damaged: its first frame is predicted from one that is missing")
             self.track.first_pts = first.pts
             self.track.has_frame_per_packet = has_frame_per_packet(decoding.packets, first)
-            av = require("av", self.name)
-            self.orientation = Orientation.of(av, first)
+            self.orientation = Orientation.of(first)
             self._note_header(stream)
             self.pixel_format = self.track.pixel_format or first.format.name
             self.layout = first.width, first.height, self.pixel_format
-            self.color_range, self._tags = color_range(first, self._color), color_tags(first)
+            self.color_range, self.color_tags = color_range(first, self._color), color_tags(first)
+            self.stated_tags = first.colorspace, first.color_range
             pixels = self._pixel_reader(first)(first)
             self.describe(self.orientation.apply(pixels).shape, pixels.dtype)
             self.planes = describe_planes(first, self.orientation)
@@ -252,7 +237,8 @@ class VideoReader(Reader):
     def read_planes(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
         layout: Any = self.planes
         buffer = np.empty(layout.length, layout.dtype)
-        as_first = converter(require("av", self.name), self.layout[0], self.layout[2], self._tags)
+        width, _, format = self.layout
+        as_first = converter(require("av", self.name), width, format, self.color_tags)
         with contextlib.closing(self.read_at(numbers, as_first)) as frames:
             for frame, time in frames:
                 pack_planes(frame, self.orientation, buffer)
