@@ -85,8 +85,17 @@ def test_ome(path, version):
     for level, options in (path, {"dataset": 1}), (path / "1", {}):
         file = torchframes.open_frames(level, select={"c": 0}, **options)
         assert_same(file.read().numpy(), data[:, 0, ::2, ::2])
-        assert file.header["pixel_size"] == {"t": 3, "c": 1, "y": 0.5, "x": 1}
-        assert file.header["units"] == {"y": "micrometer", "x": "micrometer"}
+        assert file.header["axes"] == AXES
+        assert file.header["datasets"][1]["coordinateTransformations"][0]["scale"][2:] == [0.5, 1]
+
+
+def test_missing_chunks_are_the_fill_value(path, version):
+    data = noise((9, 8, 8))
+    data[3:] = 0
+    write(path, data[:3], version, fill_value=0).resize(data.shape)
+    if version.get("zarr_format") == 3:  # whose fill value does not mean that a pixel is missing
+        zarr.open_array(path).attrs["_ARRAY_DIMENSIONS"] = list("tyx")
+    assert_same(read(path), data)
 
 
 def test_packed_as_xarray_writes_it(path, version):

@@ -41,7 +41,7 @@ def test_read_only_memory_is_not_written(name, kind, tmp_path):
 def sparse_file(path, shape):
     h5py = pytest.importorskip("h5py")
     with h5py.File(path, "w") as file:
-        file.create_dataset("frames", shape, "u1", chunks=(1, 256, 256))[0, 0, 0] = 1
+        file.create_dataset("frames", shape, "u1", chunks=(1, 256, 256), fillvalue=1)[-1, 0, 0] = 2
     return tf.open_frames(path, max_frame_bytes=2**40)
 
 

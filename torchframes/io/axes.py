@@ -41,6 +41,7 @@ class Axes:
         is_planar: bool = False,
         names: Sequence[str] = (),
     ) -> None:
+        names = [each or "" for each in names] if len(names) == len(stored) else ()
         if names and all(len(each) == 1 for each in names):
             labels = "".join(names).upper()
         self._names = [each.upper() for each in names or labels]

@@ -1,6 +1,7 @@
 """Packed and missing values, as the CF conventions of netCDF state them in attributes."""
 
 import base64
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,18 +10,30 @@ import numpy as np
 from .reader import Array
 
 
+def _numbers(attribute: Any) -> Array:
+    """Empty unless it holds numbers, since other files use the same names for other things."""
+    values = np.ravel(attribute)
+    if values.dtype.kind in "SU":
+        with contextlib.suppress(ValueError):
+            values = values.astype("f8")
+    return values if values.dtype.kind in "iuf" else np.empty(0)
+
+
 class CfScaling:
     def __init__(self, attributes: Mapping[str, Any], stored: np.dtype[Any]) -> None:
         is_unsigned = stored.kind == "i" and attributes.get("_Unsigned") in ("true", b"true")
         self._raw = np.dtype(f"u{stored.itemsize}") if is_unsigned else stored
-        marks = [attributes.get(name) for name in ("_FillValue", "missing_value")]
-        if isinstance(marks[0], str) and marks[0].endswith("="):  # as xarray writes it in Zarr 3
-            marks[0] = np.frombuffer(base64.b64decode(marks[0]), "<f8")
-        values = [value for mark in marks if mark is not None for value in np.ravel(mark)]
-        self._missing = [np.array(value).astype(stored) for value in values if value == value]
-        scale, offset = (attributes.get(name) for name in ("scale_factor", "add_offset"))
-        self._scale, self._offset = 1 if scale is None else scale, 0 if offset is None else offset
-        stated = [np.asarray(number).dtype for number in (scale, offset) if number is not None]
+        fill = attributes.get("_FillValue")
+        if isinstance(fill, str) and fill.endswith("="):  # as xarray writes it in Zarr 3
+            fill = np.frombuffer(base64.b64decode(fill), "<f8")
+        marks = [*_numbers(fill), *_numbers(attributes.get("missing_value"))]
+        self._missing = [mark for mark in marks if not np.isnan(mark)]
+        if is_unsigned or stored.kind == "f":  # the marks may be stated in a wider type
+            self._missing = [mark.astype(stored) for mark in self._missing]
+        scale, offset = (_numbers(attributes.get(name)) for name in ("scale_factor", "add_offset"))
+        self._scale = scale[0] if scale.size == 1 else 1
+        self._offset = offset[0] if offset.size == 1 else 0
+        stated = [number.dtype for number in (scale, offset) if number.size == 1]
         self._is_float = bool(stated or self._missing)
         self.dtype = np.result_type(self._raw, "f4", *stated) if self._is_float else self._raw
         self.is_plain = not (self._is_float or is_unsigned)

@@ -1,6 +1,6 @@
 """Which of the arrays in a file is meant."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from .reader import Reader
@@ -50,3 +50,12 @@ def choose(
             f"{several} ({listing(found)}); pick one, as dataset={found[0].key} does"
         )
     return entries.index(found[0])
+
+
+def choose_path(reader: Reader, under: Callable[[str], Iterable[Entry]], dataset: Dataset) -> str:
+    """For a tree of groups, where `dataset` is the path of an array or of a group that has one."""
+    entries = list(under("" if dataset is None else str(dataset)))
+    if entries:
+        return str(entries[choose(reader, entries, None)].key)
+    entries = list(under(""))
+    return str(entries[choose(reader, entries, dataset)].key)

@@ -1,11 +1,11 @@
-"""An array that lies in C order in a file, which may be gzipped as a whole."""
+"""An array that lies plainly in a file, which may be gzipped as a whole."""
 
 import gzip
 import math
 import os
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -56,11 +56,12 @@ class FlatArray(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     is_gzipped: bool = False
+    order: Literal["C", "F"] = "C"  # "F" only if it is not gzipped
 
     def mapped(self, axes: Axes) -> Array | None:
         if self.is_gzipped:
             return None
-        return axes.view(np.memmap(self.path, self.dtype, "r", self.offset, self.shape))
+        return axes.view(np.memmap(self.path, self.dtype, "r", self.offset, self.shape, self.order))
 
     def read(self, axes: Axes, numbers: Sequence[int]) -> Generator[Frame, None, None]:
         if (frames := self.mapped(axes)) is not None:

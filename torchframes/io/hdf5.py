@@ -3,8 +3,8 @@
 import contextlib
 import importlib
 import math
-import os
-from collections import Counter, deque
+import warnings
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 
 from .axes import Axes, Axis, Selection
 from .cf import CfScaling
-from .datasets import Dataset, Entry, choose, listing
+from .datasets import Dataset, Entry, choose_path
 from .errors import blaming, require
 from .flat import FlatArray
 from .pieces import check_piece, frames_from_chunks
@@ -26,36 +26,23 @@ def _load_h5py(name: str) -> Any:
     return require("h5py", name)
 
 
-def _has_frames(h5py: Any, item: Any) -> bool:
-    return isinstance(item, h5py.Dataset) and item.ndim > 1 and item.dtype.kind in "biufc"
-
-
-def _entries(h5py: Any, root: Any, root_path: str = "") -> Iterator[Entry]:
+def _entries(h5py: Any, file: Any, path: str, seen: set[Any]) -> Iterator[Entry]:
     """Each array once, however many links lead to it. `visit` would not follow external ones."""
-    seen, groups = {root.id}, deque([(root_path.rstrip("/"), root)])
-    while groups:
-        prefix, group = groups.popleft()
-        for name in group:
-            path, link = f"{prefix}/{name}", group.get(name, getlink=True)
-            item = group[name] if isinstance(link, h5py.HardLink) else _follow(group, name)
-            if item is None and isinstance(link, h5py.ExternalLink):
-                yield Entry(path, f"a broken link to {link.filename}")
-            if item is None or item.id in seen:
-                continue
-            if isinstance(item, h5py.Group):
-                seen.add(item.id)
-                groups.append((path, item))
-            elif _has_frames(h5py, item):
-                seen.add(item.id)
-                is_aside = name.lower() in ("thumbnail", "preview", "palette") or not item.size
-                yield Entry(path, f"{item.shape} {item.dtype.name}", (), not is_aside)
-
-
-def _follow(group: Any, name: str) -> Any:
-    try:
-        return group.get(name)
-    except RuntimeError:  # links that lead in a circle
-        return None
+    item = file.get(path or "/")
+    if item is None:
+        link = file.get(path, getlink=True)
+        if isinstance(link, h5py.HardLink):
+            raise ValueError(f"{path} cannot be opened")
+        if isinstance(link, h5py.ExternalLink):
+            yield Entry(path, f"a broken link to {link.filename}")
+    elif item.id not in seen:
+        seen.add(item.id)
+        if isinstance(item, h5py.Group):
+            for name in item:
+                yield from _entries(h5py, file, f"{path.rstrip('/')}/{name}", seen)
+        elif isinstance(item, h5py.Dataset) and item.ndim > 1 and item.dtype.kind in "biufc":
+            is_aside = Path(path).name.lower() in ("thumbnail", "preview", "palette")
+            yield Entry(path, f"{item.shape} {item.dtype.name}", (), item.size and not is_aside)
 
 
 def _attributes(item: Any) -> Iterator[tuple[str, Any]]:
@@ -67,23 +54,25 @@ def _attributes(item: Any) -> Iterator[tuple[str, Any]]:
                 yield name, (value.astype(str) if value.dtype.kind == "S" else value).tolist()
 
 
-def _chunk_counts(data: Any) -> list[int]:
-    return [-(-size // step) for size, step in zip(data.shape, data.chunks, strict=True)]
+def _chunk_count(data: Any) -> int:
+    return math.prod(math.ceil(n / step) for n, step in zip(data.shape, data.chunks, strict=True))
 
 
 def _is_written(data: Any) -> bool:
     if data.chunks:
-        return bool(data.id.get_num_chunks() >= math.prod(_chunk_counts(data)))
+        return bool(data.id.get_num_chunks() >= _chunk_count(data))
     return bool(data.is_virtual or data.id.get_storage_size())
 
 
 def _supplies(h5py: Any, source: Any, part: Any) -> bool:
     """HDF5 itself notices a short source that is taken whole, and an endless part always fits."""
-    is_bounded = part.get_select_type() == h5py.h5s.SEL_HYPERSLABS and not (
-        part.is_regular_hyperslab() and h5py.h5s.UNLIMITED in sum(part.get_regular_hyperslab(), ())
-    )
-    is_short = is_bounded and np.greater_equal(part.get_select_bounds()[1], source.shape).any()
-    return _is_written(source) and not is_short
+    if not isinstance(source, h5py.Dataset) or not _is_written(source):
+        return False
+    if part.get_select_type() != h5py.h5s.SEL_HYPERSLABS:
+        return True
+    if part.is_regular_hyperslab() and h5py.h5s.UNLIMITED in sum(part.get_regular_hyperslab(), ()):
+        return True
+    return bool(np.less(part.get_select_bounds()[1], source.shape).all())
 
 
 class Hdf5Reader(Reader):
@@ -102,15 +91,18 @@ class Hdf5Reader(Reader):
         super().__init__(path, max_frame_bytes)
         h5py = _load_h5py(self.name)
         with h5py.File(self.path, "r") as file:
-            self.details["dataset"] = self._inner = self._choose(h5py, file, dataset)
-            data = file[self._inner]
+            inner = choose_path(self, lambda path: _entries(h5py, file, path, set()), dataset)
+            if (data := file.get(inner)) is None:
+                target = file.get(inner, getlink=True).filename
+                raise self.error(f"{inner} is a link to {target}, which is missing or damaged")
+            self.details["dataset"] = self._inner = inner
             self.header = dict([*_attributes(file), *_attributes(data)])
             names = self.header.get("DIMENSION_LABELS", ())
-            names = names if len(names) == data.ndim else ()
             self._axes = Axes(self.name, data.shape, "", axis, select, layout, names=names)
             self._scaling = CfScaling(data.attrs, data.dtype)
             self.describe_axes(self._axes, self._scaling.dtype)
-            self._chunk, self._raw_folder = data.chunks or (1,) * data.ndim, Path()
+            self._chunk = data.chunks or (1,) * data.ndim
+            self._raw_prefix = b"${ORIGIN}" if data.external else b""  # raw files lie beside it
             self._check_sources(h5py, data)
             self._stored = self._flat(h5py, data)
             notes = {"compression": data.compression, "chunks": data.chunks}
@@ -118,100 +110,73 @@ class Hdf5Reader(Reader):
             if not _is_written(data):
                 self._count_written(data)
 
-    def _choose(self, h5py: Any, file: Any, dataset: Dataset) -> str:
-        path = "/" if dataset is None else str(dataset)
-        item = _follow(file, path)
-        if isinstance(item, h5py.Group):
-            entries = list(_entries(h5py, item, path))
-            path = str(entries[choose(self, entries, None)].key)
-            item = _follow(file, path)
-        if _has_frames(h5py, item):
-            return path
-        link = file.get(path, getlink=True) if item is None else None
-        if isinstance(link, h5py.ExternalLink):
-            raise self.error(
-                f"{path} is a link to {link.path} in {link.filename}, which is missing or damaged"
-            )
-        known = listing(list(_entries(h5py, file))) or "it has none"
-        raise self.error(f"dataset must be one of its images ({known}), got {dataset!r}")
-
     def _check_sources(self, h5py: Any, data: Any) -> None:
         """HDF5 gives zeros, and no error, for pixels that another file fails to supply."""
-        holder = Path(data.file.filename).absolute()
-        self.paths += [holder] * (holder not in self.paths)
+        holder = self._find(data.file.filename, Path())
         check_piece(self, data.chunks or (), data.dtype.itemsize)
-        left = data.nbytes
-        for name, offset, size in data.external or ():
-            self._raw_folder = holder.parent if (holder.parent / name).exists() else Path.cwd()
-            if left > 0:
-                self.paths.append(path := self._find(name, [self._raw_folder / name]))
-                self.check_holds(
-                    offset + min(size, left), path.stat().st_size, f"its source {name}"
-                )
-            left -= size
-        creation = data.id.get_create_plist()
-        if not creation.all_filters_avail():
+        if not data.id.get_create_plist().all_filters_avail():
             raise self.error("it needs an HDF5 filter that is missing; try: pip install hdf5plugin")
-        prefix = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(holder.parent))
-        folders = [*map(Path, filter(None, prefix.split(os.pathsep))), holder.parent]
-        folders += [Path(), holder.resolve().parent]  # in the order in which HDF5 looks
-        for n in range(creation.get_virtual_count() if data.is_virtual else 0):
+        held = 0
+        for name, offset, size in data.external or ():
+            held += min(size, self._find(name, holder.parent).stat().st_size - offset)
+        if data.external:
+            self.check_holds(data.nbytes, held, f"its source {name}")
+        for _, name, inner, part in data.virtual_sources() if data.is_virtual else ():
             # %b stands for numbered sources, and the whole ends at the first that is missing.
-            names = creation.get_virtual_filename(n), creation.get_virtual_dsetname(n)
-            name, inner = (each.replace("%b", "0").replace("%%", "%") for each in names)
-            tail = Path(name).name if Path(name).is_absolute() else name
-            places = [Path(folder, each) for each in (name, tail) for folder in folders]
-            path = holder if name == "." else self._find(name, places)
+            name, inner = (each.replace("%b", "0").replace("%%", "%") for each in (name, inner))
+            if Path(name).is_absolute() and not Path(name).exists():  # the files were moved
+                name = Path(name).name
+            folders = holder.parent, Path(), holder.resolve().parent  # where HDF5 looks
+            path = holder if name == "." else self._find(name, *folders)
             with blaming(f"{self.name}: its source {name}", self.kind), h5py.File(path) as file:
-                source, part = file.get(inner), creation.get_virtual_srcspace(n)
-                if not (isinstance(source, h5py.Dataset) and _supplies(h5py, source, part)):
+                if not _supplies(h5py, source := file.get(inner), part):
                     raise self.error(f"it needs {inner} in {name}, which is missing or incomplete")
                 self._check_sources(h5py, source)
                 if source.chunks and source.ndim == len(self._chunk):
                     self._chunk = tuple(map(max, self._chunk, source.chunks))
 
-    def _find(self, name: str, places: list[Path]) -> Path:
-        for place in filter(Path.is_file, places):
-            return place.absolute()
+    def _find(self, name: str, *folders: Path) -> Path:
+        for folder in folders:
+            if (path := (folder / name).absolute()).is_file():
+                if path not in self.paths:
+                    self.paths.append(path)
+                return path
         raise self.error(f"it takes its pixels from the file {name}, which is missing")
 
     def _count_written(self, data: Any) -> None:
-        """Chunks that were never written would read as the fill value, which is mostly zero."""
+        """Chunks that were never written read as the fill value, which is mostly zero."""
         if not data.id.get_storage_size():
             raise self.error(f"{data.name} has the shape {data.shape}, but was never written")
-        if (time := self._axes.time) is None:
-            return
-        index, depth, stored = self._axes.index(0), data.chunks[time], list[Any]()
-        fixed = {d: at for d, at in enumerate(index) if isinstance(at, int) and d != time}
-        data.id.chunk_iter(lambda chunk: stored.append(chunk.chunk_offset))
-        found = Counter(
-            corner[time]
-            for corner in stored
-            if all(0 <= at - corner[d] < data.chunks[d] for d, at in fixed.items())
-        )
-        needed = math.prod(n for d, n in enumerate(_chunk_counts(data)) if d not in (time, *fixed))
-        starts = range(0, self._axes.count, depth)
-        end, gap = (next((n for n in starts if found[n] < k), None) for k in (needed, 1))
-        if end and max(found) <= end:  # The recording stopped, perhaps inside its last chunks.
-            fill, self.count = self._scaling.apply(np.full(1, data.fillvalue)), end
-            last = range(end - depth + 1, end)
-            for number, (pixels, _) in zip(last, self.read_at(last), strict=True):
-                is_blank = (np.isnan(pixels) if np.isnan(fill) else pixels == fill).all()
-                self.count = min(self.count, number) if is_blank else end
+        if end := self._end_of_recording(data):
+            # It may have stopped inside its last chunks, whose other frames are then blank.
+            last = range(end - data.chunks[self._axes.time], end)
+            blank = self._scaling.apply(np.full(self.shape, data.fillvalue))
+            for number, frame in zip(last, self.read_at(last), strict=True):
+                if number == last[0] or not np.array_equal(frame.pixels, blank, equal_nan=True):
+                    self.count = number + 1
             self.details["unwritten"] = f"frames {self.count} to {self._axes.count - 1}"
-        elif gap is not None and data.fillvalue == 0:
-            advice = "if it is meant to be zeros, stream the h5py data set itself"
-            self.mark_cut(gap, f"frame {gap} was never written; {advice}")
+        elif data.fillvalue == 0:
+            lost = f"{_chunk_count(data) - data.id.get_num_chunks():,} of {_chunk_count(data):,}"
+            warnings.warn(f"{self.name}: {lost} chunks are unwritten, and read as 0", stacklevel=2)
+
+    def _end_of_recording(self, data: Any) -> int:
+        """Where the whole chunks end, if at most one begun set follows them. Otherwise 0."""
+        if (time := self._axes.time) is None:
+            return 0
+        found, depth, end = Counter[int](), data.chunks[time], 0
+        data.id.chunk_iter(lambda chunk: found.update([chunk.chunk_offset[time]]))
+        needed = _chunk_count(data) // math.ceil(data.shape[time] / depth)
+        while found[end] == needed:
+            end += depth
+        return end if max(found) <= end else 0
 
     def _flat(self, h5py: Any, data: Any) -> FlatArray | None:
         offset = None if data.external or data.is_virtual or data.chunks else data.id.get_offset()
-        if offset is None or not self._scaling.is_plain:
-            return None
-        holder, stored_type = Path(data.file.filename).absolute(), data.id.get_type()
-        self.check_holds(offset + data.size * stored_type.get_size(), holder.stat().st_size)
         # HDF5 has numbers of any width, which it converts as it reads them.
-        is_plain = stored_type == h5py.h5t.py_create(data.dtype, logical=True)
-        return FlatArray(holder, offset, data.shape, data.dtype) if is_plain else None
+        is_plain = data.id.get_type() == h5py.h5t.py_create(data.dtype, logical=True)
+        if offset is None or not is_plain or not self._scaling.is_plain:
+            return None
+        return FlatArray(Path(data.file.filename).absolute(), offset, data.shape, data.dtype)
 
     def mapped(self) -> Array | None:
         return None if self._stored is None else self._stored.mapped(self._axes)
@@ -222,7 +187,7 @@ class Hdf5Reader(Reader):
             return
         h5py = _load_h5py(self.name)  # this may be another process than the one that opened it
         access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
-        access.set_efile_prefix(os.fsencode(self._raw_folder))
+        access.set_efile_prefix(self._raw_prefix)
         with h5py.File(self.path, "r") as file:
             data = h5py.Dataset(h5py.h5d.open(file.id, self._inner.encode(), access), readonly=True)
             size = self.dtype.itemsize

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from .axes import Axes, Axis, Selection
+from .cuts import whole_part
+from .flat import FlatArray
 from .reader import Array, Reader
 
 MOST_HEADER_BYTES = 2**16  # NumPy allocates as many as a header states before it refuses them
@@ -25,33 +27,26 @@ class NpyReader(Reader):
         layout: str | None = None,
     ) -> None:
         super().__init__(path, max_frame_bytes)
+        # `np.load` would refuse a cut file, whose first frames are whole.
         with self.path.open("rb") as disk, io.BytesIO(disk.read(MOST_HEADER_BYTES)) as file:
-            is_first_version = np.lib.format.read_magic(file) == (1, 0)
-            shape, self._is_fortran, self._stored_dtype = (
-                np.lib.format.read_array_header_1_0(file)
-                if is_first_version
-                else np.lib.format.read_array_header_2_0(file)
+            if np.lib.format.read_magic(file) == (1, 0):
+                shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+            else:
+                shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(file)
+            stored = FlatArray(
+                self.path, file.tell(), shape, dtype, order="F" if is_fortran else "C"
             )
-            self._offset, self._stored_shape = file.tell(), shape
         self._axes = Axes(self.name, shape, "", axis, select, layout)
-        self.describe_axes(self._axes, self._stored_dtype)
-        size, end = self.path.stat().st_size, self._offset + math.prod(shape) * self.dtype.itemsize
-        if size > end:
-            raise self.error(
-                f"damaged, or it holds several arrays: {size - end:,} bytes follow the first"
-            )
-        if size < end:
-            # Whole frames come before the cut only if time is the outermost axis in the file.
-            time, count = self._axes.time or 0, self._axes.count
-            is_first = math.prod(shape[time + 1 :] if self._is_fortran else shape[:time]) == 1
-            whole = (size - self._offset) * count // (end - self._offset) if is_first else 0
-            self.mark_cut(whole, f"its header needs {end:,} bytes, but it has {size:,}")
-            self._stored_shape = (*shape[:time], whole, *shape[time + 1 :])
+        self.describe_axes(self._axes, dtype)
+        size, end = self.path.stat().st_size, stored.offset + math.prod(shape) * dtype.itemsize
+        if (rest := size - end) > 0:
+            raise self.error(f"damaged, or it holds several arrays: {rest:,} bytes follow one")
+        if is_fortran:  # where a cut mostly takes a part of every frame
+            self.check_holds(end)
+        self._stored = whole_part(self, stored, self._axes, size)
 
-    def mapped(self) -> Array:
-        dtype, offset, shape = self._stored_dtype, self._offset, self._stored_shape
-        stored = np.memmap(self.path, dtype, "r", offset, shape, "F" if self._is_fortran else "C")
-        return self._axes.view(stored)
+    def mapped(self) -> Array | None:
+        return self._stored.mapped(self._axes)
 
 
 READER = NpyReader

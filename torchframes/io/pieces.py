@@ -78,6 +78,7 @@ def frames_from_chunks(
         position = sum(isinstance(at, slice) for at in index[:time])
         block = np.moveaxis(fetch(tuple(index)), position, 0)
         yield from (Frame(axes.arrange(block[(n - first) // step])) for n in batch[:-1])
-        last = block[-1].copy() if len(block) > 1 else block[0]
+        is_large = len(block) > 1 and block.nbytes > BATCH_BYTES
+        last = block[-1].copy() if is_large else block[-1]
         del block  # so that the frame in the caller's hands does not keep a second buffer alive
         yield Frame(axes.arrange(last))

@@ -40,7 +40,8 @@ class SlicedArray:
         for part in self._slices():
             frames = np.asanyarray(self._array[part])
             yield from (frames[n, ...] for n in range(len(frames) - 1))
-            last = frames[-1, ...].copy()
+            is_large = len(frames) > 1 and frames.nbytes > CACHED_SLICE_BYTES
+            last = frames[-1, ...].copy() if is_large else frames[-1, ...]
             del frames  # so that the frame in the caller's hands does not keep a slice alive
             yield last
 
