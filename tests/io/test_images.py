@@ -47,7 +47,7 @@ def test_a_12_bit_pgm_keeps_its_values(tmp_path, data):
     (tmp_path / "a.pgm").write_bytes(data)
     assert read(tmp_path / "a.pgm").tolist() == [[[4095, 7]]]
     (tmp_path / "a.pgm").write_bytes(data * 2)
-    with pytest.raises(ValueError, match="several images"):
+    with pytest.raises(ValueError, match="damaged"):
         read(tmp_path / "a.pgm")
 
 
@@ -139,10 +139,22 @@ def test_an_animation(tmp_path, suffix):
         read(path)
 
 
+def test_a_gif_with_bytes_after_its_end_or_with_a_cut(tmp_path):
+    frames = noise((4, 32, 32))
+    first, *others = map(Image.fromarray, frames)
+    first.save(path := tmp_path / "a.gif", save_all=True, append_images=others)
+    whole = path.read_bytes()
+    path.write_bytes(whole + b"\0\n")
+    np.testing.assert_array_equal(read(path)[:, 0], frames)
+    path.write_bytes(whole[:-200])
+    with pytest.warns(UserWarning, match="the frames from 3 on"):
+        np.testing.assert_array_equal(read(path, on_damage="skip")[:, 0], frames[:3])
+
+
 def test_a_large_image_is_refused_from_its_header(tmp_path):
     (tmp_path / "a.pgm").write_bytes(b"P5 9000 9000 255\n\0")
-    with pytest.raises(ValueError, match="header needs 81,000,017 bytes"):
-        open_frames(tmp_path / "a.pgm")
+    with pytest.raises(ValueError, match="damaged"):
+        read(tmp_path / "a.pgm")
     with pytest.raises(ValueError, match="the limit is 1,000"):
         open_frames(tmp_path / "a.pgm", max_frame_bytes=1000)
 
@@ -182,15 +194,15 @@ def test_every_file_of_a_readable_type_counts(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "preview.png", "f2.bmp", "angles.npy"])
-def test_a_file_that_does_not_fit_is_named_with_a_glob_for_the_others(tmp_path, name):
+def test_a_file_that_does_not_fit_is_named_and_a_glob_leaves_it_out(tmp_path, name):
     fill(tmp_path, {f"f{number}.png": number for number in range(3, 6)})
     if name.endswith(".npy"):
         np.save(tmp_path / name, np.arange(3))
     else:
         Image.new("L", (9, 9)).save(tmp_path / name)
-    with pytest.raises(ValueError, match=f"{name}.* glob") as caught:
+    with pytest.raises(ValueError, match=f"{name}.* glob"):
         read(tmp_path)
-    assert read(str(caught.value).split("'")[-2])[:, 0, 0].tolist() == [3, 4, 5]
+    assert read(tmp_path / "f*.png")[:, 0, 0].tolist() == [3, 4, 5]
 
 
 def test_what_a_folder_refuses(tmp_path):

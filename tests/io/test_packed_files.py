@@ -99,7 +99,7 @@ def test_preprocess_knows_the_depth(dump):
     [
         (dict(shape=(6, 18)), "a row of 18 pixels does not fit.* such as 20"),
         (dict(shape=(6, 15), packing="mono12p"), "2 pixels into 3 bytes.* 15 pixels.* such as 16"),
-        (dict(shape=(6, 20)), "frames of 150.* shape, packing, pitch or offset is wrong"),
+        (dict(shape=(6, 20)), "frames of 150.* pitch, .*packing or offset is wrong"),
         (dict(pitch=16), "at least the 20 bytes of one row, but is 16"),
         (dict(packing="raw10"), "one of mipi10, mipi12, mono10p, mono12p, but is 'raw10'"),
         (dict(packing=10), "but is 10"),

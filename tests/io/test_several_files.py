@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import pytest
 import tifffile
@@ -16,6 +17,7 @@ from stack_files import assert_same, noise, overwrite, read
 
 import torchframes
 from torchframes import open_frames
+from torchframes.cli.main import main
 from torchframes.io import FileError, folder
 from torchframes.io.errors import blaming
 from torchframes.workflows import collectives
@@ -110,6 +112,9 @@ def test_a_file_that_an_earlier_one_describes_counts_once(tmp_path):
             tmp_path / f"{t}.ome.tif", FRAMES[t], description=description, metadata=None
         )
     assert_same(read(tmp_path), FRAMES[:4])
+    names, output = [str(tmp_path / f"{t}.ome.tif") for t in (1, 0, 2, 3)], tmp_path / "sum.npy"
+    assert main(["stack", *names, "--stat=sum", "--device=cpu", "-o", str(output)]) == 0
+    np.testing.assert_array_equal(np.load(output), FRAMES[:4].sum(0))
     with pytest.raises(FileError, match=r"also gives the frames of 1\.ome\.tif"):
         read([tmp_path / "1.ome.tif", tmp_path / "0.ome.tif"])
 
@@ -197,21 +202,29 @@ def test_the_frames_before_a_damaged_file_come_and_it_can_be_skipped(
     assert [sentence[:6] for sentence in damage] == ["0.png:", "4.png:", "7.png:"]
 
 
-def test_damaged_frames_and_a_cut_are_skipped(parts, tmp_path):
+def test_a_file_ends_at_its_first_damage_and_the_next_file_follows(parts, tmp_path):
     with tifffile.TiffFile(parts[0]) as tiff:
-        places = [tiff.pages[number].dataoffsets[0] for number in (1, 2, 5)]
+        places = [tiff.pages[number].dataoffsets[0] for number in (3, 5)]
     for place in places:
         overwrite(parts[0], place, b"junk")
     parts[2].write_bytes(parts[2].read_bytes()[:-300])
     frames, damage = skipping(parts[0])
-    assert_same(frames, FRAMES[[0, 3, 4]])
-    assert [sentence.split(":")[0] for sentence in damage] == ["frames 1 to 2", "frame 5"]
+    assert_same(frames, FRAMES[:3])
+    assert [sentence.split(":")[0] for sentence in damage] == ["the frames from 3 on"]
     frames, damage = skipping(tmp_path)
-    assert_same(frames, FRAMES[[0, 3, 4, 6, 7, 8]])
+    assert_same(frames, FRAMES[[0, 1, 2, 6, 7, 8]])
     assert damage[-1].startswith("part of run_10.npy, the frames from 2 on: truncated")
     assert_same(read(parts, start=6, stop=9), FRAMES[6:9])
     with pytest.raises(FileError, match=r"run_10\.npy: truncated"):
         read(parts, start=6)
+
+
+def test_whole_frames_that_are_decoded_along_with_a_damaged_one_are_kept(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        data = file.create_dataset("a", data=FRAMES, chunks=(2, 16, 16), compression="gzip")
+        place = data.id.get_chunk_info(3).byte_offset
+    overwrite(path, place, b"junk")
+    assert_same(skipping(path)[0], FRAMES[:6])
 
 
 def test_a_partial_raw_frame_is_skipped(tmp_path):
@@ -253,20 +266,20 @@ def test_the_systems_faults_are_not_damage(error):
 
 
 @pytest.mark.parametrize(
-    ("name", "head", "what"),
+    ("name", "head"),
     [
-        ("a.dcm", bytes(128) + b"DICM", "the format DICOM"),
-        ("IM0001", bytes(128) + b"DICM", "its format"),
-        ("a.ND2", b"\xda\xce\xbe\x0a", "the format ND2"),
-        ("a.spe", b"", "the format SPE"),
-        ("a.npz", b"PK\3\4", "the format .npz"),
-        ("a.nef", b"MM\0*", "the format camera raw"),
-        ("a.nc", b"CDF\1", "the format netCDF-3"),
-        ("a.pdf", b"%PDF-1.7", "its format"),
+        ("a.dcm", bytes(128) + b"DICM"),
+        ("IM0001", bytes(128) + b"DICM"),
+        ("a.ND2", b"\xda\xce\xbe\x0a"),
+        ("a.spe", b""),
+        ("a.npz", b"PK\3\4"),
+        ("a.nef", b"MM\0*"),
+        ("a.nc", b"CDF\1"),
+        ("a.pdf", b"%PDF-1.7"),
     ],
 )
-def test_a_format_that_is_not_read_is_not_called_damaged(tmp_path, name, head, what):
+def test_a_format_that_is_not_read_is_not_called_damaged(tmp_path, name, head):
     (tmp_path / name).write_bytes(head + bytes(4096))
-    with pytest.raises(FileError, match=f"{name}: {what} is not read; .* TIFF") as caught:
+    with pytest.raises(FileError, match=f"{name}: its format is not read; .* TIFF") as caught:
         open_frames(tmp_path / name)
     assert not caught.value.is_damage

@@ -2,6 +2,7 @@
 
 import warnings
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -134,6 +135,15 @@ def open_for_work(given: str | list[str], flags: Namespace, palette: str = "colo
     return LiveFrames(frames) if frames.is_pipe else frames
 
 
+def _without_parts(files: list[FrameFile]) -> list[FrameFile]:
+    """Leaves out each file whose frames another gives, as in a multi-file OME-TIFF."""
+    parts: set[Path] = set()
+    for file in files:
+        if file.format in ("tiff", "hdf5") and (own := file.paths[0].resolve()) not in parts:
+            parts |= {path.resolve() for path in file.paths} - {own}
+    return [file for file in files if Path(file.name).resolve() not in parts]
+
+
 def open_each(names: list[str], flags: Namespace) -> list[FrameFile]:
     """As `open_for_work` for each name, but --skip-damaged leaves out whole files too."""
     files, skips = [], flags.on_damage == "skip" and len(names) > 1
@@ -147,7 +157,7 @@ def open_each(names: list[str], flags: Namespace) -> list[FrameFile]:
             if not (skips and error.is_damage and (files or place < len(names))):
                 raise
             warnings.warn(f"{name}: left out the file: {error.args[1]}", stacklevel=1)
-    return files
+    return _without_parts(files)
 
 
 def check_measurable(frames: FrameFile) -> None:

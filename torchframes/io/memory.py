@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from .errors import FileError, blaming
+
 LONGEST_PATH = 4096  # bytes, on Linux
 
 
@@ -37,20 +39,19 @@ def is_data(given: Any) -> bool:
     return is_unlike_path and not os.path.lexists(given)
 
 
-def can_seek(file: Any) -> bool:
-    try:
-        return bool(file.seekable())
-    except AttributeError:  # as from a member of a tar file that is read as a stream
-        return False
-
-
-def read_whole(file: Any) -> bytes:
+def load(file: Any, name: str) -> MemoryFile:
     """Leaves the position as it was. Loops and forked workers could not share the file itself."""
-    position = file.tell()
     try:
-        file.seek(0, os.SEEK_END)
-        has_size = file.tell() > 0  # a device has none, and may never end
+        can_seek = file.seekable()
+    except AttributeError:  # as from a member of a tar file that is read as a stream
+        can_seek = False
+    if not can_seek:
+        advice = "for raw frames pass their shape, and for a video its bytes"
+        raise FileError(name, f"it cannot seek; {advice}")
+    with blaming(name, "a video"):
+        position = file.tell()
+        has_size = file.seek(0, os.SEEK_END) != 0  # a device has none, and may never end
         file.seek(0)
-        return bytes(file.read()) if has_size else b""
-    finally:
+        data = bytes(file.read()) if has_size else b""
         file.seek(position)
+    return MemoryFile(name, data)

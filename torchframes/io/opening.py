@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from .errors import FileError, blaming
-from .memory import MemoryFile, Source, can_seek, is_data, read_whole
+from .memory import MemoryFile, Source, is_data, load
 from .pipe import name_of
 from .reader import Reader
 
@@ -39,21 +39,17 @@ SIGNATURES = {
     "image": (b"\x89PNG", b"\xff\xd8\xff"),
     "video": (b"\x1a\x45\xdf\xa3",),
 }
-# Some of these would pass for TIFF or MP4, and give a thumbnail.
-NOT_READ = {
-    "DICOM": (".dcm", ".dicom"),
-    "ND2": (".nd2",),
-    "CZI": (".czi",),
-    "SPE": (".spe",),
-    ".npz": (".npz",),
-    "camera raw": (".cr2", ".cr3", ".nef", ".nrw", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw"),
-}
-OLD_SIGNATURES = {"netCDF-3": (b"CDF\x01", b"CDF\x02", b"CDF\x05"), "HDF4": (b"\x0e\x03\x13\x01",)}
+# These could pass for TIFF or video, and give a thumbnail. FFmpeg refuses other unknown formats.
+NOT_READ = (
+    *(".dcm", ".dicom", ".nd2", ".czi", ".spe", ".npz"),
+    *(".cr2", ".cr3", ".nef", ".nrw", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw"),
+)
+BEFORE_HDF5 = (b"CDF", b"\x0e\x03\x13\x01")  # netCDF-3 and HDF4, which have the same extensions
+UNKNOWN_FORMAT = (
+    "its format is not read; those that are read are video, raw frames, .npy, TIFF, DNG, FITS, "
+    "MRC, HDF5, netCDF-4, Zarr, PNG, JPEG, BMP, WebP, PNM and GIF"
+)
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
-
-
-def is_zarr(folder: Path) -> bool:
-    return folder.suffix.lower() == ".zarr" or any((folder / name).exists() for name in ZARR_MARKS)
 
 
 def format_by_name(path: Path) -> str | None:
@@ -61,23 +57,12 @@ def format_by_name(path: Path) -> str | None:
     return next((found for found, ends in EXTENSIONS.items() if name.endswith(ends)), None)
 
 
-def _not_read(source: Source, what: str) -> FileError:
-    return FileError(
-        str(source) if isinstance(source, Path) else source.name,
-        f"{what} is not read; the formats that are read are video, raw frames, .npy, TIFF, DNG, "
-        "FITS, MRC, HDF5, netCDF-4, Zarr, PNG, JPEG, BMP, WebP, PNM and GIF",
-    )
-
-
 def _format_by_content(source: Source) -> str | None:
     with source.open("rb") as file:
         head = file.read(16)
     name = source.name.lower()
-    for unread in (
-        *(each for each, ends in NOT_READ.items() if name.endswith(ends)),
-        *(each for each, starts in OLD_SIGNATURES.items() if head.startswith(starts)),
-    ):
-        raise _not_read(source, f"the format {unread}")
+    if name.endswith(NOT_READ) or head.startswith(BEFORE_HDF5):
+        raise FileError(name_of(source), UNKNOWN_FORMAT)
     if name.endswith((".mjpg", ".mjpeg")) or head[4:8] == b"ftyp":  # MJPEG starts as an image does
         return "video"
     return next((each for each, starts in SIGNATURES.items() if head.startswith(starts)), None)
@@ -91,7 +76,8 @@ def _find_format(path: Path, asked: str | None, has_shape: bool) -> str | None:
         return "folder"
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
-        return "zarr" if asked == "zarr" or is_zarr(path) else "folder"
+        is_zarr = path.suffix.lower() == ".zarr" or any((path / n).exists() for n in ZARR_MARKS)
+        return "zarr" if asked == "zarr" or is_zarr else "folder"
     if not stat.S_ISREG(status.st_mode):
         return "pipe"
     if status.st_size == 0:
@@ -104,23 +90,15 @@ def _find_format(path: Path, asked: str | None, has_shape: bool) -> str | None:
 
 def _load_video(given: Any, asked: str | None, has_shape: bool) -> MemoryFile:
     """From bytes, or from a file object that is not meant as raw frames."""
-    is_file = hasattr(given, "readinto")
-    name = name_of(given) if is_file else "the data"
-    with blaming(name, "a video"):
-        if is_file and not can_seek(given):
-            raise FileError(
-                name, "it cannot seek; for raw frames pass their shape, and for a video its bytes"
-            )
-        file = MemoryFile(name, read_whole(given) if is_file else bytes(given))
+    file = MemoryFile("the data", bytes(given)) if is_data(given) else load(given, name_of(given))
     if not file.data:
-        raise FileError(name, "the file is empty")
+        raise FileError(file.name, "the file is empty")
     is_gif = file.data.startswith(b"GIF8")  # which FFmpeg would read, but as other frames
     found = asked or ("raw" if has_shape else "image" if is_gif else _format_by_content(file))
     if found not in ("video", None):
         advice = "wrap it in io.BytesIO" if found == "raw" else "pass a path"
-        raise FileError(
-            name, f"only video is read from memory, but its format is {found}; {advice}"
-        )
+        cause = f"only video is read from memory, but its format is {found}; {advice}"
+        raise FileError(file.name, cause)
     return file
 
 
@@ -156,18 +134,17 @@ def open_reader(
         path = path if len(path) > 1 else path[0]
     found: str | None
     if isinstance(path, list):
-        name, found = "", "folder"
+        found = "folder"
     elif is_data(path) or (is_file and not has_shape and format != "raw"):
-        path = _load_video(path, format, has_shape)
-        name, found = path.name, "video"
+        path, found = _load_video(path, format, has_shape), "video"
     elif is_file or (isinstance(path, str) and path == "-"):
-        name, found = name_of(path), "pipe"
+        found = "pipe"
     else:
         path = _as_path(path, "path must be a path, a list of paths, bytes or a binary file")
-        name, found = str(path), _find_format(path, format, has_shape)
+        found = _find_format(path, format, has_shape)
+    name, reader = name_of(path), reader_class(found or "video")
     if found == "pipe" and format not in (None, "raw"):
         raise FileError(name, f"only raw frames are read from a pipe, but format is {format}")
-    reader = reader_class(found or "video")
     if found == "folder":
         return cast(Reader, reader(path, max_frame_bytes, format, skips_damage, options))
 
@@ -175,11 +152,8 @@ def open_reader(
     # Any file takes `palette`, as a folder may mix types.
     options = {key: value for key, value in options.items() if key != "palette" or key in known}
     if unknown := [option for option in options if option not in known]:
-        raise FileError(
-            name,
-            f"{unknown[0]} does not apply to the format {reader.format}, which takes "
-            + (", ".join(known) or "no options"),
-        )
+        cause = f"{unknown[0]} does not apply to the format {reader.format}"
+        raise FileError(name, f"{cause}, which takes {', '.join(known)}")
     try:
         with blaming(name, reader.kind):
             opened: Reader = reader(path, max_frame_bytes, **options)
@@ -187,6 +161,6 @@ def open_reader(
             opened.settle_damage(skips_damage)
     except FileError as error:
         if found is None and error.args[1].startswith("damaged, or not a video"):
-            raise _not_read(path, "its format") from error
+            raise FileError(name, UNKNOWN_FORMAT) from error
         raise
     return opened

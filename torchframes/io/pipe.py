@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .raw import RawReader
+from .raw import SIZING_OPTIONS, RawReader
 from .reader import Array, Frame
 
 # The largest buffer that Linux lets a user ask for. Its default wakes us 16 times as often.
@@ -115,7 +115,7 @@ class PipeReader(RawReader):
                 if filled < len(data):
                     raise self.error(
                         f"it ended {filled:,} bytes into frame {number}, of {len(data):,} bytes; "
-                        f"it was cut short, or {self._sizing_options()} is wrong"
+                        f"it was cut short, or {SIZING_OPTIONS} is wrong"
                         if filled
                         else "it ended before the first frame"
                     )

@@ -26,6 +26,7 @@ from .axes import COLOR_COUNTS
 from .reader import Array, Frame, PlaneLayout, Reader, frames_from_map
 
 SLOWEST, FASTEST = 1e-18, 1e18  # frames a second, so that every frame has a finite time
+SIZING_OPTIONS = "shape, dtype, pitch, pixel_format, packing or offset"
 
 
 class RawReader(Reader):
@@ -75,21 +76,12 @@ class RawReader(Reader):
         self.describe((last, *rest) if self._layout == "HWC" else (*rest, last), self._stored_dtype)
         self.is_color = len(self.shape) > 2 and self.shape[-3] in COLOR_COUNTS
         if self._luma and self._luma.chroma != "none":
-            options = {
-                "shape": self._stored_shape,
-                "pitch": pitch,
-                "pixel_format": self.pixel_format,
-            }
+            options = {"shape": self._stored_shape, "pitch": pitch, "pixel_format": pixel_format}
             split = functools.partial(_split_planes, options)
             self.planes = PlaneLayout(stored, np.dtype("u1"), split, {})
 
     def _locate(self, path: Any) -> Path:
         return Path(path)
-
-    def _sizing_options(self) -> str:
-        if self.packing:
-            return "shape, packing, pitch or offset"
-        return "shape, dtype, pitch, pixel_format or offset"
 
     def _count(self) -> int | None:
         size, each = self.path.stat().st_size - self._offset, self._extent.frame_bytes
@@ -99,7 +91,7 @@ class RawReader(Reader):
             self.mark_cut(
                 size // each,
                 f"its {size:,} bytes do not divide into frames of {each:,}, but leave "
-                f"{size % each:,}; or else {self._sizing_options()} is wrong",
+                f"{size % each:,}; or else {SIZING_OPTIONS} is wrong",
             )
         return size // each
 

@@ -1,6 +1,7 @@
 """What each format's reader provides."""
 
 import bisect
+import contextlib
 import math
 import sys
 from collections.abc import Callable, Generator, Sequence
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ..core.host_memory import release_pages
 from ..core.interop import DTYPES
-from .errors import FileError
+from .errors import FileError, blaming
 
 if TYPE_CHECKING:
     from .axes import Axes
@@ -144,10 +145,23 @@ class Reader:
         if len(self.before_cut(numbers)) < len(numbers):
             raise self.error(f'{self.cut_error.args[1]}; on_damage="skip" ends at the cut')
 
-    def may_lose_frames(self) -> bool:
-        """Whether damage is skipped, and only decoding finds it. A video skips its own."""
-        is_counted = self.count is not None and self.format != "video"
-        return self.skips_damage and is_counted and self.mapped() is None
+    def find_damage(self) -> None:
+        """If damage is skipped, end at the first frame that fails. A video skips its own."""
+        if not (self.skips_damage and self.count) or self.mapped() is not None:
+            return
+        whole = 0
+        with contextlib.suppress(FileError), blaming(self.name, self.kind):
+            for _ in self.read_at(range(self.count)):
+                whole += 1
+        try:  # A reader may decode ahead, so only a frame that fails alone is damaged.
+            with blaming(self.name, self.kind):
+                for number in range(whole, self.count):
+                    list(self.read_at([number]))
+        except FileError as error:
+            if number == 0 or not error.is_damage:
+                raise
+            self.whole_count, self.cut_error = number, error
+            self.settle_damage(skips=True)
 
     def leave_out(self, what: str) -> None:
         """Record damage that was skipped. Each pass over the file may report it again."""

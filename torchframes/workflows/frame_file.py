@@ -7,6 +7,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -94,6 +95,11 @@ class FrameFile:
     def is_pipe(self) -> bool:
         """Whether the frames can be read only once, as from a pipe or a device."""
         return not self._reader.is_repeatable
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """The files that are read: this one, and any that it refers to or that a folder holds."""
+        return tuple(self._reader.paths)
 
     @property
     def details(self) -> dict[str, str]:

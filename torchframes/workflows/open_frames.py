@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..core.arguments import at_least
-from ..io.folder import FolderReader
+from ..io.errors import blaming
 from ..io.opening import EXTENSIONS, open_reader
 from ..io.palettes import PALETTES
 from ..io.reader import MAX_FRAME_BYTES
@@ -39,8 +39,8 @@ def open_frames(
             needs it. It has no effect on other files, or on an animated PNG or GIF.
         decoder: What decodes a video that is streamed or read to a CUDA device: "gpu", "cpu", or
             "auto" for the GPU where it can and is faster. "gpu" raises where it cannot.
-        on_damage: "raise" fails when a read reaches damage. "skip" leaves out the damaged frames
-            and files, warns, and lists them in `FrameFile.damage`.
+        on_damage: "raise" fails when a read reaches damage. "skip" reads a video past it and
+            any other file up to it, warns, and lists what is left out in `FrameFile.damage`.
         options: Those of the format, which docs/files.md leads to. None leaves one at its default.
 
     Returns:
@@ -72,8 +72,8 @@ def open_frames(
     limit = at_least(1, "max_frame_bytes", max_frame_bytes)
     given = {name: value for name, value in options.items() if value is not None}
     reader = open_reader(path, format, limit, on_damage == "skip", given)
-    if reader.count != 1 and reader.may_lose_frames():
-        reader = FolderReader(reader, limit, format, True, given)
+    with blaming(reader.name, reader.kind):
+        reader.find_damage()
     if decoder == "gpu" and not (reader.format == "video" and torch.cuda.device_count()):
         causes = {"video": "torch finds no CUDA GPU", "folder": "it is not one video"}
         raise refusal(reader, causes.get(reader.format, "it is not a video"))

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..core.arguments import at_least
 from ..core.eager import never_compiled
 from ..io.errors import FileError
+from ..io.folder import needs_flip
 from ..io.writers.cards import MOSAIC, cards_for
 from ..ops.alignment.shifts import Reference
 from ..ops.common import checks
@@ -230,19 +231,11 @@ def _flip_rows(frames: Tensor) -> Tensor:
 
 def _in_one_row_order(files: Sequence[FrameFile]) -> Sequence[FrameFile]:
     """Flips the files whose stated row order differs from the first, and compares mosaics."""
-    orders = [None if file._is_mapped else file._reader.is_bottom_up for file in files]
-    wanted = next((order for order in orders if order is not None), None)
-    turned, first = [], files[0]
-    for file, order in zip(files, orders, strict=True):
-        is_flipped, bayer = order not in (None, wanted), file.bayer
-        if bayer and is_flipped and file.shape[-2] % 2 == 0:
-            bayer = bayer[2:] + bayer[:2]
-        if bayer and first.bayer and bayer != first.bayer:
-            raise FileError(
-                file.name,
-                f"its mosaic is {bayer} in the row order of {first.name}, whose own is "
-                f"{first.bayer}; stack them apart, or their colours would mix",
-            )
+    readers = [file._reader for file in files if not file._is_mapped]
+    wanted = next((each.is_bottom_up for each in readers if each.is_bottom_up is not None), None)
+    turned = []
+    for file in files:
+        is_flipped = not file._is_mapped and needs_flip(file._reader, readers[0], wanted)
         turned.append(file.map(_flip_rows) if is_flipped else file)
     return turned
 
