@@ -22,7 +22,6 @@ from .tiff_header import find_ome, imagej_axes, shaped_metadata
 ARRANGED = "ome lsm mmstack ndtiff fluoview stk sis nih svs scn qpi ndpi bif avs eer philips"
 ASIDES = ("thumbnail", "label", "macro")  # the pictures that come with a slide
 DAMAGE = r"TiffTag (?!270)(\d+) .*invalid value offset|incorrect Strip.*|missing data offset"
-UNREADABLE = ValueError, IndexError, TypeError, ZeroDivisionError, struct.error
 CIRCLE = "truncated or damaged: a page leads back to an earlier one"
 MOST_PLANNED = 2**22
 
@@ -72,7 +71,7 @@ def _next_offset(page: Any) -> int | None:
 
 def find_break(tiff: Any) -> str:
     """Why the list of pages does not come to its proper end, or nothing if it does."""
-    with muted("tifffile"), contextlib.suppress(*UNREADABLE):
+    with muted("tifffile"), contextlib.suppress(Exception):
         seen = set()
         # The last bytes before a cut can pass for a link, and tifffile would circle for ever.
         with contextlib.suppress(IndexError):
@@ -164,7 +163,7 @@ class TiffSurvey:
     def _noting_faults(self) -> Iterator[None]:
         try:
             yield
-        except UNREADABLE as error:
+        except Exception as error:  # tifffile raises many kinds for a broken page
             cause = str(error) if str(error).startswith("truncated") else f"damaged: {error}"
             self.fault = self.fault or cause
 
@@ -237,7 +236,7 @@ class TiffSurvey:
     def _from_even_pages(self) -> list[TiffStack]:
         """Plain pages at even distances have one size, so most of their tags need no parsing."""
         tiff = self._tiff
-        with contextlib.suppress(RuntimeError, *UNREADABLE):  # such as a page of another width
+        with contextlib.suppress(Exception):  # such as a page of another width
             if self.fault or tiff.is_shaped or tiff.is_imagej or not tiff.is_uniform:
                 return []
             page, tiff.pages.useframes = tiff.pages.first, True
