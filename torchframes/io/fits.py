@@ -1,6 +1,7 @@
 """FITS files, from astronomy. Rows come in the order in which they are stored."""
 
 import bisect
+import contextlib
 import math
 import os
 import re
@@ -22,7 +23,7 @@ from .reader import Array, Frame, Reader
 from .writers.cards import cards_for
 
 BLOCK_BYTES = 2880  # Headers and data are padded to a multiple of this
-SECTION_BYTES = 2**22  # Frames of tiles are fetched together, since each fetch opens the file
+SECTION_BYTES = 2**22  # Frames of tiles are fetched together, since each fetch has a fixed cost
 DETAILS = {"OBJECT": "object", "DATE-OBS": "observed", "EXPTIME": "exposure", "BUNIT": "unit"}
 TIME_AXES = ("TIME", "UTC", "TAI", "TT")
 
@@ -45,6 +46,24 @@ def _starts_header(file: IO[bytes], offset: int) -> bool:
     if found := re.search(rb"(NAXIS  |TFIELDS) = +\d{4,}", block):
         raise ValueError(found[0].decode())
     return True
+
+
+class _TileTable:
+    """Stands in for astropy's private table of tiles, and passes on whatever else it is asked.
+
+    That one parses three cards to read each tile of a section, which takes longer than decoding.
+    """
+
+    def __init__(self, table: Any, file: IO[bytes], most_bytes: int) -> None:
+        self._table, self._stream, self._most, self._theap = table, file, most_bytes, table._theap
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._table, name)
+
+    def _get_raw_data(self, count: int, dtype: Any, offset: int) -> Array:
+        self._stream.seek(offset)
+        nbytes = min(int(count) * np.dtype(dtype).itemsize, self._most)
+        return np.frombuffer(self._stream.read(nbytes), dtype, count)
 
 
 class FitsReader(Reader):
@@ -176,23 +195,28 @@ class FitsReader(Reader):
         is_plain = not self._tile and self._scaling.is_identity
         return self._stored.mapped(self._axes) if is_plain else None
 
-    def _decode(self, index: Index) -> Array:
-        """The file is opened anew, so that the pages that astropy maps do not add up."""
-        # astropy seeks back after each tile, which would unzip a gzipped file from its start.
-        with open_unzipped(self.path) as file, muted("astropy"):
-            with self._open(file, decompress_in_memory=True) as units:
-                block: Array = units[self._number].section[index]
-            return block
+    def _read_tiles(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
+        with open_unzipped(self.path) as file:
+            with muted("astropy"):
+                unit = self._open(file, memmap=False)[self._number]
+                if hasattr(unit, "_bintable"):  # astropy 6 has none, and is only slower
+                    unit._bintable = _TileTable(unit._bintable, file, unit.fileinfo()["datSpan"])
+
+            def fetch(index: Index) -> Array:
+                with muted("astropy"):
+                    block: Array = unit.section[index]
+                return block
+
+            size = self.dtype.itemsize
+            yield from frames_from_chunks(
+                self._axes, numbers, self._tile, size, fetch, SECTION_BYTES
+            )
 
     def read_at(self, numbers: Sequence[int]) -> Generator[Frame, None, None]:
-        axes, itemsize = self._axes, self.dtype.itemsize
-        frames = (
-            frames_from_chunks(axes, numbers, self._tile, itemsize, self._decode, SECTION_BYTES)
-            if self._tile
-            else self._stored.read(axes, numbers)
-        )
-        for frame in frames:
-            yield Frame(self._scaling.apply(frame.pixels))
+        frames = self._read_tiles(numbers) if self._tile else self._stored.read(self._axes, numbers)
+        with contextlib.closing(frames):
+            for frame in frames:
+                yield Frame(self._scaling.apply(frame.pixels))
 
 
 READER = FitsReader

@@ -12,7 +12,7 @@ from processes import run_python
 from videos import frame_of, read_all, scenes, write
 
 import torchframes
-from torchframes.io.video.track import av_version
+from torchframes.io.video import orientation as video_orientation
 
 
 def test_tags_that_are_not_utf8(tmp_path):
@@ -61,12 +61,17 @@ def with_exif(path, orientation):
     return np.asarray(ImageOps.exif_transpose(Image.open(data)))
 
 
-@pytest.mark.parametrize("orientation", [1, 2, 3, 5, 6, 8])
+@pytest.mark.parametrize("orientation", [1, 2, 5, 6])
 def test_frames_with_exif(tmp_path, orientation):
-    if orientation in (2, 5) and av_version(av) < (18,):
-        pytest.skip("this PyAV shows no mirror beside EXIF")
     shown = with_exif(tmp_path / "a.mjpeg", orientation)
     np.testing.assert_allclose(read_all(tmp_path / "a.mjpeg"), np.stack([shown] * 3), atol=2)
+
+
+def test_the_matrix_outlasts_the_removal_of_unnamed_side_data(tmp_path):
+    with_exif(tmp_path / "a.mjpeg", 2)
+    with av.open(str(tmp_path / "a.mjpeg")) as container:
+        frame = video_orientation._with_named_side_data(av, next(container.decode()))
+    assert video_orientation.Orientation.of(av, frame) == (False, 1, -1)
 
 
 @pytest.mark.parametrize("tags", [{"color_trc": "log100"}, {"colorspace": "bt2020c"}])

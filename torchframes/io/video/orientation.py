@@ -1,13 +1,26 @@
 """Turns and mirrors frames as the display matrix tells a player to."""
 
 import struct
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..reader import Array
 
-QUARTER_TURNS = (False, 1, 1), (True, -1, 1), (False, -1, -1), (True, 1, -1)  # anticlockwise
+SIDE_DATA_TYPES = 48  # more than FFmpeg has
+
+
+def _with_named_side_data(av: Any, frame: Any) -> Any:
+    graph = av.filter.Graph()
+    source = graph.add_buffer(
+        width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1)
+    )
+    unnamed = set(range(SIDE_DATA_TYPES)) - {kind.value for kind in av.sidedata.sidedata.Type}
+    removals = [graph.add("sidedata", f"mode=delete:type={kind}") for kind in unnamed]
+    graph.link_nodes(source, *removals, graph.add("buffersink")).configure()
+    graph.push(frame)
+    return graph.pull()
 
 
 class Orientation(NamedTuple):
@@ -18,12 +31,13 @@ class Orientation(NamedTuple):
     right: int = 1
 
     @classmethod
-    def of(cls, frame: Any) -> "Orientation":
+    def of(cls, av: Any, frame: Any) -> "Orientation":
         """To the nearest quarter turn."""
         try:
-            matrix = frame.side_data.get("DISPLAYMATRIX")
-        except ValueError:  # PyAV 17 lists no side data if it has no name for one, such as EXIF
-            return cls(*QUARTER_TURNS[round(frame.rotation / 90) % 4])
+            side_data = frame.side_data
+        except ValueError:  # older PyAV lists none if it has no name for one, such as EXIF
+            side_data = _with_named_side_data(av, frame).side_data
+        matrix = side_data.get("DISPLAYMATRIX")
         if matrix is None:
             return cls()
         # The pixel (x, y) is shown at (a x + c y, b x + d y).

@@ -94,6 +94,7 @@ class VideoReader(Reader):
         self._color, self._palette, self.is_color = color, palette, color == "rgb"
         self.track = Track(source, self.name, number, max_frame_bytes)
         try:
+            self.track.skip_probe_if_stated()
             self._read_first_frame()
         except FileError as error:
             if cut := find_cut(source):
@@ -131,7 +132,7 @@ class VideoReader(Reader):
                 raise self.error("damaged: its first frame is predicted from one that is missing")
             self.track.first_pts = first.pts
             self.track.has_frame_per_packet = has_frame_per_packet(decoding.packets, first)
-            self.orientation = Orientation.of(first)
+            self.orientation = Orientation.of(require("av", self.name), first)
             self._note_header(stream)
             self.pixel_format = self.track.pixel_format or first.format.name
             self.layout = first.width, first.height, self.pixel_format

@@ -85,14 +85,14 @@ class Track:
         # A pixel takes a byte or more, and decoders count their padding against this limit.
         return str(min(self.max_frame_bytes * 5 // 4 + 2**17, 2**31 - 1))
 
-    def _open_container(self) -> Any:
+    def _open_container(self, may_decode: bool) -> Any:
         av = require("av", self.name)
         is_path = isinstance(self.source, Path)
         options = {
             "format_whitelist": DEMUXERS,
             "protocol_whitelist": "file" if is_path else "none",
         }
-        if self.reorder_depth is not None:
+        if not may_decode:
             options["codec_whitelist"] = "none"
         # Older PyAV refuses tags that are not UTF-8, and newer PyAV this argument.
         tags = {"metadata_errors": "replace"} if av_version(av) < (19,) else {}
@@ -126,10 +126,19 @@ class Track:
         if (container_name(stream), decoder.name) in SELF_DESCRIBED and decoder.extradata_size:
             self.reorder_depth = decoder.reorder_depth
 
+    def skip_probe_if_stated(self) -> None:
+        """An MP4's times show how far its frames are reordered, though 0 may mean unknown."""
+        with self.source.open("rb") as file:
+            is_mp4 = file.read(8)[4:] == b"ftyp"
+        if is_mp4:
+            with contextlib.suppress(FileError), self.open(may_decode=False) as stream:
+                if stream.codec_context.reorder_depth:
+                    self.remember_probe(stream)
+
     @contextlib.contextmanager
-    def open(self, *, is_careful: bool = False) -> Iterator[Any]:
+    def open(self, *, is_careful: bool = False, may_decode: bool = True) -> Iterator[Any]:
         """PyAV's stream, ready to decode. A careful decoder has one thread, so errors are exact."""
-        with self._open_container() as container:
+        with self._open_container(may_decode and self.reorder_depth is None) as container:
             stream = self._choose(container)
             decoder = stream.codec_context
             if self.reorder_depth is not None:
