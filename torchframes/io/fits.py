@@ -166,7 +166,7 @@ class FitsReader(Reader):
 
         def fails(number: int) -> bool:
             try:
-                self._decode(self._axes.index(number))
+                list(self.read_at([number]))
             except Exception:  # astropy raises several types
                 return True
             return False
