@@ -4,7 +4,6 @@ import shlex
 from argparse import Namespace
 from typing import Any
 
-from ..io.errors import require
 from .running import FITS
 
 MOST_NAMED = 3  # of the input files, of which there may be thousands
@@ -31,7 +30,8 @@ def with_history(header: Any, flags: Namespace, cards: dict[str, Any]) -> Any:
     """The header for the output. A FITS one gets `cards`, and loses those that are None."""
     if not flags.output.lower().endswith(FITS):
         return header
-    fits = require("astropy.io.fits", flags.output)
+    from astropy.io import fits
+
     header = header if isinstance(header, fits.Header) else fits.Header()
     for key, value in cards.items():
         if value is None:

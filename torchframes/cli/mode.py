@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .. import FrameFile, color_mode_filter, imap_chunks, mode_filter
 from ..io import FileError, FrameWriter
-from ..io.writers.cards import MOSAIC
 from . import inputs, text, values
 from .history import with_history
 from .messages import print_report
@@ -111,7 +110,9 @@ def _summary(frames: FrameFile, flags: Namespace, changed: int, count: int) -> s
 
 def _header(frames: FrameFile, flags: Namespace) -> Any:
     """A window holds all the colours of a mosaic, so the result has none."""
-    return with_history(frames.header, flags, dict.fromkeys(MOSAIC if flags.radius else ()))
+    return with_history(
+        frames.header, flags, {"BAYERPAT": None, "COLORTYP": None} if flags.radius else {}
+    )
 
 
 def run(flags: Namespace) -> None:

@@ -440,7 +440,7 @@ class BorrowedFrames:
         for pixels, time in self._read():
             if time is not None and self._on_time is not None:
                 self._on_time(time)
-            yield pixels
+            yield np.asarray(pixels)  # streaming has its quickest copy for plain arrays
 
 
 FrameFile.__module__ = "torchframes"  # the name that pickles store
