@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.torch_private import is_zero_tensor
-from .copiers import PARALLEL_BYTES, HostCopy
+from .copiers import HostCopy
 from .device_transfer import DeviceTransfer
 from .memory.pinned import is_pinned
 from .memory.pool import Event, StagingBuffer, pool
@@ -57,13 +57,11 @@ def as_bytes(contiguous: Tensor) -> Tensor:
 
 
 def copy_now(target: Tensor, source: Tensor) -> None:
-    """`copy_`, but a host copy for one thread avoids torch.
-
-    Torch's threads would spin on every core after a small copy, and one alone is slower than libc.
-    """
-    is_serial = source.nbytes < PARALLEL_BYTES or torch.get_num_threads() == 1
-    if is_serial and source.is_cpu and target.is_cpu and is_plain(source) and is_plain(target):
-        HostCopy().start(target, 0, source, 0, source.nbytes)
+    """`copy_`, but plain host copies avoid torch, which is slower and keeps cores spinning."""
+    if source.is_cpu and target.is_cpu and is_plain(source) and is_plain(target):
+        copy = HostCopy()
+        copy.start(target, 0, source, 0, source.nbytes)
+        copy.wait()
     else:
         target.copy_(source)
 
