@@ -189,7 +189,9 @@ def test_the_cpu_goes_on_where_the_gpu_fails(tmp_path, eager_gpu, monkeypatch):
 def test_the_cpu_converts_what_follows_a_splice(tmp_path, eager_gpu, change, start):
     frames, tags = videos.colorful(24, HEIGHT, WIDTH, "yuv420p10le"), {"colorspace": "smpte170m"}
     parts = [
-        videos.write(tmp_path / f"{n}.ts", frames, options=options, pts=range(n, n + 24))
+        videos.write(
+            tmp_path / f"{n}.ts", frames, "libx265", videos.X265 | options, pts=range(n, n + 24)
+        )
         for n, options in [(10, tags), (34, tags | change)]
     ]
     with av.open(str(parts[1])) as second:

@@ -5,8 +5,6 @@ import glob
 import os
 from pathlib import Path
 
-import natsort
-
 from .errors import FileError
 from .opening import format_by_name
 
@@ -19,6 +17,8 @@ def find_files(path: Path, format: str | None) -> tuple[list[Path], int]:
     found = glob.glob(pattern, root_dir=root, recursive=True) if is_glob else os.listdir(root)
     if is_glob and not found:
         raise FileNotFoundError(errno.ENOENT, "No file matches", str(path))
+    import natsort  # here, since it would add a tenth to the time of importing the library
+
     names = natsort.natsorted(sorted(found), alg=natsort.ns.PATH | natsort.ns.IGNORECASE)
     kinds = {file: format_by_name(file) for file in map(root.joinpath, names)}
     files = [f for f in kinds if f.name[0] != "." and (kinds[f] == "zarr" or not f.is_dir())]

@@ -6,12 +6,13 @@ another.
 """
 
 import collections
+import ctypes
 
 import torch
 from torch import Tensor
 
 from ..core.torch_private import is_zero_tensor
-from .copiers import HostCopy
+from .copiers import PARALLEL_BYTES, HostCopy
 from .device_transfer import DeviceTransfer
 from .memory.pinned import is_pinned
 from .memory.pool import Event, StagingBuffer, pool
@@ -57,11 +58,13 @@ def as_bytes(contiguous: Tensor) -> Tensor:
 
 
 def copy_now(target: Tensor, source: Tensor) -> None:
-    """`copy_`, but plain host copies avoid torch, which is slower and keeps cores spinning."""
-    if source.is_cpu and target.is_cpu and is_plain(source) and is_plain(target):
-        copy = HostCopy()
-        copy.start(target, 0, source, 0, source.nbytes)
-        copy.wait()
+    """`copy_`, but libc makes a host copy that is small or has few threads.
+
+    Torch's threads spin on every core after a copy, and two of them are slower than libc alone.
+    """
+    is_serial = source.nbytes < PARALLEL_BYTES or torch.get_num_threads() <= 2
+    if is_serial and source.is_cpu and target.is_cpu and is_plain(source) and is_plain(target):
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
     else:
         target.copy_(source)
 
