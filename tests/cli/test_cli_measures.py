@@ -313,7 +313,7 @@ RAW = "in.raw --width 16 --height 6"
         ("in.npy --valid 16-235", 2, "--valid: must be LOW:HIGH"),
         ("in.npy --packing mipi10", 1, "--packing does not apply to the format npy"),
         ("in.raw --width 18 --height 6 --packing mipi10", 1, "a row of 18 pixels does not fit"),
-        (f"{RAW} --packing mipi10", 1, "--width, --height, --packing, --pitch or --offset is"),
+        (f"{RAW} --packing mipi10", 1, "--packing or --offset is wrong"),
         (f"{RAW} --packing mipi10 --pixel-format nv12", 1, "--packing mipi10 conflicts with --pix"),
         (f"{RAW} --dtype complex64 --stat p5 --grid 1", 1, "complex64"),
         ("wide.npy --stat p50 --ignore 0 --grid 1", 1, f"cannot hold the value {2**53 + 1}"),

@@ -82,6 +82,7 @@ class FitsReader(Reader):
         super().__init__(path, max_frame_bytes)
         with open_unzipped(self.path) as file, muted("astropy"):
             units, size, cut = self._list_units(file)
+            self._size = size
             images = [
                 _entry(number, unit, units[0])
                 for number, unit in enumerate(units)
@@ -200,7 +201,7 @@ class FitsReader(Reader):
             with muted("astropy"):
                 unit = self._open(file, memmap=False)[self._number]
                 if hasattr(unit, "_bintable"):  # astropy 6 has none, and is only slower
-                    unit._bintable = _TileTable(unit._bintable, file, unit.fileinfo()["datSpan"])
+                    unit._bintable = _TileTable(unit._bintable, file, self._size)
 
             def fetch(index: Index) -> Array:
                 with muted("astropy"):
