@@ -62,7 +62,7 @@ def check_fits(what: str, nbytes: int, device: torch.device) -> None:
     Call this before allocating. Linux may grant more memory than it has, and then kill the
     process when the pages are written.
     """
-    if nbytes <= ALWAYS_FITS:
+    if isinstance(nbytes, torch.SymInt) or nbytes <= ALWAYS_FITS:
         return
     if device.type == "cuda":
         place, total = f"the GPU {device}", torch.cuda.get_device_properties(device).total_memory

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from .dynamic import packaging
+
 # A row whose pixels are at most this many elements apart is read whole, including what lies between
 # them. That covers RGB, RGBA, YUYV and Bayer frames.
 MAX_PIXEL_STRIDE = 4
@@ -96,6 +98,8 @@ Placement = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int, b
 
 def placement(tensor: torch.Tensor) -> Placement:
     """The fields of the tensor's `TensorSpec` as a plain tuple, which is quicker to build."""
+    if packaging.get():  # a traced call is never cached, and dynamic sizes cannot be hashed
+        return object()  # type: ignore[return-value]
     storage = tensor.untyped_storage()
     ragged = (storage.data_ptr() | storage.nbytes()) % WIDEST_LOAD != 0
     address = tensor.data_ptr() % WIDEST_LOAD
@@ -118,8 +122,24 @@ class TensorSpec:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "TensorSpec":
+        if packaging.get():
+            return cls._of_traced(tensor)
         shape, *rest = placement(tensor)
         return cls(tuple(shape), *rest)  # type: ignore[arg-type]
+
+    @classmethod
+    def _of_traced(cls, tensor: torch.Tensor) -> "TensorSpec":
+        """A package aligns each storage. A dynamic offset counts as the worst that it can be."""
+
+        def remainder(size: Any) -> Any:
+            """That of an expression is a number only if it is the same for every batch size."""
+            return (size.node.expr if isinstance(size, torch.SymInt) else size) % WIDEST_LOAD
+
+        start = remainder(tensor.storage_offset() * tensor.itemsize)
+        address = next((n for n in range(WIDEST_LOAD) if start == n), tensor.itemsize)
+        ragged = remainder(tensor.untyped_storage().nbytes()) != 0
+        sizes = tuple(tensor.shape), tensor.stride()
+        return cls(*sizes, tensor.dtype, tensor.device, address, ragged)
 
     def new_empty(self, shape: Sequence[int], dtype: torch.dtype) -> "TensorSpec":
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

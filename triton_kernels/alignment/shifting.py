@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from torchframes.core.dynamic import typical
 from torchframes.core.layout import TensorSpec, ceil_div, dims_of, merge_dims
 
 from ..common.batches import divide
@@ -208,7 +209,7 @@ def plan_shift(frames: TensorSpec, taps: int, fill: float) -> Callable[..., None
     shifts_strides = 2, *[0] * (len(batch) - 1)
     planes = merge_dims(dims_of(batch, frames.strides[:-2], shifts_strides, out_strides))
     across = ceil_div(width, tuning.columns)
-    bands = ceil_div(PROGRAMS_AN_SM * device.processors, across * math.prod(batch))
+    bands = ceil_div(PROGRAMS_AN_SM * device.processors, across * typical(math.prod(batch)))
     band_rows = min(tuning.rows, tuning.unroll * ceil_div(height, bands * tuning.unroll))
     arguments = dict(
         frames_rows=frames.strides[-2],

@@ -133,7 +133,7 @@ def _plan(function: Any, spectra: TensorSpec) -> Callable[..., None]:
     launch = Launch(function, programs, {"sizes": sizes, "ARCH": arch}, THREADS.value // WARP)
 
     def run(out: Tensor, spectra: Tensor, reference: Tensor, *others: Tensor) -> None:
-        launch.run((out, spectra, reference, *others), [len(reference)])
+        launch.run((out, spectra, reference, *others), reference.shape[:1])
 
     return run
 

@@ -1,9 +1,9 @@
 """Orders the dimensions of frames and their companions for `units.py`, and finds their vectors."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from torchframes.core.dynamic import common_divisor
 from torchframes.core.layout import WIDEST_LOAD, TensorSpec, is_transposed, merge_dims
 
 from .batches import MAX_INDEX, FiveDims
@@ -46,14 +46,14 @@ def check_countable(sizes: FiveDims, unit_count: int) -> None:
 def _widest_vector(axes: Sequence[Axis], specs: Sequence[TensorSpec | None], step: int) -> int:
     """The most elements to which every row of every tensor is aligned. Pixels lie `step` apart."""
     *others, cols = axes
-    vector = math.gcd(WIDEST_LOAD, cols.size * step)
+    vector = common_divisor(WIDEST_LOAD, cols.size * step)
     for field, spec in enumerate(specs, 1):
         if spec is None:
             continue
         if cols[field] != step or (step == 2 and others[2][field] != 1):
             return 1
         strides = [axis[field] for axis in others if step == 1 or axis is not others[2]]
-        vector = math.gcd(vector, spec.address // spec.itemsize, *strides)
+        vector = common_divisor(vector, spec.address // spec.itemsize, *strides)
     return vector
 
 

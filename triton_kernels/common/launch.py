@@ -1,6 +1,7 @@
 """How every kernel is declared and launched, and the index arithmetic that kernels share."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
@@ -35,6 +36,16 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_triton_lock.release,
         after_in_child=_triton_lock.release,
     )
+# While an op is traced for a package, this holds the list to which launches go instead of the GPU.
+recording = contextvars.ContextVar[list[Any] | None]("recording", default=None)
+
+
+def define_function(name: str, source: str, module: str, scope: dict[str, Any]) -> Any:
+    """The function that `source` defines, in a form from which Triton can read that source back."""
+    path, scope = f"<kernel {module}.{name}>", {"__name__": module, "tl": tl, **scope}
+    linecache.cache[path] = len(source), None, source.splitlines(True), path
+    exec(compile(source, path, "exec"), scope)
+    return scope[name]
 
 
 def _unfold(name: str, annotation: Any, parameters: dict[str, Any], scope: dict[str, Any]) -> str:
@@ -60,16 +71,14 @@ def kernel(function: Callable[..., None]) -> Any:
     each field by itself and calls `function`.
     """
     name, parameters = function.__name__, dict[str, Any]()
-    scope = {"__name__": function.__module__, "tl": tl, "body": triton.jit(function)}
+    scope = {"body": triton.jit(function)}
     given = inspect.signature(function).parameters.values()
     arguments = [_unfold(p.name, p.annotation, parameters, scope) for p in given]
     declared = [f"{key}: tl.{getattr(kind, '__name__', kind)}" for key, kind in parameters.items()]
     source = f"def {name}({', '.join(declared)}):\n    body({', '.join(arguments)})\n"
-    path = f"<kernel {function.__module__}.{name}>"
-    linecache.cache[path] = len(source), None, source.splitlines(True), path  # Triton reads it
-    exec(compile(source, path, "exec"), scope)
+    flat = define_function(name, source, function.__module__, scope)
     names = [key for key, annotation in parameters.items() if annotation is not tl.constexpr]
-    return triton.jit(scope[name], do_not_specialize=names, do_not_specialize_on_alignment=names)
+    return triton.jit(flat, do_not_specialize=names, do_not_specialize_on_alignment=names)
 
 
 def _flatten(arguments: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -130,7 +139,9 @@ def from_bits(bits: tl.tensor) -> tl.tensor:
 
 def fraction(numerator: int, denominator: int) -> int:
     """A ratio of at most 1 in the fixed-point form that `scale` takes."""
-    return -((-numerator << 63) // denominator)
+    if numerator == denominator:  # a compiled package computes all others in 64 signed bits
+        return 1 << 63
+    return ((numerator << 63) - 1) // denominator + 1
 
 
 @triton.jit
@@ -168,6 +179,23 @@ def describe_device(device: torch.device) -> Device:
     properties = torch.cuda.get_device_properties(device)
     arch = 0 if torch.version.hip else 10 * properties.major + properties.minor
     return Device(arch, properties.multi_processor_count, properties.L2_cache_size)
+
+
+@dataclasses.dataclass(eq=False)
+class Scratch:
+    """Stands for a scratch tensor while launches are recorded."""
+
+    size: int
+    dtype: torch.dtype
+    device: torch.device
+    zeroed: bool
+
+
+def new_scratch(like: torch.Tensor, size: int, dtype: torch.dtype, zeroed: bool = False) -> Any:
+    """A tensor that a plan's launches pass to each other, and that nothing else reads."""
+    if recording.get() is not None:
+        return Scratch(size, dtype, like.device, zeroed)
+    return like.new_zeros(size, dtype=dtype) if zeroed else like.new_empty(size, dtype=dtype)
 
 
 def _bools_as_bytes(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -238,16 +266,20 @@ class Launch:
     def _launch_through_triton(
         self, tensors: Sequence[torch.Tensor | None], leading: Sequence[int]
     ) -> None:
+        replaced = zip(self.function.arg_names[len(tensors) :], leading, strict=False)
+        arguments = self.arguments | dict(replaced)
+        if (recorded := recording.get()) is not None:
+            integers = {name: value for name, value in arguments.items() if name.islower()}
+            recorded.append((self, list(tensors), integers))
+            return
         tensors = [_bools_as_bytes(tensor) for tensor in tensors]
         given = [tensor for tensor in tensors if tensor is not None]
-        replaced = zip(self.function.arg_names[len(tensors) :], leading, strict=False)
-        arguments = {**self.arguments, **dict(replaced), **self.options}
         with _triton_lock, torch.cuda.device_of(given[0]), _explaining_tools():
-            compiled = self.function[(self.programs,)](*tensors, **arguments)
+            compiled = self.function[(self.programs,)](*tensors, **arguments, **self.options)
         if self.packed is None and self.arguments["ARCH"] and driver.can_launch(compiled):
             parameters = self.function.params[len(tensors) :]
-            integers = [self.arguments[p.name] for p in parameters if not p.is_constexpr]
+            values = [self.arguments[p.name] for p in parameters if not p.is_constexpr]
             overlaps = self.arguments["ARCH"] >= OVERLAP_ARCH.value
             self.packed = driver.PackedLaunch(
-                compiled, given[0].get_device(), self.programs, len(given), integers, overlaps
+                compiled, given[0].get_device(), self.programs, len(given), values, overlaps
             )

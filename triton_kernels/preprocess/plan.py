@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchframes.core.dynamic import typical
 from torchframes.core.layout import MAX_PIXEL_STRIDE, WIDEST_LOAD, TensorSpec, ceil_div
 from torchframes.core.preprocessing import FITS, Box, Preprocessing, chroma_spacing, fit_axis
 
@@ -119,7 +120,7 @@ def plan_preprocess(
     radius = (1 + is_cubic) * max(1, scale)
     strip_width = _strip_width(size, scale, radius, tuning.outputs // plane.channels, room)
     across, groups = ceil_div(size, strip_width), channels // plane.channels
-    parts = ceil_div(PROGRAMS_WANTED * device.processors, count * groups * across)
+    parts = ceil_div(PROGRAMS_WANTED * device.processors, typical(count) * groups * across)
     strip_height = ceil_div(other_size, parts * tuning.rows) * tuning.rows
     strips = StripGrid(
         across, ceil_div(other_size, strip_height), groups, strip_width, strip_height

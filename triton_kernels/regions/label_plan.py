@@ -5,11 +5,12 @@ import functools
 import torch
 from torch import Tensor
 
+from torchframes.core.dynamic import typical
 from torchframes.core.layout import WARP, TensorSpec, ceil_div, sums_exactly
 
 from ..common.arrangement import Axis, arrange, check_countable, interleaved
 from ..common.batches import MAX_INDEX, Run, plan_in_slices
-from ..common.launch import Launch, describe_device
+from ..common.launch import Launch, describe_device, new_scratch
 from ..common.moments import NO_OUTS
 from ..common.unit_moments import SumConfig
 from ..common.units import UnitConfig
@@ -40,13 +41,13 @@ def _plan(correction: int | None, frames: TensorSpec, labels: TensorSpec, *outs:
     vector = min(layout.vector, WIDEST_UNIT)
     height = min(ceil_div(UNIT_PIXELS, vector), TALLEST_UNIT)
     packs = exact and not sums.stats and vector >= 4 and frames.dtype is not torch.bool
-    lanes = FRAME_LANES if sizes.channels >= FRAME_LANES else 1
+    lanes = FRAME_LANES if typical(sizes.channels) >= FRAME_LANES else 1
     unit_count = ceil_div(sizes.rows, height) * sizes.cols // vector
     check_countable(sizes, unit_count)
 
     planes, groups = sizes.outer * sizes.inner, ceil_div(sizes.channels, lanes)
     blocks = ceil_div(unit_count * lanes, THREADS)
-    steps = planes * groups * blocks // max(1, PROGRAMS_WANTED * device.processors)
+    steps = typical(planes * groups) * blocks // max(1, PROGRAMS_WANTED * device.processors)
     span = lanes * max(1, min(steps, LONGEST_SPAN // lanes))
     spans = ceil_div(sizes.channels, span)
     group_stride = count_fields(sums) * count * lanes
@@ -75,7 +76,7 @@ def _plan(correction: int | None, frames: TensorSpec, labels: TensorSpec, *outs:
     finish = Launch(finish_regions, ceil_div(results, BLOCK.value), arguments, warps=8)
 
     def run(frames: Tensor, labels: Tensor, *outs: Tensor) -> None:
-        scratch = frames.new_zeros(scratch_size, dtype=torch.int64)
+        scratch = new_scratch(frames, scratch_size, torch.int64, zeroed=True)
         for launch in passes:
             launch.run((frames, labels, scratch))
         finish.run((frames, scratch, *outs, *NO_OUTS[len(outs) :]))

@@ -1,11 +1,11 @@
 """What a kernel over time is asked to do, and how it reads and writes each tensor."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
+from torchframes.core.dynamic import common_divisor, typical
 from torchframes.core.layout import (
     WARP,
     WIDEST_LOAD,
@@ -141,7 +141,7 @@ def _is_aligned(problem: TemporalProblem, tensor: int, along: str, vector: int) 
         "time": (time[tensor] == 1, vector, (rows, cols, channels)),
     }[along]
     strides = [dim[tensor] for dim in (outer, *others, *stack.extra) if dim.size > 1]
-    return dense and math.gcd(run, *strides) % vector == 0
+    return dense and common_divisor(run, *strides) % vector == 0
 
 
 def access(problem: TemporalProblem, tensor: int, vector: int) -> tuple[str, int]:
@@ -165,16 +165,17 @@ def _block(problem: TemporalProblem, tuning: TemporalTuning) -> tuple[int, int]:
     if problem.rows_are_groups:
         rows = power_of_two(stack.rows.size)
         return rows, size // rows
+    length, height, width = map(typical, (stack.time.size, stack.rows.size, stack.width))
     if any(direction(problem, tensor) == "rows" for tensor in problem.alignments):
-        rows = 4 if stack.rows.size <= 4 else 1 << (size.bit_length() - 1) // 2
-        if stack.time.size >= MOSTLY_READ and not problem.window and not problem.varies:
+        rows = 4 if height <= 4 else 1 << (size.bit_length() - 1) // 2
+        if length >= MOSTLY_READ and not problem.window and not problem.varies:
             rows = min(rows, max(4, size * problem.dtype.itemsize // CACHE_LINE))
-        cols = min(size // rows, max(power_of_two(stack.width), tuning.vector))
+        cols = min(size // rows, max(power_of_two(width), tuning.vector))
         return size // cols, cols
     choices = [cols for cols in (size, size // 4, size // 16, size // 64) if cols >= tuning.vector]
 
     def blocks(cols: int) -> int:
-        return ceil_div(stack.width, cols) * ceil_div(stack.rows.size, size // cols)
+        return ceil_div(width, cols) * ceil_div(height, size // cols)
 
     cols = next(cols for cols in choices if blocks(cols) <= 1.1 * min(map(blocks, choices)))
     return size // cols, cols

@@ -19,7 +19,7 @@ from torchframes.core.layout import (
     sums_exactly,
 )
 
-from ..common.launch import Launch, describe_device, float_bits
+from ..common.launch import Launch, describe_device, float_bits, new_scratch
 from .config import Alignment, TemporalProblem, TemporalTuning, choose_config, count_blocks
 from .dims import FRAMES, MASK, OUT, UNSHIFTED, describe_stack
 from .kernel import Offsets, StackSizes, StackStrides, TaskSettings, reduce_over_time
@@ -169,8 +169,8 @@ def plan_add(
     def run_in_parts(
         total: Tensor, frames: Tensor, mask: Tensor | None, shifts: Tensor | None, alpha: float
     ) -> None:
-        sums = total.new_empty(size, dtype=dtype)
-        counts = torch.empty_like(sums) if blend else None
+        sums = new_scratch(total, size, dtype)
+        counts = new_scratch(total, size, dtype) if blend else None
         log_fade = float_bits(math.log1p(-alpha) if alpha < 1 else -math.inf)
         for start, merge_start in zip(first.starts, second.starts, strict=True):
             tensors = frames, mask, shifts, None, sums, counts, *rest[1:]
@@ -213,7 +213,7 @@ def _plan_moments(
     def run_in_parts(
         outs: Tensors, frames: Tensor, mask: Tensor | None, shifts: Tensor | None
     ) -> None:
-        scratch = frames.new_empty(nbytes, dtype=torch.uint8)
+        scratch = new_scratch(frames, nbytes, torch.uint8)
         for start, merge_start in zip(first.starts, second.starts, strict=True):
             first.launch.run((frames, mask, shifts, scratch, *NO_OUTS), (0, *start))
             second.launch.run((frames, None, None, scratch, *outs), (0, *merge_start))
@@ -255,7 +255,7 @@ def plan_window_mean(
     has_groups = problem.task == "spans" and size > tuning.unroll
 
     def run(out: Tensor, frames: Tensor) -> None:
-        scratch = frames.new_empty(slots, dtype=torch.float64) if has_groups else None
+        scratch = new_scratch(frames, slots, torch.float64) if has_groups else None
         for start in step.starts:
             step.launch.run((frames, None, None, scratch, out, *NO_OUTS[1:]), (0, *start))
 

@@ -2,6 +2,7 @@
 
 import math
 
+from torchframes.core.dynamic import typical
 from torchframes.core.layout import WARP, WIDEST_LOAD, Dim, ceil_div, power_of_two, sums_exactly
 
 from .config import WORD_BYTES, TemporalProblem, TemporalTuning, access, count_blocks, direction
@@ -41,7 +42,7 @@ def _is_read_in_words(problem: TemporalProblem, vector: int) -> bool:
 
 def _tune_sums(problem: TemporalProblem) -> TemporalTuning:
     """An assertion changes how ptxas assigns registers, so checked sums have their own budgets."""
-    few, vector = problem.stack.time.size < FEW_FRAMES, _widest_vector(problem, 8)
+    few, vector = typical(problem.stack.time.size) < FEW_FRAMES, _widest_vector(problem, 8)
     if problem.stack.shifted:  # rows share the work of finding where a frame lands
         unroll, registers = (2, 80) if vector == 8 else (4, 128)
         if problem.checked:
@@ -69,7 +70,7 @@ def _tune_sums(problem: TemporalProblem) -> TemporalTuning:
 def _tune_moments(problem: TemporalProblem) -> TemporalTuning:
     vector = _widest_vector(problem, 4 if sums_exactly(problem.dtype) else 2)
     unroll = {1: 8 if problem.varies else 16, 8: 4}.get(problem.dtype.itemsize, 8)
-    unroll = 1 if problem.stack.time.size < FEW_FRAMES else unroll
+    unroll = 1 if typical(problem.stack.time.size) < FEW_FRAMES else unroll
     registers = 128 if _is_read_in_words(problem, vector) else 64
     return TemporalTuning(vector, max(1, 2 // vector), unroll, 4, registers)
 
@@ -132,7 +133,7 @@ def choose_tuning(problem: TemporalProblem) -> TemporalTuning:
 
 
 def _count_threads(problem: TemporalProblem, tuning: TemporalTuning) -> int:
-    return math.prod(count_blocks(problem, tuning)) * WARP * tuning.warps
+    return typical(math.prod(count_blocks(problem, tuning))) * WARP * tuning.warps
 
 
 def _parts_wanted(problem: TemporalProblem, tuning: TemporalTuning) -> int:
@@ -147,7 +148,7 @@ def _rereads_cheaply(problem: TemporalProblem, tuning: TemporalTuning) -> bool:
         or _widest_vector(problem, 4) == 1
     ):
         return False
-    pixels = problem.stack.outer.size * problem.stack.rows.size * problem.stack.width
+    pixels = typical(problem.stack.outer.size * problem.stack.rows.size * problem.stack.width)
     is_busy = 2 * pixels > _count_threads(problem, tuning) * tuning.vectors * tuning.vector
     return (
         is_busy
@@ -163,9 +164,10 @@ def choose_part_length(problem: TemporalProblem, tuning: TemporalTuning, length:
     step = problem.window if problem.task == "spans" else tuning.unroll
     if _rereads_cheaply(problem, tuning):  # short parts write the result in order, which is faster
         return ceil_div(max(SHORTEST_RUN, lead_in // 2), step) * step
-    parts = min(_parts_wanted(problem, tuning), length // max(SHORTEST_PART, lead_in))
+    usual = typical(length)
+    parts = min(_parts_wanted(problem, tuning), usual // max(SHORTEST_PART, lead_in))
     if problem.task in ("moments", "stats"):  # a part takes as long to merge as two frames to add
-        parts = min(parts, math.isqrt(length // 2))
+        parts = min(parts, math.isqrt(usual // 2))
     if parts <= 1:
         return length
-    return ceil_div(ceil_div(length, parts), step) * step
+    return ceil_div(ceil_div(usual, parts), step) * step

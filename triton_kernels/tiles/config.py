@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from torchframes.core.dynamic import typical
 from torchframes.core.layout import (
     MAX_PIXEL_STRIDE,
     UNIT,
@@ -46,11 +47,12 @@ class TileProblem(NamedTuple):
 
     @property
     def frame_count(self) -> int:
-        return math.prod(dim.size for dim in self.layout.batch)
+        """This and the next three are for tuning."""
+        return math.prod(typical(dim.size) for dim in self.layout.batch)
 
     @property
     def inner_frames(self) -> int:
-        return (UNIT, *self.layout.batch)[-1].size
+        return typical((UNIT, *self.layout.batch)[-1].size)
 
     @property
     def tile_count(self) -> int:

@@ -1,9 +1,8 @@
 """Chooses the configuration of `gather_loads`, which can take any problem."""
 
-import math
-
 import torch
 
+from torchframes.core.dynamic import common_divisor
 from torchframes.core.layout import (
     MAX_PIXEL_STRIDE,
     UNIT,
@@ -30,7 +29,7 @@ def _has_channel_words(problem: TileProblem) -> bool:
     """Whether every four channels of a pixel are an aligned word."""
     layout = problem.layout
     moves = [dim.frames for dim in (*layout.batch, layout.rows, layout.cols) if dim.size > 1]
-    whole = math.gcd(problem.address, layout.channels.size, *moves) % WORD == 0
+    whole = common_divisor(problem.address, layout.channels.size, *moves) % WORD == 0
     return problem.has_bytes and layout.channels.frames == 1 and whole
 
 

@@ -24,6 +24,7 @@ from ..common.launch import (
     float_bits,
     from_bits,
     kernel,
+    new_scratch,
 )
 from . import binning, counters
 from .binning import BinRule
@@ -161,7 +162,7 @@ def plan_tile_histograms(
     first = Launch(prepare, ceil_div(out.numel() + 1, BLOCK.value), arguments, 4, fuses=False)
 
     def run(out: Tensor, frames: Tensor, mask: Tensor | None) -> None:
-        edges = out.new_empty(bins.number + 1, dtype=dtype)
+        edges = new_scratch(out, bins.number + 1, dtype)
         first.run((out, edges))
         count(frames, mask, edges, out)
 

@@ -10,7 +10,7 @@ from torchframes.core.layout import ceil_div
 
 from ..common import moments
 from ..common.batches import FiveDims
-from ..common.launch import Launch, await_earlier_kernels, kernel
+from ..common.launch import Launch, await_earlier_kernels, kernel, new_scratch
 from ..common.moments import NO_OUTS, StatsPointers
 
 THREADS = 256
@@ -96,7 +96,7 @@ class SubtileMerge:
         self._launch = Launch(merge_subtiles, ceil_div(tiles * lanes, THREADS), arguments, warps=8)
 
     def new_scratch(self, like: torch.Tensor) -> torch.Tensor:
-        return like.new_empty(self._size, dtype=torch.int64)
+        return new_scratch(like, self._size, torch.int64)
 
     def run(self, scratch: torch.Tensor, outs: Sequence[torch.Tensor]) -> None:
         self._launch.run((scratch, *outs, *NO_OUTS[len(outs) :]))

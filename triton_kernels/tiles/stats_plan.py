@@ -90,7 +90,7 @@ def plan_tile_stats(
     The outputs all have the same strides. `mask` has the frames' shape, and nothing is empty.
     """
     problem, split = plan_reading(frames, mask, outs[0], tilings, len(outs) > 1, valid is not None)
-    subtiles = problem.tile_count * problem.layout.channels.size * split.parts
+    subtiles = outs[0].numel() * split.parts
     has_too_many_dims = len(problem.layout.batch) > 2
     if not has_too_many_dims and subtiles <= MAX_INDEX:
         return TileStatsPlan(problem, split, correction, valid)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from torchframes.core.dynamic import typical
 from torchframes.core.layout import WARP, TensorSpec, Tiling, ceil_div
 
 from ..common.arrangement import Arrangement
@@ -59,7 +60,7 @@ class UnitPlan(NamedTuple):
 
     @property
     def programs(self) -> int:
-        return ceil_div(int(self.geometry.subtiles) * self.config.lanes, self.config.threads)
+        return ceil_div(self.geometry.subtiles * self.config.lanes, self.config.threads)
 
     @property
     def parts(self) -> int:
@@ -114,7 +115,7 @@ def plan_units(
 ) -> UnitPlan:
     """`has_bytes` says that the kernel can take words of four pixels."""
     down, across = tilings[::-1] if layout.transposed else tilings
-    tiles = math.prod(layout.sizes[:3]) * down.tiles * across.tiles
+    tiles = typical(math.prod(layout.sizes[:3])) * down.tiles * across.tiles
     threads = WAVES * limits.SATURATING_THREADS * device.processors
     packs = has_bytes and layout.vector >= 4 and not layout.paired
     widest = UnitConfig(menu.threads, 0, layout.vector, 0, layout.paired, masked, packs)

@@ -4,10 +4,9 @@ Each configuration compiles separately, so we use only a few sizes. We use fewes
 small to saturate the GPU, where the launch costs more than idle lanes do.
 """
 
-import math
-
 import torch
 
+from torchframes.core.dynamic import common_divisor
 from torchframes.core.layout import WIDEST_LOAD, ceil_div, sums_exactly
 
 from .config import TileKernelConfig, TileProblem, TileSplit
@@ -32,7 +31,7 @@ def _widest_vector(problem: TileProblem) -> int:
         if problem.mask_address is None or layout.cols.mask != 1:
             return 0
         drifts = [d.frames - d.mask for d in (*layout.batch, layout.rows) if d.size > 1]
-        vector = math.gcd(vector, problem.address // itemsize - problem.mask_address, *drifts)
+        vector = common_divisor(vector, problem.address // itemsize - problem.mask_address, *drifts)
     return vector if problem.has_bytes else min(vector, 8 // itemsize if problem.stats else 8)
 
 
@@ -56,7 +55,7 @@ def _room(problem: TileProblem, lanes: int, vector: int) -> int:
     moves = [d.frames for d in (*layout.batch, layout.rows) if d.size > 1]
     if tiling.tiles > 1:
         moves.append(layout.pixel_stride * (tiling.largest if even else 1))
-    period = math.gcd(vector, *moves)
+    period = common_divisor(vector, *moves)
     lead = vector - period + problem.address // problem.dtype.itemsize % period
     return (lanes * vector - lead - layout.channels.size) // layout.pixel_stride + 1
 

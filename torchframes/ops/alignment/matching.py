@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...core.dynamic import packaging
 from ..common import stacks
 from .edges import FrameEdges, as_planes, sampled_places
 from .frequencies import Frequencies
@@ -67,7 +68,7 @@ class Matcher:
         self._subpixel, self._uses_kernels = subpixel, uses_kernels
         limit = math.inf if max_shift is None else max_shift
         self._limit = limit if subpixel or limit == math.inf else math.floor(limit)
-        self._tables = _tables_for(frame, self._limit, not uses_kernels)
+        self._tables = _tables_for(frame, self._limit, not uses_kernels or bool(packaging.get()))
         self._edges, self._sums, no_shifts = self._edges_of(frame[None], mask)
         self._headroom = self._edges.headroom()
         self._spectra = self._edges.spectra(self._headroom, no_shifts)
@@ -102,6 +103,8 @@ class Matcher:
 
     def match(self, stack: Tensor, mask: Tensor | None) -> Matches:
         """The same, in batches of bounded memory."""
+        if packaging.get():  # a package cannot loop over a dynamic number of frames
+            return self.at_once(stack, mask)
         pixels = CPU_PIXELS
         if stack.is_cuda:
             memory = torch.cuda.get_device_properties(stack.device).total_memory

@@ -81,7 +81,7 @@ def _shift(
     fill: float | None = None,
     narrow: bool = False,
 ) -> Tensor:
-    layouts = placement(frames), shifts.shape, shifts.dtype, shifts.device
+    layouts = placement(frames), placement(shifts)
     key = "shift_frames", layouts, filter, repr(fill), narrow  # NaN itself equals no key
     compute = plan_cache.calls.get(key) or plan_cache.remember(
         key, _plan(frames, shifts, filter, fill, narrow)

@@ -101,7 +101,7 @@ class CrossSpectrum(NamedTuple):
 
     def blocks(self, shifts: Tensor) -> SpectrumBlocks:
         if self.uses_kernels:
-            shape = len(shifts), 7, *self.grid.gain.shape
+            shape = shifts.shape[0], 7, *self.grid.gain.shape
             means = launch("blocks", shape, *self._arguments(), shifts)
         else:
             means = _reference_blocks(*self._arguments(), shifts)
@@ -112,5 +112,5 @@ class CrossSpectrum(NamedTuple):
     def whitened(self, noise: Tensor, sizes: Tensor) -> Tensor:
         if not self.uses_kernels:
             return _reference_whiten(*self._arguments(), noise, sizes)
-        shape = len(sizes), *self.spectra.shape[2:]
+        shape = sizes.shape[0], *self.spectra.shape[2:]
         return launch("whiten", shape, *self._arguments(), noise, sizes)

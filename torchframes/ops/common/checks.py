@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from ...core.addresses import extent, shares_memory
+from ...core.dynamic import packaging
 from ...core.interop import check_writable
 
 FRAME_DTYPES = (
@@ -26,7 +27,12 @@ MAX_CHANNELS = 4  # a last dimension this short is more likely colours than colu
 
 
 def known(condition: bool | torch.SymBool) -> bool:
-    """Whether the condition is certainly true. A symbolic one is not, and adds no guard."""
+    """Whether the condition is certainly true. A symbolic one is not, and adds no guard.
+
+    A package has no later chance to check, so there the example decides, and torch adds a guard.
+    """
+    if isinstance(condition, torch.SymBool) and packaging.get():
+        return bool(condition)
     return condition is True
 
 
@@ -184,6 +190,8 @@ def overlap_check(name: str, target: Tensor, **inputs: Tensor | None) -> Callabl
     That check takes the target and the inputs, in order, with the same layouts as these. It refuses
     a target that is read-only or shares memory with an input.
     """
+    if packaging.get():  # the compiler copies what overlaps
+        return lambda *_: None
     if target.numel() and _overlaps_itself(target):
         raise ValueError(
             f"{name} overlaps itself (shape {shown(target.shape)}, strides {target.stride()}); "

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ...core.dynamic import packaging
 from ...core.host_memory import HUGE_PAGE, prefer_huge_pages
 from ...core.torch_private import current_device, quick_empty
 
@@ -24,6 +25,8 @@ calls: dict[Hashable, Any] = {}
 
 def remember(key: Hashable, call: Call) -> Call:
     """Cache `call` and return it. `key` must hold all that the checks and the plan depend on."""
+    if packaging.get():
+        return call
     if len(calls) >= MAX_CALLS:
         calls.clear()
     calls[key] = call
@@ -40,7 +43,7 @@ def allocator(
     """Return a function that allocates an uninitialised, contiguous tensor as fast as possible."""
     anywhere = functools.partial(torch.empty, shape, dtype=dtype, device=device)
     quickly = quick_empty.get(device.type)
-    if quickly is None:
+    if quickly is None or packaging.get():
         return anywhere
     arguments = tuple(shape), anywhere(device="meta").stride(), dtype
     if device.type == "cpu":

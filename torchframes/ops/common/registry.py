@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ... import cpu_kernels
+from ...core.dynamic import packaging
 from ...core.torch_private import (
     KERNEL_KEYS,
     after_autograd,
@@ -37,6 +38,7 @@ _library = torch.library.Library("torchframes", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 
 references: dict[Any, Function] = {}
+implementations: dict[Any, Function] = {}  # what each op runs on CPU and CUDA tensors
 
 
 @functools.cache
@@ -55,6 +57,9 @@ def gpu_kernels(name: str) -> ModuleType:
 
 def kernels(name: str, frames: Tensor) -> ModuleType:
     """An op family's kernels for the frames' device."""
+    if packaging.get():
+        planners: ModuleType = gpu_kernels("packaging").TracedPlanners(gpu_kernels(name))
+        return planners
     return gpu_kernels(name) if frames.is_cuda else cpu_kernels.load(name)
 
 
@@ -228,7 +233,7 @@ def define(
     _library.impl(name, hide_from_compiler(autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_vmap(op, _vmap_rule(batched, schema), lib=_library)
-    references[op] = reference
+    references[op], implementations[op] = reference, compiled
 
 
 def define_in_place(
@@ -316,3 +321,4 @@ def define_in_place(
     _library.impl(f"{name}_", through_copy, "Functionalize")
     rule = _vmap_rule(batched_in_place, signature)
     torch.library.register_vmap(f"torchframes::{name}_", rule, lib=_library)
+    implementations[getattr(torch.ops.torchframes, f"{name}_").default] = compiled

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.layout import TensorSpec, value_range
+from ...core.layout import TensorSpec, placement, value_range
 from ...core.torch_private import can_skip_dispatch
 from ..common import checks, plan_cache, registry, stats
 
@@ -74,7 +74,7 @@ def _filter(
     narrow: bool = False,
 ) -> Tensor:
     settings = radius, bitshift, min_count, ignore, narrow
-    key = "mode_filter", frames.shape, frames.stride(), frames.dtype, frames.device, settings
+    key = "mode_filter", placement(frames), settings
     compute = plan_cache.calls.get(key) or plan_cache.remember(key, _plan(frames, *settings))
     modes: Tensor = compute(frames)
     return modes

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.dynamic import packaging
 from ...core.layout import TensorSpec, optional_placement, placement
 from ...core.preprocessing import MAX_CHANNELS
 from ..common import plan_cache, registry
@@ -97,7 +98,7 @@ def _plan(given: Arguments) -> Compute:
         if box is not None:
             arguments.check_box(box, height, width)
         if boxes is not None:
-            if boxes.is_cpu:
+            if boxes.is_cpu and not packaging.get():
                 arguments.check_boxes(boxes, height, width)
             boxes = _listed(boxes.long(), batch, (4,), given.frames)
         if flips is not None:

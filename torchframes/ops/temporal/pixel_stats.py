@@ -127,6 +127,10 @@ def _bounded(step: int, frames: Tensor) -> int:
 
 def _slide_in_parts(out: Tensor, frames: Tensor, size: int, step: int) -> None:
     """Find every window and keep each `step`-th, a part at a time to bound the memory."""
+    if isinstance(out.shape[0], torch.SymInt):  # a package cannot loop over a dynamic size
+        kept = step * torch.arange(out.shape[0], device=out.device)
+        out.copy_(_window(frames, size).index_select(0, kept))
+        return
     length = max(len(out), size // 4) // step
     for first in range(0, len(out), length):
         part = out[first : first + length]
