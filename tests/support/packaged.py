@@ -28,8 +28,8 @@ class Case(NamedTuple):
     least: int = 1  # batch size
     tolerance: float = 1e-6  # against the CPU's kernels
 
-    def dynamic_shapes(self):
-        batch = torch.export.Dim("batch", min=self.least)
+    def dynamic_shapes(self, name="batch"):
+        batch = torch.export.Dim(name, min=self.least)
         return (tuple(None if dim is None else {dim: batch} for dim in self.dims),)
 
 
@@ -114,6 +114,9 @@ CASES = {
     "accumulate_": Case(tf.accumulate_, with_total(torch.int32), (None, 0)),
     "running_mean_": Case(
         lambda mean, x: tf.running_mean_(mean, x, 0.25), with_total(torch.float32), (None, 0)
+    ),
+    "accumulate_ every other": Case(
+        lambda total, x: tf.accumulate_(total, x[::2]), with_total(torch.int32), (None, 0), 3
     ),
     "frame_stats": Case(tf.frame_stats, frames()),
     "frame_stats of stacks": Case(tf.frame_stats, stacks_of(5), (1,)),

@@ -1,10 +1,13 @@
 """The launches that a package holds, run in Triton's interpreter for each range of batch sizes."""
 
+import functools
+
 import backends
 import pytest
 import torch
+from front_ends import DYNAMIC
 from oracle import random_frames
-from packaged import CASES, Calling, assert_agrees
+from packaged import CASES, Calling, Case, assert_agrees
 
 import torchframes
 from torchframes import cpu_kernels
@@ -12,8 +15,11 @@ from torchframes.ops.common import registry
 from torchframes.workflows import packaging
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_packages.py runs real ones")
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="test_compiled_packages.py runs them"
+)
 EMBEDDED = []
+QUICK = "unpack", "accumulate_ every other"
 
 
 @torch.library.custom_op("torchframes_tests::launch", mutates_args=["tensors"])
@@ -60,9 +66,65 @@ def embedded(monkeypatch):
     return embed
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
+)
 def test_every_op_at_other_batch_sizes(embedded, name):
     case = CASES[name]
     run, _ = embedded(case.function, case.inputs(5, 12, 24), case.dynamic_shapes())
     for count in case.least, 5, 9:
         assert_agrees(case, run, case.inputs(count, 12, 24))
+
+
+@pytest.mark.parametrize(
+    ("function", "size"),
+    [
+        (torchframes.frame_stats, (1, 8)),
+        pytest.param(lambda x: torchframes.tile_means(x, 1), (1200, 64), marks=pytest.mark.slow),
+    ],
+)
+def test_plans_that_share_scratch(embedded, function, size):
+    case, before = Case(function, lambda n: (random_frames((n, *size)),)), len(EMBEDDED)
+    run, _ = embedded(function, case.inputs(20), case.dynamic_shapes())
+    names = {name for found in EMBEDDED[before:] for name in found.kernel.arg_names}
+    assert names & {"scratch", "partials"}
+    for count in 1, 8, 32:
+        assert_agrees(case, run, case.inputs(count))
+
+
+def test_a_fixed_batch_has_one_plan(embedded):
+    case, before = CASES["tile_means"], len(EMBEDDED)
+    run, _ = embedded(case.function, case.inputs(3, 12, 24), None)
+    assert len(EMBEDDED) == before + 1
+    assert_agrees(case, run, case.inputs(3, 12, 24))
+
+
+def test_the_batch_ends_where_indices_would_overflow(embedded):
+    means = functools.partial(torchframes.tile_means, tile=1)
+    _, package = embedded(means, (random_frames((2, 100, 100)),), (({0: DYNAMIC},),))
+    assert [*package.largest.values()] == [(2**31 - 2**10) // 100**2]
+
+
+def test_fixed_shifts_fix_the_batch(embedded):
+    """A larger batch would read past them."""
+    case = CASES["shift_frames"]._replace(dims=(0, None))
+    with pytest.raises(Exception, match="specialized it to be a constant"):
+        embedded(case.function, case.inputs(5, 12, 24), case.dynamic_shapes())
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "dims", "message"),
+    [
+        (torchframes.frame_stats, (3, 8, 8), [2], "fixed height and width"),
+        (torchframes.frame_stats, (3, 4, 8, 8), [0, 1], "only one dynamic size"),
+        (
+            lambda x: torchframes.tile_means(x[:, :2, :2], 2),
+            (4, 3, 3, 8, 8),
+            [0],
+            "make them contiguous",
+        ),
+    ],
+)
+def test_what_cannot_be_dynamic(embedded, function, shape, dims, message):
+    with pytest.raises(ValueError, match=message):
+        embedded(function, (random_frames(shape),), ((dict.fromkeys(dims, DYNAMIC),),))

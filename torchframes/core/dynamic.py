@@ -19,13 +19,18 @@ import numpy as np
 
 @dataclasses.dataclass
 class Packaging:
-    """What the plans of a package ask of its inputs."""
+    """The dynamic sizes of a package's inputs, and the largest that its plans allow for each."""
 
-    largest: dict[Any, int] = dataclasses.field(default_factory=dict)  # for each dynamic size
+    sizes: list[Any] = dataclasses.field(default_factory=list)
+    largest: dict[Any, int] = dataclasses.field(default_factory=dict)
 
 
 # Set while `export.compile_package` traces an op. Its tensors then have no memory.
 packaging = contextvars.ContextVar[Packaging | None]("packaging", default=None)
+
+
+class NeedsFixedSizes(Exception):
+    """A planner raises this where its plan could not follow a dynamic size."""
 
 
 @dataclasses.dataclass

@@ -26,6 +26,7 @@ _torch: Any = torch  # type checkers do not know the private names
 
 # Applies a function to every value in nested containers. Torchvision depends on it too.
 tree_map: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
+tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 # Lets `torch.export.save` store a program that returns a named tuple.
 register_namedtuple: Callable[..., None] = getattr(
     _pytree, "_register_namedtuple", lambda cls, serialized_type_name: None

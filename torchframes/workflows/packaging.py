@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.dynamic import Packaging, packaging
 from ..core.layout import TensorSpec
+from ..core.torch_private import tree_leaves
 from ..ops.common import registry
 
 _compiling = threading.Lock()  # compiling replaces functions of torch and Triton for a while
@@ -54,9 +53,7 @@ class _TracingKernels(TorchFunctionMode):
         super().__init__()
         self._package = package
 
-    def __torch_function__(
-        self, op: Any, types: Any, arguments: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, op: Any, _: Any, arguments: Any = (), kwargs: Any = None) -> Any:
         if op not in registry.implementations or not has_kernels(arguments[0]):
             return op(*arguments, **(kwargs or {}))
         token = packaging.set(self._package)
@@ -64,15 +61,6 @@ class _TracingKernels(TorchFunctionMode):
             return _trace_kernels(op, arguments)
         finally:
             packaging.reset(token)
-
-
-class _WithSignature(torch.nn.Module):
-    """An exported program with its module's signature, to which `dynamic_shapes` refers."""
-
-    def __init__(self, program: ExportedProgram, module: torch.nn.Module) -> None:
-        super().__init__()
-        self.program = program.module(check_guards=False)
-        self.forward = functools.wraps(module.forward)(lambda *inputs: self.program(*inputs))
 
 
 def export_with_kernels(
@@ -83,72 +71,28 @@ def export_with_kernels(
     The second traces the launches, and checks what the ops assume of dynamic sizes.
     """
     export = functools.partial(torch.export.export, args=inputs, dynamic_shapes=dynamic_shapes)
-    package, exported = Packaging(), _WithSignature(export(module), module)
-    with _TracingKernels(package):
-        return export(exported), package
+    package, outer = Packaging(), torch.nn.Module()
+    outer.program = export(module).module(check_guards=False)
 
+    @functools.wraps(module.forward)  # `dynamic_shapes` refers to that signature
+    def forward(*inputs: Any) -> Any:
+        tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
+        package.sizes = [n for x in tensors for n in x.shape if isinstance(n, torch.SymInt)]
+        with _TracingKernels(package):
+            return outer.get_submodule("program")(*inputs)
 
-def _input_checks(graph: Any, package: Packaging) -> Iterator[str]:
-    """C++ that runs Inductor's checks of the inputs, and then checks their dynamic sizes."""
-    from torch._inductor.codegen.cpp_utils import cexpr
-
-    def refuse(condition: str, message: str) -> str:
-        return f'if ({condition}) throw std::runtime_error("{message}");'
-
-    dynamic = []
-    for i, tensor in enumerate(graph.graph_inputs.values()):
-        yield f"check_input_{i}(inputs);"
-        for kind, numbers in ("size", tensor.get_size()), ("stride", tensor.get_stride()):
-            dynamic += [
-                (
-                    number,
-                    f"ConstantHandle(inputs[{i}]).{kind}s()[{dim}]",
-                    f"input {i}: {kind} {dim}",
-                )
-                for dim, number in enumerate(numbers)
-                if getattr(number, "free_symbols", None)
-            ]
-    known = set()
-    for number, actual, name in sorted(dynamic, key=lambda entry: not entry[0].is_Symbol):
-        if number.is_Symbol and number not in known:
-            known.add(number)
-            bounds = graph.sizevars.shape_env.var_to_range[number]
-            least = 1 if bounds.lower <= 2 else bounds.lower  # torch traces as if no size were 1
-            most = min(bounds.upper, package.largest.get(number, 2**62))
-            yield f"int64_t {number} = {actual};"
-            yield refuse(
-                f"{number} < {least} || {number} > {most}", f"{name} must be {least} to {most}"
-            )
-        elif number.free_symbols <= known:
-            yield refuse(f"{actual} != {cexpr(number)}", f"{name} does not match the other sizes")
-
-
-@contextlib.contextmanager
-def _always_checking_inputs(package: Packaging) -> Iterator[None]:
-    """Have the package refuse an input of another dtype, size or strides, and not misread it.
-
-    Inductor checks only if an environment variable is set, and never compares two inputs.
-    """
-    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-    from torch._inductor.virtualized import V
-
-    original = CppWrapperCpu.generate_input_output_runtime_checks
-
-    def write_checks(wrapper: Any) -> None:
-        original(wrapper)
-        wrapper.prefix.writeline("static void check_inputs(AtenTensorHandle* inputs) {")
-        wrapper.prefix.writelines([*_input_checks(V.graph, package), "}"])
-        wrapper.prefix.writeline("#define __check_inputs_outputs(inputs, _) check_inputs(inputs)")
-
-    with mock.patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", write_checks):
-        yield
+    outer.forward = forward
+    return export(outer), package
 
 
 def compile_program(program: ExportedProgram, package: Packaging, path: str) -> None:
-    from torch._inductor import aoti_compile_and_package
+    from torch._inductor import aoti_compile_and_package  # which takes seconds to import
 
-    with _compiling, _always_checking_inputs(package), contextlib.ExitStack() as stack:
-        options: dict[str, Any] = {"aot_inductor.check_lowerbound": False}  # we check that
+    from .package_inputs import always_checking_inputs
+
+    # Inductor's own check would refuse a batch of 1.
+    options: dict[str, Any] = {"aot_inductor.check_lowerbound": False}
+    with _compiling, always_checking_inputs(package.largest), contextlib.ExitStack() as stack:
         if any("triton" in str(node.target) for node in program.graph.nodes):
             stack.enter_context(registry.gpu_kernels("packaging").compiling_embedded_kernels())
             options["compile_threads"] = 1

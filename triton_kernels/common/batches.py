@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchframes.core.dynamic import DynamicSize, NeedsFixedSizes
 from torchframes.core.layout import TensorSpec, ceil_div
 
 Run = Callable[..., None]
@@ -47,6 +48,8 @@ def plan_in_slices(
     `plan(*specs)` gives `run(*tensors)`. The first spec is the frames', and all have their batch.
     """
     assert specs[0] is not None
+    if isinstance(specs[0].numel(), DynamicSize):
+        raise NeedsFixedSizes
     size, dim = min((size, dim) for dim, size in enumerate(specs[0].shape[:-2]) if size > 1)
     step = 1 if one_by_one else ceil_div(size, 2)
     slices = [(dim, start, min(step, size - start)) for start in range(0, size, step)]

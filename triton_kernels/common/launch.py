@@ -76,7 +76,8 @@ def kernel(function: Callable[..., None]) -> Any:
     arguments = [_unfold(p.name, p.annotation, parameters, scope) for p in given]
     declared = [f"{key}: tl.{getattr(kind, '__name__', kind)}" for key, kind in parameters.items()]
     source = f"def {name}({', '.join(declared)}):\n    body({', '.join(arguments)})\n"
-    flat = define_function(name, source, function.__module__, scope)
+    # A package's kernel calls this one, and Triton would confuse two functions of one full name.
+    flat = define_function(name, source, f"{function.__module__}.flat", scope)
     names = [key for key, annotation in parameters.items() if annotation is not tl.constexpr]
     return triton.jit(flat, do_not_specialize=names, do_not_specialize_on_alignment=names)
 

@@ -39,6 +39,15 @@ class EmbeddedKernel(NamedTuple):
 
 _kernels: dict[str, EmbeddedKernel] = {}
 
+# Inductor would compute a tensor anew for each launch that reads it. This op has it stored once.
+_library = torch.library.Library("torchframes_packaging", "DEF")
+_library.define("realize(Tensor tensor, SymInt[] strides) -> Tensor")
+_library.impl("realize", lambda tensor, strides: tensor, "CPU")
+_realize = torch.ops.torchframes_packaging.realize.default
+torch.library.register_fake(
+    _realize, lambda tensor, strides: tensor.new_empty_strided(tensor.shape, strides), lib=_library
+)
+
 
 @triton.jit
 def _opaque(value: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
@@ -96,26 +105,36 @@ def _embed(
     return _kernels[name]
 
 
-def trace_launch(
-    launch: Launch, programs: Any, tensors: Sequence[Tensor | None], integers: dict[str, Any]
-) -> None:
-    """Add a launch to the graph that is being traced. `programs` and `integers` may be dynamic."""
-    named = zip(launch.function.arg_names, tensors, strict=False)
-    given = {name: tensor for name, tensor in named if tensor is not None}
-    dynamic = [
-        name
-        for name, value in integers.items()
-        if isinstance(value, SymInt) and value.node.expr.free_symbols
-    ]
-    stub = _embed(launch, given, integers, dynamic).stub
-    sizes = [integers[name] + INTEGER_OFFSET for name in dynamic]
-    torch.library.wrap_triton(stub)[(programs,)](*given.values(), *sizes)
+def trace_launches(launches: Sequence[tuple[Launch, Any, Sequence[Any], dict[str, Any]]]) -> None:
+    """Add an op's launches to the graph that is being traced.
+
+    Each comes with its number of programs, its tensors and its integers, which may be dynamic.
+    """
+    stored: dict[Tensor, Tensor] = {}  # a tensor's hash is its identity
+    for launch, programs, tensors, integers in launches:
+        named = zip(launch.function.arg_names, tensors, strict=False)
+        given = {name: tensor for name, tensor in named if tensor is not None}
+        for name, tensor in given.items():
+            if tensor not in stored:
+                is_written = name.startswith(WRITTEN)
+                stored[tensor] = tensor if is_written else _realize(tensor, tensor.stride())
+        dynamic = [
+            name
+            for name, value in integers.items()
+            if isinstance(value, SymInt) and value.node.expr.free_symbols
+        ]
+        torch.library.wrap_triton(_embed(launch, given, integers, dynamic).stub)[(programs,)](
+            *(stored[tensor] for tensor in given.values()),
+            *(integers[name] + INTEGER_OFFSET for name in dynamic),
+        )
 
 
 @contextlib.contextmanager
 def compiling_embedded_kernels() -> Iterator[None]:
     """Have `triton.compile` give each stub's real kernel. Inductor must compile in this process."""
-    original = triton.compile
+    from torch._inductor import ir, lowering
+
+    original, realize = triton.compile, {_realize: ir.ExternKernel.require_exact_strides}
 
     def compile(source: Any, target: Any = None, options: Any = None, **others: Any) -> Any:
         name = getattr(source, "name", "")
@@ -134,5 +153,8 @@ def compiling_embedded_kernels() -> Iterator[None]:
         }
         return original(ASTSource(embedded.kernel, signature), target, embedded.options)
 
-    with mock.patch.object(triton, "compile", compile):
+    with (
+        mock.patch.object(triton, "compile", compile),
+        mock.patch.dict(lowering.lowerings, realize),
+    ):
         yield

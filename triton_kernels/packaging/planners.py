@@ -16,7 +16,7 @@ import sympy
 import torch
 from torch import SymInt, Tensor
 
-from torchframes.core.dynamic import BatchRange, DynamicSize, packaging
+from torchframes.core.dynamic import BatchRange, DynamicSize, NeedsFixedSizes, packaging
 from torchframes.core.layout import TensorSpec
 from torchframes.core.torch_private import tree_map
 
@@ -84,28 +84,32 @@ def _fits_parameters(recorded: RecordedLaunch) -> bool:
 
 def _plan_range(
     planner: Callable[..., Any], arguments: Any, tensors: Any, batches: Any, tuned_for: int
-) -> tuple[RangePlan, int]:
-    """The plan for the first of `batches`, and for how many of them it holds. That may be none."""
-    covered, sizes = BatchRange(len(batches)), []
+) -> tuple[list[RecordedLaunch], int]:
+    """The launches for the first of `batches`, and for how many they hold. That may be none."""
+    covered = BatchRange(len(batches))
 
     def follow(size: SymInt) -> DynamicSize:
         values, typical = _evaluate(size, batches), int(_evaluate(size, tuned_for))
-        sizes.append((size, values))
         # A plan's integers are computed outside its range too, and must not overflow there.
-        return DynamicSize(covered, values, typical, torch.sym_max(size, int(values[0])))
+        return DynamicSize(covered, values, typical, torch.sym_max(size, int(values.min())))
 
-    launches = _record(planner(*_map_sizes(follow, arguments)), tensors)
-    if not all(map(_fits_parameters, launches)):
-        return RangePlan(0, []), 0
-    # A slice or a window may leave the batch size itself out of every shape. Any size serves that
-    # grows with it at each step.
-    size, values = max(sizes, key=lambda entry: len(np.unique(entry[1][:64])))
-    # Torch assumes that a dynamic size is above 1, so it would simplify a comparison wrongly.
+    try:
+        launches = _record(planner(*_map_sizes(follow, arguments)), tensors)
+    except NeedsFixedSizes:
+        return [], 0
+    return launches, covered.length if all(map(_fits_parameters, launches)) else 0
+
+
+def _is_within(size: SymInt, first: int, end: int) -> Any:
+    """1 if an input with this size has a batch size from `first` up to `end`, and otherwise 0.
+
+    Torch assumes that a dynamic size is above 1, so it would simplify a comparison wrongly.
+    """
     has_started, has_ended = (
-        (size + (BEYOND_ANY_SIZE - int(edge))) // BEYOND_ANY_SIZE
-        for edge in (values[0], values[covered.length - 1] + 1)
+        (size + (BEYOND_ANY_SIZE - int(_evaluate(size, edge)))) // BEYOND_ANY_SIZE
+        for edge in (first, end)
     )
-    return RangePlan(has_started - has_ended, launches), covered.length
+    return has_started - has_ended
 
 
 def _plan_ranges(planner: Callable[..., Any], arguments: Any, tensors: Any) -> Iterator[RangePlan]:
@@ -114,10 +118,12 @@ def _plan_ranges(planner: Callable[..., Any], arguments: Any, tensors: Any) -> I
     if not sizes:
         yield RangePlan(1, _record(planner(*fixed_arguments), tensors))
         return
-    symbol, *others = {symbol for size in sizes for symbol in size.node.expr.free_symbols}
-    environment = sizes[0].node.shape_env
-    if others or any(size.node.hint is None for size in sizes):
+    package, symbols = packaging.get(), {s for size in sizes for s in size.node.expr.free_symbols}
+    assert package is not None
+    given = next((n for n in package.sizes if n.node.expr.free_symbols == symbols), None)
+    if given is None or len(symbols) > 1:
         raise ValueError("an op's tensors may have only one dynamic size, which an input must give")
+    symbol, environment = symbols.pop(), given.node.shape_env
     example, bounds = int(environment.backed_var_to_val[symbol]), environment.var_to_range[symbol]
     first = int(bounds.lower) if bounds.lower > 2 else 1  # torch gives 2 for any minimum below that
     end = int(min(bounds.upper, LARGEST_BATCH)) + 1
@@ -126,15 +132,17 @@ def _plan_ranges(planner: Callable[..., Any], arguments: Any, tensors: Any) -> I
         stop = min(edge for edge in (*RETUNED_AT, end) if edge > first)
         tuned_for = example if start <= example < stop else min(max(first, 2 * start), stop - 1)
         batches = np.arange(first, stop, dtype=np.int64)
-        plan, length = _plan_range(planner, arguments, tensors, batches, tuned_for)
+        launches, length = _plan_range(planner, arguments, tensors, batches, tuned_for)
+        if length:
+            yield RangePlan(_is_within(given, first, first + length), launches)
         first += length
-        yield plan
         if first == end or length == 0:
             break
     if first <= example:
-        raise ValueError(f"a package can take these frames only in batches of up to {first - 1}")
-    package = packaging.get()
-    assert package is not None
+        raise ValueError(
+            f"a package cannot take these tensors with a dynamic size of {first} or more; make "
+            "them contiguous, or fix that size"
+        )
     package.largest[symbol] = min(first - 1, package.largest.get(symbol, first))
 
 
@@ -146,7 +154,7 @@ def _allocate_scratch(plans: list[RangePlan]) -> dict[Scratch, Tensor]:
         for i, scratch in enumerate(dict.fromkeys(t for t in tensors if isinstance(t, Scratch))):
             size = plan.is_active * _symbol(scratch.size)
             users.setdefault((i, scratch.dtype, scratch.zeroed), []).append((scratch, size))
-    buffers = {}
+    buffers: dict[Scratch, Tensor] = {}
     for (_, dtype, zeroed), uses in users.items():
         # Torch would ask whether a dynamic size is 0 or 1, and fix the batch size by its answer.
         size, device = torch.sym_max(2, sum(size for _, size in uses)), uses[0][0].device
@@ -158,14 +166,16 @@ def _allocate_scratch(plans: list[RangePlan]) -> dict[Scratch, Tensor]:
 def _trace(planner: Callable[..., Any], arguments: Any, *tensors: Any) -> None:
     plans = list(_plan_ranges(planner, arguments, tensors))
     buffers = _allocate_scratch(plans)
-    for plan in plans:
-        for launch, given, integers in plan.launches:
-            embedding.trace_launch(
-                launch,
-                plan.is_active * _symbol(launch.programs),
-                [buffers[tensor] if isinstance(tensor, Scratch) else tensor for tensor in given],
-                {name: _symbol(value) for name, value in integers.items()},
-            )
+    embedding.trace_launches([
+        (
+            launch,
+            plan.is_active * _symbol(launch.programs),
+            [buffers[tensor] if isinstance(tensor, Scratch) else tensor for tensor in given],
+            {name: _symbol(value) for name, value in integers.items()},
+        )
+        for plan in plans
+        for launch, given, integers in plan.launches
+    ])  # fmt: skip
 
 
 class TracedPlanners:
