@@ -61,8 +61,9 @@ def test_every_op_at_other_batch_sizes(names, tmp_path):
             found = [*itertools.islice(results, len(expected) - len(given)), *copy]
             # At the example's size the plans are those of eager calls.
             error = case.tolerance if count != 5 or name == "estimate_shifts" else 0
+            label = f"{name}, batch {count}"  # which a failure then shows
             torch.testing.assert_close(
-                found, expected, rtol=error, atol=error, equal_nan=True, msg=f"{name} {count}"
+                {label: found}, {label: expected}, rtol=error, atol=error, equal_nan=True
             )
 
 
@@ -78,7 +79,7 @@ class Watcher(torch.nn.Module):
     def forward(self, frames):
         features = self.layer(self.prepare(frames)).relu()
         torch.ops.torchframes.accumulate_(self.total, frames)
-        means = torch.ops.torchframes.tile_means(self.total, 2)
+        means = torch.ops.torchframes.tile_means(self.total, [2, 2])
         return torchframes.region_means(features, self.labels, 3), means
 
 
