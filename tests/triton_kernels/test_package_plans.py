@@ -43,7 +43,7 @@ def embedded(monkeypatch):
     load = cpu_kernels.load
     backends.use_triton(monkeypatch, crowded=False)
     monkeypatch.setattr(cpu_kernels, "load", load)
-    monkeypatch.setattr(packaging, "has_kernels", lambda frames: True)
+    monkeypatch.setattr(packaging, "has_kernels", lambda op, frames: True)
     kernels = registry.gpu_kernels("packaging").embedding._kernels
 
     class Wrapped:

@@ -18,8 +18,9 @@ from ..ops.common import registry
 _compiling = threading.Lock()  # compiling replaces functions of torch and Triton for a while
 
 
-def has_kernels(frames: Tensor) -> bool:
-    return frames.is_cuda
+def has_kernels(op: Any, frames: Tensor) -> bool:
+    """The chunked ops move frames on the host's threads, which a package cannot do."""
+    return frames.is_cuda and "chunked" not in op.name()
 
 
 def _aligned(argument: Any) -> Any:
@@ -54,7 +55,7 @@ class _TracingKernels(TorchFunctionMode):
         self._package = package
 
     def __torch_function__(self, op: Any, _: Any, arguments: Any = (), kwargs: Any = None) -> Any:
-        if op not in registry.implementations or not has_kernels(arguments[0]):
+        if op not in registry.implementations or not has_kernels(op, arguments[0]):
             return op(*arguments, **(kwargs or {}))
         token = packaging.set(self._package)
         try:
