@@ -68,7 +68,7 @@ def test_every_op_at_other_batch_sizes(names, tmp_path):
 
 
 class Watcher(torch.nn.Module):
-    """It has weights, a constant, state, and an op on a computed input, and one under vmap."""
+    """It has weights, a constant, state, and an op on a computed input, and one with no kernel."""
 
     def __init__(self):
         super().__init__()
@@ -80,7 +80,7 @@ class Watcher(torch.nn.Module):
         features = self.layer(self.prepare(frames)).relu()
         torch.ops.torchframes.accumulate_(self.total, frames)
         means = torch.ops.torchframes.tile_means(self.total, [2, 2])
-        decomposed = torch.vmap(lambda frame: torchframes.tile_means(frame, 2))(self.total)
+        decomposed = torchframes.chunked_tile_means(frames[0], 2)
         return torchframes.region_means(features, self.labels, 3), means, decomposed
 
 

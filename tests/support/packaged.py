@@ -96,6 +96,7 @@ CASES = {
         lambda *shape: (random_frames((*shape, 3)),),
     ),
     "tile_means Bayer": Case(lambda x: tf.tile_means(x, 2, bayer="grbg"), frames(torch.uint16)),
+    "tile_means vmap": Case(torch.vmap(lambda x: tf.tile_means(x, 2)), frames()),
     "tile_stats": Case(lambda x, m: tf.tile_stats(x, 2, mask=m), masked(torch.uint8), (0, 0)),
     "tile_histograms": Case(lambda x: tf.tile_histograms(x, 1, bins=16), frames()),
     "tile_differences": Case(lambda x: tf.tile_differences(x[1:], x[:-1], 2), frames(), least=3),

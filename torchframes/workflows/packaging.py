@@ -72,8 +72,10 @@ def export_with_kernels(
     The second traces the launches, and checks what the ops assume of dynamic sizes.
     """
     export = functools.partial(torch.export.export, args=inputs, dynamic_shapes=dynamic_shapes)
-    package, outer = Packaging(), torch.nn.Module()
-    outer.program = export(module).module(check_guards=False)
+    program, package, outer = export(module), Packaging(), torch.nn.Module()
+    if any("vmap" in str(node.target) for node in program.graph.nodes):
+        program = program.run_decompositions({})  # which applies each op's rule for vmap
+    outer.program = program.module(check_guards=False)
 
     @functools.wraps(module.forward)  # `dynamic_shapes` refers to that signature
     def forward(*inputs: Any) -> Any:
