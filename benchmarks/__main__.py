@@ -5,6 +5,7 @@ import datetime
 import importlib.metadata
 import pkgutil
 import platform
+import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -14,7 +15,8 @@ from .common import report, timing
 
 FIRST = (
     *("feeding", "tiles", "latency", "measuring", "temporal"),
-    *("mode", "robust", "stacking", "streaming", "files", "reading", "exported", "first_calls"),
+    *("mode", "robust", "stacking", "streaming", "files", "reading", "exported"),
+    *("packages", "first_calls"),
 )
 PACKAGES = (
     *("torch", "triton", "numba", "numpy", "scikit-image", "av", "pillow", "astropy"),
@@ -33,7 +35,7 @@ def _hardware(device: str) -> str:
 
 
 def _versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
+    found = {"python": platform.python_version(), platform.system(): platform.machine()}
     for package in importlib.metadata.distributions():
         if package.name.lower() in PACKAGES or package.name.startswith(("cupy", "opencv")):
             found.setdefault(package.name, package.version)
@@ -64,12 +66,26 @@ def _measure_alone(module: ModuleType, device: str, peers: bool) -> list[report.
 
 
 def measure(modules: list[ModuleType], device: str, peers: bool) -> report.Results:
-    modules = [module for module in modules if runs_on(module, device)]
+    """A family that fails runs again without its peers, which need far more memory than we do.
+
+    If it fails again the others go on, so that a small machine still gives what it can.
+    """
+    measured, failures = {}, []
+    for module in (module for module in modules if runs_on(module, device)):
+        for with_peers in [True, False] if peers else [False]:
+            try:
+                measured[module.TITLE] = _measure_alone(module, device, with_peers)
+                break
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}".splitlines()[0]
+                failures.append(f"{module.TITLE}, with{'' if with_peers else 'out'} peers: {cause}")
+                print(failures[-1], file=sys.stderr)
     return {
         "hardware": _hardware(device),
         "date": datetime.date.today().isoformat(),
         "versions": _versions(),
-        "families": {module.TITLE: _measure_alone(module, device, peers) for module in modules},
+        "families": measured,
+        "failures": failures,
     }
 
 
@@ -84,11 +100,15 @@ def main() -> None:
 
     chosen = [modules[options.family]] if options.family else list(modules.values())
     is_full = not options.family and not options.no_peers
+    failures = []
     for device in [] if options.redraw else [options.device] if options.device else available:
         results = measure(chosen, device, peers=not options.no_peers)
         print(report.table({device: results}))
+        failures += results["failures"]
         if is_full:
             report.store(device, results)
+    if failures:
+        sys.exit("\n".join(["These failed:", *failures]))
     if is_full:
         report.redraw()
 

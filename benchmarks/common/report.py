@@ -218,11 +218,12 @@ def _memory_remark(rows: Sequence[Results]) -> str:
 
 
 def _main_rows(device: str, title: str, rows: Sequence[Results]) -> list[Results]:
-    """A group's worst row has the lowest share on the GPU, and the least gain on the CPU."""
+    """A group's worst row has the lowest share of a GPU's ceiling, or else the least gain."""
     shown = []
     for group in dict.fromkeys(row["group"] for row in rows if "group" in row):
         members = [row for row in rows if row.get("group") == group]
-        worst = min(members, key=lambda row: _share(row, OURS) if device == "cuda" else _gain(row))
+        by_share = device == "cuda" and "bytes" in members[0]
+        worst = min(members, key=lambda row: _share(row, OURS) if by_share else _gain(row))
         shown.append({**worst, "name": f"{worst['name']} (the worst of {len(members)})"})
     return shown + [row for row in rows if row["name"] in MAIN_ROWS.get((device, title), ())]
 

@@ -34,6 +34,22 @@ def test_a_family_runs_only_on_its_devices(monkeypatch):
     assert list(measure([mode, reading], "cuda", True)["families"]) == [mode.TITLE]
 
 
+def test_a_small_machine_gives_what_it_can(monkeypatch):
+    def measure_alone(module, device, peers):
+        if module is mode or peers:
+            raise torch.OutOfMemoryError("no room\nadvice")
+        return ["rows"]
+
+    monkeypatch.setattr("benchmarks.__main__._versions", dict)
+    monkeypatch.setattr("benchmarks.__main__._measure_alone", measure_alone)
+    results = measure([mode, robust], "cpu", True)
+    assert results["families"] == {robust.TITLE: ["rows"]}
+    assert results["failures"][1:] == [
+        f"{mode.TITLE}, without peers: OutOfMemoryError: no room",
+        f"{robust.TITLE}, with peers: OutOfMemoryError: no room",
+    ]
+
+
 @pytest.mark.slow
 def test_a_family_leaves_nothing_behind_for_the_next(tmp_path, monkeypatch):
     """As `torch.compile` would, which names its own assembler in the environment."""
