@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
+from .core.torch_private import tree_leaves
 from .ops.common.registry import implementations, references
 from .ops.preprocess import exported
 from .workflows import packaging
@@ -61,7 +62,7 @@ def compile_package(
 
     Args:
         module: Any module that `torch.export.export` can take.
-        example_inputs: A tuple with the arguments of one call. A dynamic size must be 2 or more.
+        example_inputs: A tuple with the tensors of one call. A dynamic size must be 2 or more.
         path: The file to write, which ends in `.pt2`. An existing one is replaced at the end.
         dynamic_shapes: As for `torch.export.export`. Each op's tensors may have one dynamic size,
             such as the batch's or the number of frames, but not the height or width.
@@ -83,8 +84,14 @@ def compile_package(
         raise FileNotFoundError(
             f"cannot write {os.fspath(path)}: there is no folder {target.parent}"
         )
+    for value in tree_leaves(example_inputs):
+        if not isinstance(value, torch.Tensor | None):
+            raise TypeError(
+                f"a package takes only tensors, and would freeze {value!r}; keep it in the module"
+            )
     program, package = packaging.export_with_kernels(module, example_inputs, dynamic_shapes)
-    if any(node.target in implementations for node in program.graph.nodes):
+    graphs = [part.graph for part in program.graph_module.modules() if hasattr(part, "graph")]
+    if any(node.target in implementations for graph in graphs for node in graph.nodes):
         program = program.run_decompositions(decompositions())
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".torchframes-") as folder:
         written = Path(folder, Path(path).name)

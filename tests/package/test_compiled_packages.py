@@ -11,9 +11,12 @@ import pytest
 import torch
 from oracle import random_frames
 from packaged import CASES, Calling, assert_agrees
+from torch.export import Dim
 
 import torchframes
 from torchframes.export import compile_package
+from torchframes.workflows.package_inputs import conditions
+from torchframes.workflows.packaging import export_with_kernels
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cpp"
 SIZE = 96, 168
@@ -88,7 +91,7 @@ class Watcher(torch.nn.Module):
 @pytest.mark.cuda
 def test_a_whole_model(tmp_path):
     model, frames = Watcher().cuda().eval(), random_frames((9, 3, *SIZE)).cuda()
-    dynamic = {"frames": {0: torch.export.Dim.DYNAMIC}}
+    dynamic = {"frames": {0: Dim.DYNAMIC}}
     run = load(compile_package(model, (frames[:4],), tmp_path / "model.pt2", dynamic))
     assert not model.total.any()
     for part in frames[:1], frames, frames.flatten()[1:][: frames[:2].numel()].view_as(frames[:2]):
@@ -126,7 +129,7 @@ assert loader.run([frames, mask])[0].eq(7).all() and "torchframes" not in sys.mo
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    causes = "dtype", "dim value", "stride", "0 of input 1 does not match", "must be from 1 to"
+    causes = "dtype", "dim value", "stride", "[1].size(0) == inputs[0].size(0)", ".size(0) >= 1"
     assert [cause for cause in causes if cause not in done.stderr] == []
 
 
@@ -158,6 +161,58 @@ def test_the_cpp_example(tmp_path):
     expected = np.stack([np.arange(9), pixels.mean((1, 2, 3)) / 255, zones], 1)
     np.testing.assert_allclose(printed, expected, atol=1e-3)
     assert "libpython" not in run("ldd", "build/measure")
+
+
+def allowed_sizes(function, dim):
+    program, package = export_with_kernels(
+        Calling(function), (torch.ones(6, 4, 4),), (({0: dim},),)
+    )
+    found = conditions(program, package.largest)
+    return [n for n in range(10) if all(c.subs(*c.free_symbols, n) for c in found)]
+
+
+@pytest.mark.parametrize(
+    ("function", "dim", "expected"),
+    [
+        (lambda x: torchframes.tile_means(x, 2), Dim.DYNAMIC, range(1, 10)),
+        (lambda x: torchframes.tile_differences(x[0], x[1], 2), Dim("n", max=7), range(2, 8)),
+        (lambda x: x + 1 if x.shape[0] > 4 else x, Dim.DYNAMIC, range(5, 10)),
+        (lambda x: x + 1 if x.shape[0] % 2 == 0 else x, Dim.DYNAMIC, range(2, 10, 2)),
+    ],
+)
+def test_a_package_takes_only_the_sizes_that_tracing_holds_for(function, dim, expected):
+    assert allowed_sizes(function, dim) == list(expected)
+
+
+def test_a_size_that_the_module_fixes_stays_fixed():
+    mean = Calling(lambda x: x.sum(0) / len(x))
+    program, _ = export_with_kernels(mean, (torch.ones(6, 4),), (({0: Dim.AUTO},),))
+    assert not program.range_constraints
+
+
+def test_no_op_is_left_in_a_branch(tmp_path, monkeypatch):
+    def means(x):
+        return torch.ops.torchframes.tile_means(x, [2, 2])
+
+    programs = []
+
+    def keep(program, package_path, inductor_configs):
+        programs.append(program)
+        Path(package_path).touch()
+
+    monkeypatch.setattr("torch._inductor.aoti_compile_and_package", keep)
+    model = Calling(lambda x: torch.cond(x.sum() > 0, means, lambda x: -means(x), (x,)))
+    compile_package(model, (torch.ones(4, 4),), tmp_path / "model.pt2")
+    parts = list(programs[0].graph_module.modules())
+    assert len(parts) == 3
+    assert not [
+        node for part in parts for node in part.graph.nodes if "torchframes" in str(node.target)
+    ]
+
+
+def test_an_input_that_is_no_tensor_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="would freeze 2"):
+        compile_package(Calling(torchframes.tile_means), (torch.ones(4, 4), 2), tmp_path / "a.pt2")
 
 
 def test_a_bad_path_is_refused_before_compiling(tmp_path):

@@ -1,7 +1,5 @@
 """The launches that a package holds, run in Triton's interpreter for each range of batch sizes."""
 
-import functools
-
 import backends
 import pytest
 import torch
@@ -13,6 +11,7 @@ import torchframes
 from torchframes import cpu_kernels
 from torchframes.ops.common import registry
 from torchframes.workflows import packaging
+from torchframes.workflows.package_inputs import conditions
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(
@@ -35,6 +34,10 @@ def launch(index: int, programs: int, tensors: list[torch.Tensor], integers: lis
     if programs:
         kernel[(programs,)](*tensors, *integers)
     assert all(torch.equal(backends.storage_bytes(x), before) for x, before in read)
+
+
+def allows(assumed, count):
+    return all(condition.subs(*condition.free_symbols, count) for condition in assumed)
 
 
 @pytest.fixture
@@ -60,7 +63,7 @@ def embedded(monkeypatch):
     def embed(function, inputs, shapes):
         program, package = packaging.export_with_kernels(Calling(function), inputs, shapes)
         assert not any(node.target in registry.implementations for node in program.graph.nodes)
-        return program.module(check_guards=False), package
+        return program.module(check_guards=False), conditions(program, package.largest)
 
     monkeypatch.setattr(torch.library, "wrap_triton", Wrapped)
     return embed
@@ -71,8 +74,9 @@ def embedded(monkeypatch):
 )
 def test_every_op_at_other_batch_sizes(embedded, name):
     case = CASES[name]
-    run, _ = embedded(case.function, case.inputs(5, 12, 24), case.dynamic_shapes())
+    run, assumed = embedded(case.function, case.inputs(5, 12, 24), case.dynamic_shapes())
     for count in case.least, 5, 9:
+        assert allows(assumed, count)
         assert_agrees(case, run, case.inputs(count, 12, 24))
 
 
@@ -100,9 +104,16 @@ def test_a_fixed_batch_has_one_plan(embedded):
 
 
 def test_the_batch_ends_where_indices_would_overflow(embedded):
-    means = functools.partial(torchframes.tile_means, tile=1)
-    _, package = embedded(means, (random_frames((2, 100, 100)),), (({0: DYNAMIC},),))
-    assert [*package.largest.values()] == [(2**31 - 2**10) // 100**2]
+    def function(x, y):
+        return torchframes.tile_means(y, tile=1) + x
+
+    inputs = random_frames((2, 100, 100)), random_frames((2, 100, 100))
+    _, assumed = embedded(function, inputs, Case(function, None, (0, 0)).dynamic_shapes())
+    most = (2**31 - 2**10) // 100**2
+    assert allows(assumed, most)
+    assert not allows(assumed, most + 1)
+    with pytest.raises(ValueError, match="lower its `max`"):
+        embedded(function, inputs, (({0: torch.export.Dim("n", max=most + 1)},) * 2,))
 
 
 def test_fixed_shifts_fix_the_batch(embedded):

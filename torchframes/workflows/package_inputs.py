@@ -1,56 +1,120 @@
 """Has a compiled package refuse an input of another dtype, size or strides, and not misread it.
 
-Inductor checks only if an environment variable is set, and never compares two inputs.
+Inductor checks only if an environment variable is set, and never compares two inputs or checks
+what tracing assumed of their sizes.
 """
 
 import contextlib
+import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import sympy
+import torch
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.virtualized import V
+from torch.export import ExportedProgram
 
 
-def _refuse(condition: str, message: str) -> str:
-    return f'if ({condition}) throw std::runtime_error("{message}");'
+class _CheckingIndices(torch.fx.Interpreter):
+    """Runs a graph on fake tensors, whose `select` takes any index in torch 2.11."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.aten.select.int and isinstance(args[2], int):
+            length = args[0].shape[args[1]]
+            if isinstance(length, int) and not -length <= args[2] < length:
+                raise IndexError(args[2])
+        return super().call_function(target, args, kwargs)
 
 
-def _checks(graph: Any, largest: dict[Any, int]) -> Iterator[str]:
-    """C++ that runs Inductor's checks of the inputs, and then checks their dynamic sizes."""
-    inputs = list(graph.graph_inputs.values())
-    yield from (f"check_input_{i}(inputs);" for i in range(len(inputs)))
-    dynamic = [
-        (number, f"ConstantHandle(inputs[{i}]).{kind}s()[{dim}]", f"{kind} {dim} of input {i}")
-        for kind in ("size", "stride")
-        for i, tensor in enumerate(inputs)
-        for dim, number in enumerate(getattr(tensor, f"get_{kind}")())
-        if getattr(number, "free_symbols", None)
+def _runs_with_size_1(program: ExportedProgram, symbol: Any) -> bool:
+    """Torch traces as if no dynamic size were 1, so it lets a program read a second frame."""
+
+    def number(size: Any) -> Any:
+        if not isinstance(size, torch.SymInt):
+            return size
+        node: Any = size.node
+        return int(node.expr.xreplace(node.shape_env.backed_var_to_val | {symbol: 1}))
+
+    def stand_in(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        shape, strides = [*map(number, x.shape)], [*map(number, x.stride())]
+        return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
+
+    examples = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    fake_mode = next(x.fake_mode for x in examples if hasattr(x, "fake_mode"))
+    try:
+        with fake_mode, torch.no_grad():
+            _CheckingIndices(program.graph_module).run(*map(stand_in, examples))
+    except (IndexError, RuntimeError, AssertionError):
+        return False
+    return True
+
+
+def conditions(program: ExportedProgram, largest: dict[Any, int]) -> list[Any]:
+    """What export and the kernels' plans have assumed of the dynamic sizes, in SymPy."""
+    examples = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    sizes: list[Any] = [
+        n for x in examples for n in getattr(x, "shape", ()) if isinstance(n, torch.SymInt)
     ]
-    known: set[Any] = set()
-    for number, actual, name in dynamic:
-        for symbol in number.free_symbols - known:  # export allows only sizes of the form a * n + b
-            known.add(symbol)
-            bounds = graph.sizevars.shape_env.var_to_range[symbol]
-            first = 1 if bounds.lower <= 2 else bounds.lower  # torch traces as if no size were 1
-            last = min(bounds.upper, largest.get(symbol, 2**40))
-            least, most, start = (number.subs(symbol, n) for n in (first, last, 0))
-            outside = f"{actual} < {least} || {actual} > {most}"
-            yield _refuse(outside, f"{name} must be from {least} to {most}")
-            yield f"int64_t {symbol} = ({actual} - ({start})) / {number.coeff(symbol)};"
-        yield _refuse(f"{actual} != {cexpr(number)}", f"{name} does not match the other sizes")
+    if not sizes:
+        return []
+    environment, symbols = (
+        sizes[0].node.shape_env,
+        {s for n in sizes for s in n.node.expr.free_symbols},
+    )
+    found = [environment.replace(symbol) <= most for symbol, most in largest.items()]
+    for symbol in symbols:
+        bounds = environment.var_to_range[symbol]
+        takes_1 = bounds.lower <= 2 and _runs_with_size_1(program, symbol)
+        least = 1 if takes_1 else max(2, bounds.lower)
+        found += [sympy.Ge(symbol, least, evaluate=False), symbol <= min(bounds.upper, 2**40)]
+    for guard in environment.guards:
+        condition = environment.replace(guard.expr)
+        if condition.free_symbols and condition.free_symbols <= symbols:
+            # Other guards often say only that a size is not 1, which has been tried above.
+            exempt = [] if condition.is_Equality else condition.free_symbols
+            found.append(sympy.Or(condition, *(sympy.Eq(symbol, 1) for symbol in exempt)))
+    return [condition for condition in dict.fromkeys(found) if condition.free_symbols]
+
+
+def _refuse_unless(condition: str, expected: object) -> str:
+    return f'if (!({condition})) throw std::runtime_error("expected {expected}");'
+
+
+def _checks(inputs: list[Any], conditions: list[Any]) -> Iterator[str]:
+    """C++ that runs Inductor's checks of the inputs, and then checks their dynamic sizes."""
+    yield from (f"check_input_{i}(inputs);" for i in range(len(inputs)))
+    names: dict[Any, Any] = {}  # each symbol in terms of the first size that gives it
+    for kind, (i, tensor) in itertools.product(("size", "stride"), enumerate(inputs)):
+        for dim, number in enumerate(getattr(tensor, f"get_{kind}")()):
+            actual = f"ConstantHandle(inputs[{i}]).{kind}s()[{dim}]"
+            name, symbols = sympy.Symbol(f"inputs[{i}].{kind}({dim})"), sympy.S(number).free_symbols
+            for symbol in symbols - names.keys():  # export allows only sizes of the form a * n + b
+                start, step = number.subs(symbol, 0), number.coeff(symbol)
+                names[symbol] = (name - start) / step
+                yield f"int64_t {symbol} = ({actual} - ({start})) / {step};"
+            if symbols:
+                expected = f"{name} == {number.xreplace(names)}"
+                yield _refuse_unless(f"{actual} == {cexpr(number)}", expected)
+    spelled = {str(symbol): str(name) for symbol, name in names.items()}
+    for condition in conditions:
+        readable = re.sub(r"\bs\d+\b", lambda name: spelled[name[0]], str(condition))
+        yield _refuse_unless(cexpr(condition), readable)
 
 
 @contextlib.contextmanager
-def always_checking_inputs(largest: dict[Any, int]) -> Iterator[None]:
-    """`largest` has the upper bounds that the kernels put on dynamic sizes."""
+def always_checking_inputs(conditions: list[Any]) -> Iterator[None]:
     original = CppWrapperCpu.generate_input_output_runtime_checks
 
     def write_checks(wrapper: Any) -> None:
         original(wrapper)
         wrapper.prefix.writeline("static void check_inputs(AtenTensorHandle* inputs) {")
-        wrapper.prefix.writelines([*_checks(V.graph, largest), "}"])
+        wrapper.prefix.writelines([*_checks([*V.graph.graph_inputs.values()], conditions), "}"])
         wrapper.prefix.writeline("#define __check_inputs_outputs(inputs, _) check_inputs(inputs)")
 
     with mock.patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", write_checks):

@@ -75,7 +75,7 @@ def export_with_kernels(
     program, package, outer = export(module), Packaging(), torch.nn.Module()
     if any("vmap" in str(node.target) for node in program.graph.nodes):
         program = program.run_decompositions({})  # which applies each op's rule for vmap
-    outer.program = program.module(check_guards=False)
+    outer.program = program.module()  # which asserts what the first export assumed
 
     @functools.wraps(module.forward)  # `dynamic_shapes` refers to that signature
     def forward(*inputs: Any) -> Any:
@@ -91,11 +91,12 @@ def export_with_kernels(
 def compile_program(program: ExportedProgram, package: Packaging, path: str) -> None:
     from torch._inductor import aoti_compile_and_package  # which takes seconds to import
 
-    from .package_inputs import always_checking_inputs
+    from .package_inputs import always_checking_inputs, conditions
 
     # Inductor's own check would refuse a batch of 1.
     options: dict[str, Any] = {"aot_inductor.check_lowerbound": False}
-    with _compiling, always_checking_inputs(package.largest), contextlib.ExitStack() as stack:
+    checking = always_checking_inputs(conditions(program, package.largest))
+    with _compiling, checking, contextlib.ExitStack() as stack:
         if any("triton" in str(node.target) for node in program.graph.nodes):
             stack.enter_context(registry.gpu_kernels("packaging").compiling_embedded_kernels())
             options["compile_threads"] = 1

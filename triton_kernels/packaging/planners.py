@@ -138,10 +138,10 @@ def _plan_ranges(planner: Callable[..., Any], arguments: Any, tensors: Any) -> I
         first += length
         if first == end or length == 0:
             break
-    if first <= example:
+    if first <= (bounds.upper if bounds.upper <= LARGEST_BATCH else example):
         raise ValueError(
             f"a package cannot take these tensors with a dynamic size of {first} or more; make "
-            "them contiguous, or fix that size"
+            "them contiguous, lower its `max`, or fix that size"
         )
     package.largest[symbol] = min(first - 1, package.largest.get(symbol, first))
 
