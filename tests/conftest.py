@@ -84,8 +84,13 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=backends.NAMES)
+@pytest.fixture(params=[*backends.NAMES, pytest.param(backends.GEFORCE[0], marks=pytest.mark.slow)])
 def backend(request, monkeypatch):
+    yield from backends.activate(request.param, monkeypatch)
+
+
+@pytest.fixture(params=backends.GEFORCE)
+def geforce(request, monkeypatch):
     yield from backends.activate(request.param, monkeypatch)
 
 

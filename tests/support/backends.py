@@ -18,6 +18,8 @@ from torchframes.ops.common import plan_cache, registry
 # "triton" plans for an idle GPU and "triton-crowded" for a full one, whatever the input's size.
 # Without a GPU both run in Triton's interpreter.
 NAMES = ["cpu", "reference", "triton", "triton-crowded"]
+# The same two with the kernels of a GPU whose float64 is slow, on whatever runs the tests.
+GEFORCE = ["triton-geforce", "triton-geforce-crowded"]
 
 
 def storage_bytes(tensor):
@@ -193,7 +195,22 @@ def gpu_kernels(name, load=cpu_kernels.load):
     return registry.gpu_kernels(name) if is_family else load(name)
 
 
-def use_triton(monkeypatch, crowded, as_shipped=False):
+def _pretend_slow_float64(monkeypatch, device):
+    """A GPU compiles the source for sm_86 to its own code. The interpreter cannot run its PTX."""
+    import launches
+
+    from torchframes.triton_kernels.common import float64
+
+    if device == "cpu":
+        monkeypatch.setattr(float64.has_slow_float64, "fn", lambda arch: True)
+        return
+    for planner in launches.PLANNERS:
+        found = planner.describe_device(torch.device(device))
+        pretended = found._replace(arch=75 if found.arch == 75 else 86)
+        monkeypatch.setattr(planner, "describe_device", lambda device, own=pretended: own)
+
+
+def use_triton(monkeypatch, crowded, as_shipped=False, geforce=False):
     """Send the ops to the Triton kernels. Gives the device for their tensors."""
     triton = pytest.importorskip("triton")
     from torchframes.triton_kernels.regions import label_plan
@@ -225,14 +242,17 @@ def use_triton(monkeypatch, crowded, as_shipped=False):
     )
     monkeypatch.setattr(accumulation, "describe_device", lambda device: pretended_for_stacks)
     monkeypatch.setattr(tuning, "SHORTEST_PART", 4)
+    if geforce:
+        _pretend_slow_float64(monkeypatch, device)
     # A cache of their own keeps these plans from other tests.
     monkeypatch.setattr(plan_cache, "calls", {})
     return device
 
 
 def activate(name, monkeypatch):
-    triton = name.startswith("triton")
-    device = use_triton(monkeypatch, crowded=name != "triton") if triton else "cpu"
+    device = "cpu"
+    if name.startswith("triton"):
+        device = use_triton(monkeypatch, name.endswith("crowded"), geforce=name in GEFORCE)
     # This mode has `torch.empty` give NaN or the largest integer, so unwritten results show.
     if device == "cpu":
         monkeypatch.setattr(plan_cache, "quick_empty", {})
