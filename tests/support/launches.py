@@ -13,8 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
+import torchframes
 from torchframes import triton_kernels
-from torchframes.ops.common import stats
+from torchframes.ops.common import plan_cache, registry, stats
 from torchframes.ops.tiles import tiling
 from torchframes.triton_kernels.common import driver, launch
 from torchframes.triton_kernels.tiles import stats_plan as tiles
@@ -24,11 +25,16 @@ MODULES = [
     for found in pkgutil.walk_packages(triton_kernels.__path__, f"{triton_kernels.__name__}.")
 ]
 PLANNERS = [module for module in MODULES if hasattr(module, "describe_device")]
+RTX_3060 = launch.Device(86, 28, 3 * 2**20)
 
 
 def recorded(call, arch=90):
-    """The `Launch` objects of `call()`, each with its tensors. No tensor is read."""
-    found, device = [], launch.Device(arch, 132, 50 * 2**20)
+    """The `Launch` objects of `call()`, each with its tensors. No tensor is read.
+
+    The GPU is an RTX 3060 for sm_86, and otherwise has the size of an H100.
+    """
+    found = []
+    device = RTX_3060 if arch == RTX_3060.arch else launch.Device(arch, 132, 50 * 2**20)
     with (
         mock.patch.object(launch.Launch, "run", lambda *run: found.append(run[:2])),
         contextlib.ExitStack() as stack,
@@ -37,6 +43,19 @@ def recorded(call, arch=90):
             stack.enter_context(mock.patch.object(planner, "describe_device", return_value=device))
         call()
     return [(call, [launch._bools_as_bytes(t) for t in tensors]) for call, tensors in found]
+
+
+def of_op(name, *arguments, arch=90, **options):
+    """What a public function launches on a GPU, given tensors on the CPU."""
+
+    def call():
+        with (
+            mock.patch.object(registry, "kernels", lambda name, _: registry.gpu_kernels(name)),
+            mock.patch.object(plan_cache, "calls", {}),
+        ):
+            getattr(torchframes, name)(*arguments, **options)
+
+    return recorded(call, arch)
 
 
 def planned(frames, arch=90, with_stats=False, mask=None, **pair):
