@@ -1,7 +1,8 @@
 """Keeps the `Moments` of the units that a lane reads.
 
 8- and 16-bit values are summed in 32 bits within a unit, and in 64 from unit to unit. For others
-each column of the vector has its own moments, in float64.
+each column of the vector has its own moments, in float64. Where float64 is slow, a unit is one run
+of `pair_moments.py`.
 """
 
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ import triton.language as tl
 
 from torchframes.core.layout import sums_exactly, value_range
 
-from . import moments, packed
+from . import moments, packed, pair_moments
 from .moments import Moments
+from .sorting import columns
 
 
 @dataclass(frozen=True)
@@ -25,17 +27,19 @@ class SumConfig:
     highest: float
     exact: bool  # whether the sums are integers
     bools: bool
+    pairs: bool  # whether a unit is summed in pairs of float32
 
     @classmethod
-    def of(cls, dtype: torch.dtype, stats: bool) -> "SumConfig":
-        return cls(stats, *value_range(dtype), sums_exactly(dtype), dtype is torch.bool)
+    def of(cls, dtype: torch.dtype, stats: bool, pairs: bool) -> "SumConfig":
+        exact = sums_exactly(dtype)
+        return cls(stats, *value_range(dtype), exact, dtype is torch.bool, pairs and not exact)
 
 
 @triton.jit
 def start(
     lane: tl.tensor, dtype: tl.constexpr, SUMS: tl.constexpr, CONFIG: tl.constexpr
 ) -> Moments:
-    like = tl.zeros((lane.shape[0], 1 if SUMS.exact else CONFIG.vector), tl.int32)
+    like = tl.zeros((lane.shape[0], 1 if SUMS.exact or SUMS.pairs else CONFIG.vector), tl.int32)
     empty = moments.start(like, dtype, True, True, SUMS.lowest, SUMS.highest)
     return moments.widen(empty) if SUMS.exact else empty
 
@@ -44,6 +48,17 @@ def start(
 def _add_unit(sums: Moments, unit: Moments, inside: tl.tensor, SUMS: tl.constexpr) -> Moments:
     unit = moments.reduce(unit, inside, 1, SUMS.stats, SUMS.lowest, SUMS.highest)
     return moments.merge(sums, Moments(*[field[:, None] for field in unit]), False)
+
+
+@triton.jit
+def as_run(rows: tl.tuple, like: tl.tensor) -> tl.tuple:
+    """Each pixel of a unit as a block of one column. The rows broadcast to the shape of `like`."""
+    run = ()
+    for i in tl.static_range(len(rows)):
+        each = columns(tl.broadcast_to(rows[i], like.shape))
+        for column in tl.static_range(len(each)):
+            run += (each[column][:, None],)
+    return run
 
 
 @triton.jit
@@ -59,7 +74,10 @@ def add(
 
     Their squares must fit where those of `dtype` do. See `units.uses` and `units.inside`.
     """
-    if sums.total.dtype.is_floating():
+    if SUMS.pairs:
+        chosen = as_run([use & inside for use in uses], inside)
+        sums = pair_moments.add(sums, as_run(values, inside), chosen)
+    elif sums.total.dtype.is_floating():
         for i in tl.static_range(len(values)):
             value = tl.where(inside, values[i], tl.zeros_like(values[i]))
             sums = moments.add(sums, value, uses[i] & inside, SUMS.stats)

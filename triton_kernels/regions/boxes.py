@@ -6,17 +6,20 @@ import torch
 import triton
 import triton.language as tl
 
-from torchframes.core.layout import WARP, TensorSpec, ceil_div, sums_exactly
+from torchframes.core.layout import WARP, TensorSpec, ceil_div
 
 from ..common import moments, unit_moments, units
 from ..common.arrangement import arrange, check_countable
 from ..common.batches import MAX_INDEX, FiveDims, Run, divide, frame_offset, plan_in_slices
+from ..common.float64 import has_slow_float64
+from ..common.float_pairs import uses_pairs
 from ..common.launch import Launch, await_earlier_kernels, describe_device, kernel
 from ..common.moments import StatsPointers
 from ..common.unit_moments import SumConfig
 from ..common.units import Rectangle, UnitConfig
 
 THREADS = 512
+FEW_THREADS = 128  # where float64 is slow, since every thread works out the box's results
 HEIGHT = 4
 
 
@@ -77,8 +80,11 @@ def _plan(correction: int, frames: TensorSpec, boxes: TensorSpec, *outs: TensorS
     if layout is None or outs[0].numel() > MAX_INDEX:
         plan_slice = functools.partial(_plan, correction)
         return plan_in_slices(plan_slice, (frames, boxes, *outs), layout is None)
+    arch = describe_device(frames.device).arch
+    sums = SumConfig.of(frames.dtype, True, uses_pairs(arch, frames.dtype))
+    threads = FEW_THREADS if has_slow_float64(arch) else THREADS
     # Moments in float64 take many registers for each column.
-    vector = layout.vector if sums_exactly(frames.dtype) else min(layout.vector, 2)
+    vector = layout.vector if sums.exact or sums.pairs else min(layout.vector, 2)
     check_countable(layout.sizes, ceil_div(layout.sizes.rows, HEIGHT) * layout.sizes.cols // vector)
     packs = frames.dtype in (torch.uint8, torch.bool) and vector >= 4 and not layout.paired
     box_stride, step = boxes.strides[-2:]
@@ -92,11 +98,11 @@ def _plan(correction: int, frames: TensorSpec, boxes: TensorSpec, *outs: TensorS
         to_left=step if layout.transposed else 0,
         to_end=2 * step,
         correction=correction,
-        SUMS=SumConfig.of(frames.dtype, stats=True),
-        CONFIG=UnitConfig(THREADS, THREADS, vector, HEIGHT, layout.paired, False, packs),
-        ARCH=describe_device(frames.device).arch,
+        SUMS=sums,
+        CONFIG=UnitConfig(threads, threads, vector, HEIGHT, layout.paired, False, packs),
+        ARCH=arch,
     )
-    launch = Launch(reduce_boxes, outs[0].numel(), arguments, THREADS // WARP)
+    launch = Launch(reduce_boxes, outs[0].numel(), arguments, threads // WARP)
     return lambda *tensors: launch.run(tensors)
 
 

@@ -8,7 +8,7 @@ region's totals. The work on the labels is thus done once for many frames, and n
 import triton
 import triton.language as tl
 
-from ..common import moments, packed, units
+from ..common import moments, packed, pair_moments, unit_moments, units
 from ..common.batches import FiveDims, divide
 from ..common.launch import await_earlier_kernels, kernel
 from ..common.moments import Moments
@@ -78,6 +78,19 @@ def _reduce_unit(
 
 
 @triton.jit
+def _reduce_run(
+    rows: tl.tuple, uses: tl.tuple, pivot: tl.tensor, scale: tl.tensor, SUMS: tl.constexpr
+) -> Moments:
+    """The unit's sums of `(value - pivot) * scale`. Moments with a count keep their pivot."""
+    count, _, total, squares, low, high = moments.start(
+        pivot, tl.float32, True, True, SUMS.lowest, SUMS.highest
+    )
+    values, chosen = unit_moments.as_run(rows, rows[0]), unit_moments.as_run(uses, rows[0])
+    sums = pair_moments.add(Moments(count + 1, pivot, total, squares, low, high), values, chosen)
+    return Moments(count, pivot, sums.total * scale, sums.squares * scale * scale, low, high)
+
+
+@triton.jit
 def _fold(
     values: tl.tensor, fold: tl.constexpr, together: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
@@ -127,8 +140,12 @@ def _second_pass(
     low, high = totals.load_extremes(place, exists, rows[0].dtype)
     count = tl.load(place.count, exists, other=0)
     scale = totals.power_of_two(-totals.range_exponent(low, high))
-    terms = [(row.to(tl.float64) - low.to(tl.float64)[:, None]) * scale[:, None] for row in rows]
-    sums = _reduce_unit(terms, uses, tl.float64, SUMS.stats, SUMS, CONFIG, 0)
+    low, scale = low.to(tl.float64)[:, None], scale[:, None]
+    if SUMS.pairs:
+        sums = _reduce_run(rows, uses, low, scale, SUMS)
+    else:
+        terms = [(row.to(tl.float64) - low) * scale for row in rows]
+        sums = _reduce_unit(terms, uses, tl.float64, SUMS.stats, SUMS, CONFIG, 0)
     total = _fold(sums.total, tl.sum, together, CONFIG)
     totals.add_fixed_point(place, totals.TOTAL, totals.TOTAL_REST, total, count, live)
     if SUMS.stats:

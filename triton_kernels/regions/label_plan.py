@@ -9,6 +9,7 @@ from torchframes.core.layout import WARP, TensorSpec, ceil_div, sums_exactly
 
 from ..common.arrangement import Axis, arrange, check_countable, interleaved
 from ..common.batches import MAX_INDEX, Run, plan_in_slices
+from ..common.float_pairs import uses_pairs
 from ..common.launch import Launch, describe_device
 from ..common.moments import NO_OUTS
 from ..common.unit_moments import SumConfig
@@ -36,7 +37,7 @@ def _plan(correction: int | None, frames: TensorSpec, labels: TensorSpec, *outs:
         plan_slice = functools.partial(_plan, correction)
         return plan_in_slices(plan_slice, (frames, labels, *outs), layout is None)
     sizes, device, exact = layout.sizes, describe_device(frames.device), sums_exactly(frames.dtype)
-    sums = SumConfig.of(frames.dtype, stats=correction is not None)
+    sums = SumConfig.of(frames.dtype, correction is not None, uses_pairs(device.arch, frames.dtype))
     vector = min(layout.vector, WIDEST_UNIT)
     height = min(ceil_div(UNIT_PIXELS, vector), TALLEST_UNIT)
     packs = exact and not sums.stats and vector >= 4 and frames.dtype is not torch.bool

@@ -15,6 +15,7 @@ from torchframes.core.layout import (
     value_range,
 )
 
+from ..common.float_pairs import uses_pairs
 from ..common.launch import Device
 from .dims import FRAMES, MASK, OUT, StackDims, spacing
 
@@ -55,6 +56,7 @@ class TemporalKernelConfig:
     wide: bool
     checked: bool
     rows_are_groups: bool
+    pairs: bool
 
 
 class Alignment(NamedTuple):
@@ -90,6 +92,12 @@ class TemporalProblem(NamedTuple):
     def varies(self) -> bool:
         """Whether frames differ in the pixels that they use."""
         return self.stack.shifted or (MASK in self.alignments and not self.mask_is_still)
+
+    @property
+    def pairs(self) -> bool:
+        """Whether floats are summed with little float64. An accumulator's moments need it all."""
+        is_float = self.task in ("stats", "add") and self.dtype.is_floating_point
+        return is_float and uses_pairs(self.device.arch, self.dtype)
 
     def fits_float32(self, count: int) -> bool:
         """Whether float32 holds every sum of `count` frames exactly."""
@@ -205,6 +213,7 @@ def choose_config(problem: TemporalProblem, tuning: TemporalTuning) -> TemporalK
         problem.wide,
         problem.checked,
         problem.rows_are_groups,
+        problem.pairs,
     )
 
 

@@ -123,5 +123,5 @@ def reduce_over_time(
             sums = sum_moments(stack, block, first, last, CONFIG)
         target = fields if CONFIG.partial else outs
         write_moments(
-            sums, target, offsets, live, settings.correction, settings.fits_float32, CONFIG
+            sums, target, offsets, live, settings.correction, settings.fits_float32, CONFIG, ARCH
         )

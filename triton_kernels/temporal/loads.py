@@ -278,20 +278,25 @@ def read(
 
 @triton.jit
 def read_used(
-    stack: tl.tuple, block: PixelBlock, time: tl.tensor, CONFIG: tl.constexpr, COUNT: tl.constexpr
+    stack: tl.tuple,
+    block: PixelBlock,
+    time: tl.tensor,
+    count: tl.tensor,
+    CONFIG: tl.constexpr,
+    MOST: tl.constexpr,
 ) -> tl.tuple:
-    """Read COUNT frames, and where each is used. The values that are not used are 0."""
+    """As `read`, but gives where each frame is used. The values that are not used are 0."""
     frames, view, mask, mask_view, shifts = stack
     values, uses = read(
-        frames, view, block, shifts, time, COUNT, CONFIG, COUNT, CONFIG.along, CONFIG.vector
+        frames, view, block, shifts, time, count, CONFIG, MOST, CONFIG.along, CONFIG.vector
     )
     if mask is not None and not CONFIG.mask_is_still:
         flags, _ = read(
-            mask, mask_view, block, shifts, time, COUNT, CONFIG, COUNT,
+            mask, mask_view, block, shifts, time, count, CONFIG, MOST,
             CONFIG.mask_along, CONFIG.mask_vector,
         )  # fmt: skip
         kept, used = (), ()
-        for i in tl.static_range(COUNT):
+        for i in tl.static_range(MOST):
             kept = kept + (tl.where(flags[i] != 0, values[i], 0),)
             used = used + (uses[i] & (flags[i] != 0),)
         values, uses = kept, used

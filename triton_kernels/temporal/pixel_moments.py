@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
-from ..common import moments
+from ..common import moments, pair_moments
+from ..common.float64 import has_slow_float64
 from ..common.moments import Moments
+from .float32_results import mean_and_deviation
 from .loads import PixelBlock, StridedView, aligned, locate, read_used, reorder, unless_masked
 
 
@@ -21,13 +23,21 @@ def _add_moments(
     stack: tl.tuple,
     block: PixelBlock,
     time: tl.tensor,
+    count: tl.tensor,
     CONFIG: tl.constexpr,
-    COUNT: tl.constexpr,
+    MOST: tl.constexpr,
 ) -> Moments:
-    values, uses = read_used(stack, block, time, CONFIG, COUNT)
-    for i in tl.static_range(COUNT):
-        value = values[i] != 0 if CONFIG.highest == 1 else values[i]
-        sums = moments.add(sums, value, uses[i], True, CONFIG.pivots)
+    """Only pairs allow a `count` below MOST."""
+    values, uses = read_used(stack, block, time, count, CONFIG, MOST)
+    if CONFIG.pairs and MOST > 1:
+        present = ()
+        for i in tl.static_range(MOST):
+            present += (uses[i] & (i < count),)
+        sums = pair_moments.add(sums, values, present)
+    else:
+        for i in tl.static_range(MOST):
+            value = values[i] != 0 if CONFIG.highest == 1 else values[i]
+            sums = moments.add(sums, value, uses[i], True, CONFIG.pivots)
     return sums
 
 
@@ -37,12 +47,18 @@ def sum_moments(
 ) -> Moments:
     empty = _no_moments(stack[0].dtype.element_ty, CONFIG, CONFIG.wide)
     sums = empty
-    rest = last - (last - first) % CONFIG.unroll
-    for time in range(first, rest, CONFIG.unroll):
-        sums = _add_moments(sums, stack, block, time, CONFIG, CONFIG.unroll)
-    if CONFIG.unroll > 1:
-        for time in range(rest, last):
-            sums = _add_moments(sums, stack, block, time, CONFIG, 1)
+    # A load along time is wide only if all of it is wanted.
+    if CONFIG.pairs and (CONFIG.along != "time" and CONFIG.mask_along != "time"):
+        for time in range(first, last, CONFIG.unroll):
+            left = tl.minimum(last - time, CONFIG.unroll).to(tl.int32)
+            sums = _add_moments(sums, stack, block, time, left, CONFIG, CONFIG.unroll)
+    else:
+        rest = last - (last - first) % CONFIG.unroll
+        for time in range(first, rest, CONFIG.unroll):
+            sums = _add_moments(sums, stack, block, time, CONFIG.unroll, CONFIG, CONFIG.unroll)
+        if CONFIG.unroll > 1:
+            for time in range(rest, last):
+                sums = _add_moments(sums, stack, block, time, 1, CONFIG, 1)
     if not CONFIG.varies:
         count = empty.count + (last - first).to(empty.count.dtype)  # frees a register a pixel
         sums = Moments(count, sums.pivot, sums.total, sums.squares, sums.low, sums.high)
@@ -95,6 +111,7 @@ def write_moments(
     correction: tl.tensor,
     fits_float32: tl.tensor,
     CONFIG: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     """Write a part's moments, write results, or merge into a state that keeps some fields."""
     reordered = ()
@@ -104,7 +121,13 @@ def write_moments(
         places = ()
         for i in tl.static_range(5):
             places = places + (aligned(outs[i], CONFIG.out_vector),)
-        moments.store_results(places, offsets, reordered, live, correction, fits_float32, True)
+        IS_NARROW: tl.constexpr = sums.count.dtype.is_int32()
+        if has_slow_float64(ARCH) and (IS_NARROW and (CONFIG.pairs or not CONFIG.pivots)):
+            mean, std = mean_and_deviation(reordered, correction)
+            moments.store_others(places, offsets, std, reordered, live)
+            tl.store(places[0] + offsets, mean, live)
+        else:
+            moments.store_results(places, offsets, reordered, live, correction, fits_float32, True)
     else:
         if not CONFIG.partial:
             reordered, before = moments.widen(reordered), ()

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from torchframes.core import layout
 
+from ..common import float_pairs
 from .loads import PixelBlock, StridedView, aligned, read, read_used, reorder, unless_masked
 
 OVERFLOW_MESSAGE = tl.constexpr(layout.OVERFLOW_MESSAGE)
@@ -31,6 +32,25 @@ def _has_wrapped(before: tl.tensor, added: tl.tensor, after: tl.tensor) -> tl.te
 
 
 @triton.jit
+def _add_floats(
+    total: tl.tensor, values: tl.tuple, dtype: tl.constexpr, CONFIG: tl.constexpr
+) -> tl.tensor:
+    """These few floats are added in the target's dtype, since most GPUs are slow at float64."""
+    if not CONFIG.pairs or dtype.is_fp32():
+        group = tl.zeros(total.shape, dtype)
+        for i in tl.static_range(len(values)):
+            group += values[i].to(dtype)
+        total += group.to(total.dtype)
+    elif values[0].dtype.is_fp16() and len(values) > 1:  # a pair holds their sum exactly
+        terms = [value.to(tl.float32) for value in values]
+        total += float_pairs.wide_sum(terms, tl.zeros_like(terms[0]), 0)
+    else:
+        for i in tl.static_range(len(values)):
+            total += float_pairs.widen(values[i].to(tl.float32), 0)
+    return total
+
+
+@triton.jit
 def _add_frames(
     sums: tl.tuple,
     stack: tl.tuple,
@@ -42,9 +62,7 @@ def _add_frames(
 ) -> tl.tuple:
     """`sums` are the total and a count: of the frames in a blend, or of a sum's overflows."""
     total, count = sums
-    values, uses = read_used(stack, block, time, CONFIG, COUNT)
-    # These few floats are added in the target's dtype, since most GPUs are slow at float64.
-    group = tl.zeros(total.shape, alpha.dtype)
+    values, uses = read_used(stack, block, time, COUNT, CONFIG, COUNT)
     for i in tl.static_range(COUNT):
         value = values[i] != 0 if CONFIG.highest == 1 else values[i]
         if CONFIG.task == "sum":
@@ -52,13 +70,11 @@ def _add_frames(
             if CONFIG.checked and value.dtype.is_int64():
                 count += _has_wrapped(total, value, after).to(count.dtype)
             total = after
-        elif CONFIG.task == "add":
-            group += value.to(group.dtype)
-        else:
+        elif CONFIG.task == "blend":
             total = tl.where(uses[i], tl.fma(alpha, value.to(total.dtype) - total, total), total)
             count += uses[i].to(count.dtype)
     if CONFIG.task == "add":
-        total += group.to(total.dtype)
+        total = _add_floats(total, values, alpha.dtype, CONFIG)
     return total, count
 
 
@@ -104,9 +120,14 @@ def add_up(
     no_count = zero if CONFIG.varies or CONFIG.checked else tl.zeros((1, 1), zero.dtype)
     sums = start, no_count
     rest = last - (last - first) % CONFIG.unroll
+    if CONFIG.pairs and CONFIG.unroll > 1:  # the last frames are a group too, and come first
+        group = zero, no_count
+        for time in range(rest, last):
+            group = _add_frames(group, stack, block, time, alpha, CONFIG, 1)
+        sums = group[0].to(start.dtype), no_count
     for time in range(first, rest, CONFIG.unroll):
         sums = _add_frames(sums, stack, block, time, alpha, CONFIG, CONFIG.unroll)
-    if CONFIG.unroll > 1:
+    if CONFIG.unroll > 1 and not CONFIG.pairs:
         for time in range(rest, last):
             sums = _add_frames(sums, stack, block, time, alpha, CONFIG, 1)
     total, count = unless_masked(stack, block, sums, (start, no_count), CONFIG)

@@ -17,6 +17,7 @@ from torchframes.core.layout import (
 )
 
 from ..common import moments
+from ..common.float_pairs import uses_pairs
 from ..common.launch import Device
 
 SATURATING_THREADS = 512  # for each SM, to saturate memory bandwidth
@@ -68,6 +69,11 @@ class TileProblem(NamedTuple):
         return self.dtype in (torch.uint8, torch.bool)
 
     @property
+    def pairs(self) -> bool:
+        """Whether floats are summed in float32, and only the sums of runs in float64."""
+        return self.dtype.is_floating_point and uses_pairs(self.device.arch, self.dtype)
+
+    @property
     def saturating_threads(self) -> int:
         return SATURATING_THREADS * self.device.processors
 
@@ -110,6 +116,7 @@ class TileKernelConfig:
     masked: bool = False
     limited: bool = False
     stats: bool = False
+    pairs: bool = False
     lowest: float = 0  # of the dtype
     highest: float = 0  # 1 for bools, which are read as bytes, of which any but 0 is true
 
@@ -148,6 +155,7 @@ def complete_config(problem: TileProblem, split: TileSplit) -> TileKernelConfig:
         masked=problem.masked,
         limited=problem.limited,
         stats=problem.stats,
+        pairs=problem.pairs,
         lowest=lowest,
         highest=highest,
     )

@@ -76,7 +76,9 @@ def _budget(problem: TileProblem, bundle: int, stride: int, mask_stride: int) ->
     """The loads from the frames that a lane keeps in flight, and its registers."""
     if stride:
         return 8 if problem.masked and not mask_stride else 32, 128
-    if problem.dtype.itemsize == WORD:
+    if problem.pairs and problem.stats:  # long runs share their float64 instructions
+        return (32, 128) if bundle == 1 else (16 * bundle, 168)
+    if problem.dtype.itemsize == WORD or problem.pairs:
         return 16 if problem.masked else 32, 128
     if problem.dtype.itemsize > WORD:
         return 8, 64 if bundle == 1 else 128
@@ -92,7 +94,7 @@ def _budget(problem: TileProblem, bundle: int, stride: int, mask_stride: int) ->
 def _unit_height(problem: TileProblem, most: int) -> int:
     """The height of the tallest unit that leaves few rows idle."""
     height = problem.row_tiling.largest
-    if problem.is_small:
+    if problem.is_small and not problem.pairs:
         return min(most, 4) if height > 2 else 1
     return next(d for d in (16, 8, 4, 2, 1) if d <= most and -height % d <= height / 6)
 

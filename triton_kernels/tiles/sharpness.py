@@ -8,7 +8,7 @@ import triton.language as tl
 
 from torchframes.core.layout import TensorSpec, Tiling, sums_exactly, value_range
 
-from ..common import packed, unit_moments, units
+from ..common import float_pairs, packed, pair_moments, unit_moments, units
 from ..common.arrangement import arrange
 from ..common.batches import FiveDims, Run, plan_in_slices
 from ..common.launch import await_earlier_kernels, describe_device, kernel
@@ -19,6 +19,7 @@ from . import unit_sums
 from .unit_tiles import MOST_TILES, UnitGeometry, UnitMenu, own_subtile, plan_units, result_spec
 
 MENU = UnitMenu(128, lanes=(1, 8, 32, 64, 128), heights=(4, 6, 8), fewest_pixels=2**14, halo=2)
+HEADROOM = tl.constexpr(4)  # bits by which pixels are scaled down, so that no pair overflows
 ALONG_ROW = tl.constexpr(0x01FC01)  # the bytes 1, -4 and 1
 
 
@@ -86,6 +87,27 @@ def _add_pixels(
 
 
 @triton.jit
+def _add_pairs(sums: Moments, around: tl.tuple, uses: tl.tuple, inside: tl.tensor) -> Moments:
+    """Scaling loses bits only of pixels whose squares are far too small for a float32 result."""
+    SCALE: tl.constexpr = 0.5**HEADROOM
+    rows, lefts, rights = [[values.to(tl.float32) * SCALE for values in part] for part in around]
+    laplacians, rests = (), ()
+    for i in tl.static_range(len(uses)):
+        left, right = _neighbours(rows[i + 1], lefts[i], rights[i])
+        # The compiler shares each of these two sums with a diagonal neighbour.
+        upper, upper_rest = float_pairs.two_sum(rows[i], right)
+        lower, lower_rest = float_pairs.two_sum(left, rows[i + 2])
+        ring, ring_rest = float_pairs.two_sum(upper, lower)
+        rounded, rest = float_pairs.two_sum(ring, -4 * rows[i + 1])
+        rest += upper_rest + lower_rest + ring_rest
+        rounded, rest = float_pairs.fast_two_sum(rounded, rest)
+        laplacians, rests = laplacians + (rounded,), rests + (rest,)
+    values, rests = unit_moments.as_run(laplacians, inside), unit_moments.as_run(rests, inside)
+    chosen = unit_moments.as_run([use & inside for use in uses], inside)
+    return pair_moments.add(sums, values, chosen, rests, HEADROOM)
+
+
+@triton.jit
 def _add_words(
     sums: Moments,
     around: tl.tuple,
@@ -136,7 +158,8 @@ def sum_laplacians(
     subtile = own_subtile(geometry, CONFIG)
     pixels = units.source(frames, subtile.frame, frame_strides)
     flags = units.source(mask if CONFIG.masked else frames, subtile.frame, mask_strides)
-    SUMMED: tl.constexpr = frames.dtype.element_ty if SUMS.exact else tl.float64
+    REAL: tl.constexpr = tl.float32 if SUMS.pairs else tl.float64
+    SUMMED: tl.constexpr = frames.dtype.element_ty if SUMS.exact else REAL
     sums = unit_moments.start(subtile.lane, SUMMED, SUMS, CONFIG)
 
     await_earlier_kernels(ARCH)
@@ -146,6 +169,8 @@ def sum_laplacians(
         around = _load_with_border(pixels, unit, geometry, CONFIG)
         if CONFIG.packed:
             sums = _add_words(sums, around, uses, inside, SUMS, CONFIG, ARCH)
+        elif SUMS.pairs:
+            sums = _add_pairs(sums, around, uses, inside)
         else:
             sums = _add_pixels(sums, around, uses, inside, SUMMED, BOOLS, SUMS)
     unit_sums.write(sums, subtile, out, field_stride, SUMS, CONFIG)
@@ -164,12 +189,15 @@ def _plan(
     exact = sums_exactly(frames.dtype) and most_squares < 2**63
     has_bytes = exact and frames.dtype is torch.uint8
     menu = MENU if has_bytes else MENU._replace(heights=MENU.heights[:1])
-    if not exact:  # values in float64 take many registers
+    pairs = frames.dtype.is_floating_point and float_pairs.uses_pairs(device.arch, frames.dtype)
+    if pairs:  # a unit of 32 pixels shares the work of its borders and its run
+        menu = MENU._replace(heights=(4 if layout.vector >= 8 else 8,))
+    elif not exact:  # values in float64 take many registers
         layout = layout._replace(vector=min(layout.vector, 4))
     plan = plan_units(layout, tilings, menu, device, mask is not None, has_bytes)
     arguments = dict(BOOLS=frames.dtype is torch.bool, ARCH=device.arch)
-    sums = SumConfig.of(frames.dtype if exact else torch.float64, stats=True)
-    registers = 80 if exact and not has_bytes and mask is None else 128
+    sums = SumConfig.of(frames.dtype if exact else torch.float64, True, pairs)
+    registers = 80 if exact and not has_bytes and mask is None else 168 if pairs else 128
     return unit_sums.plan_sums(sum_laplacians, plan, layout, tilings, sums, arguments, registers)
 
 

@@ -6,7 +6,7 @@ Where it splits tiles into subtiles it writes their moments to scratch, for `mer
 import triton
 import triton.language as tl
 
-from ..common import moments, packed
+from ..common import moments, packed, pair_moments
 from ..common.launch import from_bits, kernel
 from ..common.moments import Moments, StatsPointers
 from .subtiles import TileGeometry, reduce_subtiles
@@ -21,7 +21,9 @@ def _start(
         empty = packed.start(like)
     elif CONFIG.gathers:  # a lane adds many values here, so floats are always summed in float64
         empty = moments.start(like, dtype, True, True, CONFIG.lowest, CONFIG.highest)
-        empty = Moments(empty[0], tl.zeros_like(empty.low), empty[2], empty[3], empty[4], empty[5])
+        if not CONFIG.pairs:
+            pivot = tl.zeros_like(empty.low)
+            empty = Moments(empty[0], pivot, empty[2], empty[3], empty[4], empty[5])
     else:
         COUNTS: tl.constexpr = CONFIG.masked or CONFIG.limited
         empty = moments.start(like, dtype, COUNTS, CONFIG.stats, CONFIG.lowest, CONFIG.highest)
@@ -99,6 +101,26 @@ def _add_gathered(sums: Moments, values: tl.tuple, uses: tl.tuple, CONFIG: tl.co
 
 
 @triton.jit
+def _sum_pairwise(terms: tl.tuple) -> tl.tensor:
+    if len(terms) == 1:
+        total = terms[0]
+    else:
+        total = _sum_pairwise(terms[0::2]) + _sum_pairwise(terms[1::2])
+    return total
+
+
+@triton.jit
+def _add_run(sums: Moments, values: tl.tuple, uses: tl.tuple) -> Moments:
+    """For a mean, gathered floats may be added in float32, as those of a vector's column are."""
+    count, terms = sums.count, ()
+    for i in tl.static_range(len(values)):
+        count += uses[i].to(tl.int32)
+        terms += (tl.where(uses[i], values[i].to(tl.float32), 0.0),)
+    total = sums.total + _sum_pairwise(terms).to(tl.float64)
+    return Moments(count, sums[1], total, sums[3], sums[4], sums[5])
+
+
+@triton.jit
 def _add(
     state: tl.tuple,
     values: tl.tuple,
@@ -113,6 +135,8 @@ def _add(
     if CONFIG.packed:
         for i in tl.static_range(len(values)):
             sums = packed.add(sums, values[i], uses[i], live, CONFIG.stats, ARCH)
+    elif CONFIG.gathers and CONFIG.pairs:
+        sums = pair_moments.add(sums, values, uses) if CONFIG.stats else _add_run(sums, values, uses)
     elif CONFIG.gathers:
         sums = _add_gathered(sums, values, uses, CONFIG)
     else:  # it is cheaper to drop the columns that are not live once, in `_finish`
