@@ -198,3 +198,10 @@ def test_integer_statistics_are_rounded_once(geforce, dtype, length, correction)
     mean, std, *_ = stack_oracle.frame_stats(frames, mask, correction)
     np.testing.assert_array_equal(stats.mean, mean.astype(np.float32))
     np.testing.assert_array_equal(stats.std, std.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.int16], ids=str)
+@pytest.mark.slow
+def test_long_windows_are_rounded_once(geforce, dtype):
+    frames = (oracle.random_frames((776, 1, 512), torch.int32) & 0x3FFF | 0x4000).to(dtype)
+    stack_oracle.check_windows(geforce, frames, 768)

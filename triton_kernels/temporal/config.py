@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from torchframes.core.layout import (
+    LONGEST_NARROW_SUM,
     WARP,
     WIDEST_LOAD,
     ceil_div,
@@ -95,9 +96,10 @@ class TemporalProblem(NamedTuple):
 
     @property
     def pairs(self) -> bool:
-        """Whether floats are summed with little float64. An accumulator's moments need it all."""
-        is_float = self.task in ("stats", "add") and self.dtype.is_floating_point
-        return is_float and uses_pairs(self.device.arch, self.dtype)
+        """Whether pairs of float32 replace float64. An accumulator's moments need all its bits."""
+        sums = self.task in ("stats", "add") and self.dtype.is_floating_point
+        divides = self.task == "slide" and self.wide and self.window <= LONGEST_NARROW_SUM
+        return (sums or divides) and uses_pairs(self.device.arch, self.dtype)
 
     def fits_float32(self, count: int) -> bool:
         """Whether float32 holds every sum of `count` frames exactly."""

@@ -18,8 +18,8 @@ def _as_pair(integers: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _rounded_quotient(total: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The remainder of the first division is exact."""
+def rounded_quotient(total: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Of 32-bit integers. The remainder of the first division is exact."""
     dividend, rest = _as_pair(total)
     divisor = count.to(tl.float32)
     guess = tl.div_rn(dividend, divisor)
@@ -76,6 +76,6 @@ def mean_and_deviation(sums: Moments, correction: tl.tensor) -> tl.tuple:
         mean = tl.where((low == float("-inf")) | (high == float("inf")), low + high, mean)
         std = _root(squares * wide_size - total * total, divisor)
     else:
-        mean = _rounded_quotient(total, count)
+        mean = rounded_quotient(total, count)
         std = _rounded_root(squares.to(tl.int64) * count - total.to(tl.int64) * total, divisor)
     return mean, std

@@ -12,6 +12,7 @@ LONGEST_SHORT_WINDOW = 16
 SHORTEST_RUN = 8  # windows in a part whose first frames are still in the cache
 LONGEST_GROUP = 32  # frames of a window that a thread holds in float32
 MOST_GROUP_ROWS = 16
+PAIR_RUN = 16  # frames that share the float64 instructions of `pair_moments.add`
 FEW_FRAMES = 4  # the loop over fewer frames is not unrolled
 
 MERGE_TUNING = TemporalTuning(vector=1, vectors=1, unroll=8, warps=2)
@@ -66,17 +67,12 @@ def _tune_sums(problem: TemporalProblem) -> TemporalTuning:
     return TemporalTuning(vector, vectors, unroll, 4, registers, wide_registers=wide_registers)
 
 
-def _run_length(problem: TemporalProblem) -> int:
-    """Enough frames for the float64 instructions of `pair_moments.add` to matter little."""
-    return 32 if problem.dtype.itemsize == 2 and not problem.varies else 16
-
-
 def _tune_moments(problem: TemporalProblem) -> TemporalTuning:
     vector = _widest_vector(problem, 4 if sums_exactly(problem.dtype) else 2)
     unroll = {1: 8 if problem.varies else 16, 8: 4}.get(problem.dtype.itemsize, 8)
-    unroll = _run_length(problem) if problem.pairs else unroll
+    unroll = PAIR_RUN if problem.pairs else unroll
     unroll = 1 if problem.stack.time.size < FEW_FRAMES else unroll
-    registers = 168 if problem.pairs else 128 if _is_read_in_words(problem, vector) else 64
+    registers = 128 if problem.pairs or _is_read_in_words(problem, vector) else 64
     return TemporalTuning(vector, max(1, 2 // vector), unroll, 4, registers)
 
 
@@ -132,7 +128,7 @@ def choose_tuning(problem: TemporalProblem) -> TemporalTuning:
     if any(direction(problem, tensor) == "time" for tensor in problem.alignments):
         registers = 64 if problem.task == "add" else None
         unroll = 16 if problem.dtype.itemsize <= 2 else 8
-        unroll = _run_length(problem) if problem.pairs and problem.task == "stats" else unroll
+        unroll = PAIR_RUN if problem.pairs and problem.task == "stats" else unroll
         return TemporalTuning(1, 1, unroll, 4, registers)
     if problem.task == "slide":
         return _tune_slide(problem)

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from ..common.launch import whole_vectors
+from .float32_results import rounded_quotient
 from .loads import (
     EVICT_FIRST,
     EVICT_LAST,
@@ -66,7 +67,9 @@ def _write_mean(
     CONFIG: tl.constexpr,
 ) -> None:
     places, live, time_stride = target
-    if CONFIG.wide:
+    if CONFIG.pairs:
+        mean = rounded_quotient(total.to(tl.int32), window.to(tl.int32))
+    elif CONFIG.wide:
         mean = total.to(tl.float64) / window.to(tl.float64)
     else:
         # For an integer divisor below 2**22, one correction of the product gives the rounded

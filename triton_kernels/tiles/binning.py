@@ -10,14 +10,13 @@ import triton.language as tl
 from torchframes.core.bins import Bins, compares_in_float32
 from torchframes.core.layout import sums_exactly, value_range
 
-from ..common.launch import float_bits, from_bits
 from ..common.sorting import columns, joined
 
 LARGEST_SCALE = 1e30  # integers in bins this narrow all equal `first`, and 0 * infinity is NaN
 
 
 class BinRule(NamedTuple):
-    """The last four are from `float_bits`."""
+    """The last four are the bits of floats in the dtype of the edges."""
 
     number: tl.int32
     shift: tl.int32  # see `Bins.shift`; -1 if there is none
@@ -44,7 +43,16 @@ def describe_bins(bins: Bins, dtype: torch.dtype) -> BinRule:
     offset = (first - bins.low) * scale + 0.5
     scale = min(scale, LARGEST_SCALE) if sums_exactly(dtype) else scale
     by_shift = (-1, 0) if shift is None else (shift, int(bins.low))
-    return BinRule(bins.number, *by_shift, *map(float_bits, (first, last, scale, offset)))
+    reals = torch.tensor([first, last, scale, offset], dtype=torch.float64, device="cpu")
+    reals = reals.to(edge_dtype(dtype))
+    bits = reals.view(torch.int32 if reals.dtype is torch.float32 else torch.int64)
+    return BinRule(bins.number, *by_shift, *bits.tolist())
+
+
+@triton.jit
+def _as_float(bits: tl.tensor, real: tl.constexpr) -> tl.tensor:
+    """A conversion from float64 would be slow, and ptxas would repeat it to save registers."""
+    return bits.to(tl.int32 if real.is_fp32() else tl.int64).to(real, bitcast=True)
 
 
 @triton.jit
@@ -53,11 +61,11 @@ def find_bins(
 ) -> tl.tensor:
     """Each value's bin, or -1. Arithmetic finds the nearest edge, and a comparison the side."""
     real: tl.constexpr = edges.dtype.element_ty
-    values, first = values.to(real), from_bits(rule.first).to(real)
-    guess = (values - first) * from_bits(rule.scale).to(real) + from_bits(rule.offset).to(real)
+    values, first = values.to(real), _as_float(rule.first, real)
+    guess = (values - first) * _as_float(rule.scale, real) + _as_float(rule.offset, real)
     # Limits that nothing passes take less work than joining four conditions for each pixel.
     low = tl.where(uses, first, float("nan"))
-    high = tl.where(inside, from_bits(rule.last).to(real), float("nan"))
+    high = tl.where(inside, _as_float(rule.last, real), float("nan"))
     counts = (values >= low) & (values <= high)
     nearest = tl.minimum(tl.where(counts, guess, 0.0).to(tl.int32), rule.number)
     is_below = tl.where(counts, values, float("-inf")) < _gather(edges, nearest)
