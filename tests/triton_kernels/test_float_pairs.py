@@ -157,7 +157,8 @@ def test_sharpness_of_a_bowl_of_single_pixels_and_beside_a_masked_giant(geforce)
 
 
 @pytest.mark.parametrize(
-    "threshold", [1, 0, 0.1, 1 + 2**-24, 1 + 2**-52, 1 + 3 * 2**-24 - 2**-52, 1e-42, 3.5e38, math.inf]
+    "threshold",
+    [1, 0, 0.1, 1 + 2**-24, 1 + 2**-52, 1 + 3 * 2**-24 - 2**-52, 1e-42, 3.5e38, math.inf],
 )
 @pytest.mark.each_value(threshold=[1, 0.1], geforce=["triton-geforce-crowded"])
 def test_a_threshold_is_passed_as_in_float64(geforce, threshold):
@@ -205,3 +206,9 @@ def test_integer_statistics_are_rounded_once(geforce, dtype, length, correction)
 def test_long_windows_are_rounded_once(geforce, dtype):
     frames = (oracle.random_frames((776, 1, 512), torch.int32) & 0x3FFF | 0x4000).to(dtype)
     stack_oracle.check_windows(geforce, frames, 768)
+
+
+@pytest.mark.each_value(geforce=["triton-geforce-crowded"])
+def test_bins_from_limits_in_float32(geforce):
+    frames = hard_frames("noise", (8, 64), float32)
+    tile_oracle.check_histograms(geforce, frames, grid=1, bins=7, range=(-0.3, 1.1))

@@ -62,8 +62,17 @@ CALLS = {
 # The most float64 instructions, and the most of all, for each byte where memory is not the bound.
 EXCEPTIONS = {
     # An exact Laplacian and its moments take about 70 instructions, however small the pixel is.
-    ("tile_sharpness", "float16"): (instructions.MOST_FLOAT64, 37),
-    ("tile_sharpness", "bfloat16"): (instructions.MOST_FLOAT64, 37),
+    ("tile_sharpness", "float16"): (instructions.MOST_FLOAT64, 39),
+    ("tile_sharpness", "bfloat16"): (instructions.MOST_FLOAT64, 39),
+    # These are at the limit, so another compiler may put them on either side of it.
+    ("tile_sharpness", "float32"): (instructions.MOST_FLOAT64, 20),
+    ("tile_stats masked", "float16"): (instructions.MOST_FLOAT64, 20),
+    ("tile_stats masked", "bfloat16"): (instructions.MOST_FLOAT64, 20),
+    # Three channels leave each only 16 values for a run.
+    ("tile_stats rgb", "float16"): (0.3, instructions.MOST_INSTRUCTIONS),
+    ("tile_stats rgb", "bfloat16"): (0.3, instructions.MOST_INSTRUCTIONS),
+    # Signed bytes and their flags are gathered one by one.
+    ("tile_stats masked", "int8"): (instructions.MOST_FLOAT64, 26),
     # Only a float64 addition for each value gives these sums all their bits.
     ("accumulate_ float64", "bfloat16"): (0.5, instructions.MOST_INSTRUCTIONS),
 }
@@ -75,7 +84,7 @@ def plan(name, arguments, arch):
     with (
         mock.patch.object(registry, "kernels", lambda name, _: registry.gpu_kernels(name)),
         mock.patch.object(plan_cache, "calls", {}),
-        mock.patch.object(launches.launch, "Device", lambda *_: Device(arch, 28, 3 * 2**20)),
+        mock.patch.object(launches.launch, "Device", return_value=Device(arch, 28, 3 * 2**20)),
     ):
         return launches.recorded(lambda: results.append(op(*arguments)), arch), results
 

@@ -48,7 +48,7 @@ def add(
     scale, own = float_pairs.power_of_two(-exponent), tl.where(are_close, least, 0.0)
     own_pivot = float_pairs.widen(own, EXPONENT)
     if rests is not None:
-        own_rest = zero
+        own_rest = zero  # with its rest in the pivot, a flat run has a variance of exactly 0
         for i in tl.static_range(len(values)):
             own_rest = tl.where(values[i] == least, rests[i], own_rest)
         own_rest = tl.where(are_close, own_rest, 0.0)

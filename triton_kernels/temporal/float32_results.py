@@ -1,4 +1,4 @@
-"""Makes each pixel's mean and deviation with few float64 instructions, for GPUs where they are slow.
+"""Makes each pixel's mean and deviation with little float64, for GPUs where it is slow.
 
 A division and a square root in float64 would take longer there than reading a hundred frames.
 Counts are at most `LONGEST_NARROW_SUM`.
@@ -45,7 +45,7 @@ def _rounded_root(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _root(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """Of a float64 over an integer. The dividend is cut into a pair from 1 to 4, and a power of 4."""
+    """Of a float64, which is cut into a power of 4 and a pair from 1 to 4, over an integer."""
     bits = dividend.to(tl.int64, bitcast=True)
     field = (bits >> 52).to(tl.int32) & 2047
     exponent, odd = field - 1023 >> 1, field - 1023 & 1

@@ -125,7 +125,7 @@ def write_moments(
         if has_slow_float64(ARCH) and (IS_NARROW and (CONFIG.pairs or not CONFIG.pivots)):
             mean, std = mean_and_deviation(reordered, correction)
             moments.store_others(places, offsets, std, reordered, live)
-            tl.store(places[0] + offsets, mean, live)
+            tl.store(aligned(outs[0], CONFIG.out_vector) + offsets, mean, live)
         else:
             moments.store_results(places, offsets, reordered, live, correction, fits_float32, True)
     else:

@@ -10,13 +10,15 @@ import triton.language as tl
 from torchframes.core.bins import Bins, compares_in_float32
 from torchframes.core.layout import sums_exactly, value_range
 
+from ..common.float64 import has_slow_float64
+from ..common.launch import from_bits
 from ..common.sorting import columns, joined
 
 LARGEST_SCALE = 1e30  # integers in bins this narrow all equal `first`, and 0 * infinity is NaN
 
 
 class BinRule(NamedTuple):
-    """The last four are the bits of floats in the dtype of the edges."""
+    """The last four are the bits of floats, which `_as_float` reads."""
 
     number: tl.int32
     shift: tl.int32  # see `Bins.shift`; -1 if there is none
@@ -32,7 +34,7 @@ def edge_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if compares_in_float32(dtype) or sums_exactly(dtype) else torch.float64
 
 
-def describe_bins(bins: Bins, dtype: torch.dtype) -> BinRule:
+def describe_bins(bins: Bins, dtype: torch.dtype, arch: int) -> BinRule:
     first, last, scale, shift = bins.low, bins.high, 1 / bins.width, None
     if sums_exactly(dtype):
         lowest, highest = value_range(dtype)
@@ -44,28 +46,38 @@ def describe_bins(bins: Bins, dtype: torch.dtype) -> BinRule:
     scale = min(scale, LARGEST_SCALE) if sums_exactly(dtype) else scale
     by_shift = (-1, 0) if shift is None else (shift, int(bins.low))
     reals = torch.tensor([first, last, scale, offset], dtype=torch.float64, device="cpu")
-    reals = reals.to(edge_dtype(dtype))
-    bits = reals.view(torch.int32 if reals.dtype is torch.float32 else torch.int64)
+    is_narrow = has_slow_float64(arch) and edge_dtype(dtype) is torch.float32
+    bits = reals.float().view(torch.int32) if is_narrow else reals.view(torch.int64)
     return BinRule(bins.number, *by_shift, *bits.tolist())
 
 
 @triton.jit
-def _as_float(bits: tl.tensor, real: tl.constexpr) -> tl.tensor:
-    """A conversion from float64 would be slow, and ptxas would repeat it to save registers."""
-    return bits.to(tl.int32 if real.is_fp32() else tl.int64).to(real, bitcast=True)
+def _as_float(bits: tl.tensor, real: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """To save registers, ptxas repeats a conversion from float64 in the loop."""
+    if has_slow_float64(ARCH) and real.is_fp32():
+        value = bits.to(tl.int32).to(real, bitcast=True)
+    else:
+        value = from_bits(bits).to(real)
+    return value
 
 
 @triton.jit
 def find_bins(
-    values: tl.tensor, uses: tl.tensor, inside: tl.tensor, edges: tl.tensor, rule: BinRule
+    values: tl.tensor,
+    uses: tl.tensor,
+    inside: tl.tensor,
+    edges: tl.tensor,
+    rule: BinRule,
+    ARCH: tl.constexpr,
 ) -> tl.tensor:
     """Each value's bin, or -1. Arithmetic finds the nearest edge, and a comparison the side."""
     real: tl.constexpr = edges.dtype.element_ty
-    values, first = values.to(real), _as_float(rule.first, real)
-    guess = (values - first) * _as_float(rule.scale, real) + _as_float(rule.offset, real)
+    values, first = values.to(real), _as_float(rule.first, real, ARCH)
+    guess = (values - first) * _as_float(rule.scale, real, ARCH)
+    guess += _as_float(rule.offset, real, ARCH)
     # Limits that nothing passes take less work than joining four conditions for each pixel.
     low = tl.where(uses, first, float("nan"))
-    high = tl.where(inside, _as_float(rule.last, real), float("nan"))
+    high = tl.where(inside, _as_float(rule.last, real, ARCH), float("nan"))
     counts = (values >= low) & (values <= high)
     nearest = tl.minimum(tl.where(counts, guess, 0.0).to(tl.int32), rule.number)
     is_below = tl.where(counts, values, float("-inf")) < _gather(edges, nearest)

@@ -136,7 +136,7 @@ def sum_differences(
 def _threshold_pair(threshold: float) -> int:
     """The bits of the highest pair that, rounded to float64, does not pass the threshold."""
     candidates = threshold, math.nextafter(threshold, math.inf)
-    midpoint = sum(map(Fraction, candidates)) / 2
+    midpoint = (Fraction(candidates[0]) + Fraction(candidates[1])) / 2
     rounded = min(map(np.float32, candidates), key=lambda x: abs(Fraction(float(x)) - midpoint))
     rest = np.float32(float(midpoint - Fraction(float(rounded))))
     if float(rounded) + float(rest) > threshold:

@@ -86,7 +86,7 @@ def count_directly(
     for step in range(geometry.steps):
         rows, uses, _ = units.read(pixels, flags, subtile.area, step, subtile.lane, BOOLS, CONFIG)
         for i in tl.static_range(CONFIG.height):
-            index = binning.find_bins(rows[i], uses[i], True, edges, rule)
+            index = binning.find_bins(rows[i], uses[i], True, edges, rule, ARCH)
             tl.atomic_add(counts + index, 1, index >= 0, sem="relaxed")
 
 
@@ -112,7 +112,7 @@ def _plan_counting(
     arguments = dict(
         frame_strides=layout.frames,
         mask_strides=layout.mask,
-        rule=binning.describe_bins(bins, frames.dtype),
+        rule=binning.describe_bins(bins, frames.dtype, device.arch),
         BOOLS=frames.dtype is torch.bool,
         ARCH=device.arch,
     )

@@ -79,13 +79,14 @@ def _count_by_edges(
     rule: BinRule,
     first_bin: tl.tensor,
     edges: tl.tensor,
+    ARCH: tl.constexpr,
 ) -> None:
     addresses = ()  # all edges are loaded before the first count, which would hold up the loads
     for i in tl.static_range(len(rows)):
         if rows[i].dtype.primitive_bitwidth == 8:
             slot, use = rows[i].to(tl.uint8).to(tl.int32), uses[i] & inside
         else:
-            slot = binning.find_bins(rows[i], uses[i], inside, edges, rule) - first_bin
+            slot = binning.find_bins(rows[i], uses[i], inside, edges, rule, ARCH) - first_bin
             use = slot.to(tl.uint32) < counters.WORDS
         addresses += (tl.where(use, own.first[:, None] + slot * own.stride, own.spare[:, None]),)
     for i in tl.static_range(len(rows)):
@@ -139,7 +140,7 @@ def count_in_shared_memory(
             if CONFIG.packed:
                 unused += _count_words(rows, uses, inside, own, ARCH)
             else:
-                _count_by_edges(rows, uses, inside, own, rule, first_bin, edges)
+                _count_by_edges(rows, uses, inside, own, rule, first_bin, edges, ARCH)
     if CONFIG.packed:
         counters.add(own.first, -unused)
     tl.debug_barrier()
@@ -150,6 +151,6 @@ def count_in_shared_memory(
             count += counters.read(base + 4 * (slot * copies + ((copy + lane) & (copies - 1))))
         index = first_bin + slot
         if BITS == 8:
-            index = binning.find_bins(slot.to(dtype), True, True, edges, rule)
+            index = binning.find_bins(slot.to(dtype), True, True, edges, rule, ARCH)
         use = (done + lane < slots) & (count > 0) & (index >= 0)
         tl.atomic_add(out + subtile.out + index, count.to(tl.int64), use, sem="relaxed")

@@ -102,9 +102,8 @@ def _add_gathered(sums: Moments, values: tl.tuple, uses: tl.tuple, CONFIG: tl.co
 
 @triton.jit
 def _sum_pairwise(terms: tl.tuple) -> tl.tensor:
-    if len(terms) == 1:
-        total = terms[0]
-    else:
+    total = terms[0]
+    if len(terms) > 1:
         total = _sum_pairwise(terms[0::2]) + _sum_pairwise(terms[1::2])
     return total
 
@@ -136,7 +135,9 @@ def _add(
         for i in tl.static_range(len(values)):
             sums = packed.add(sums, values[i], uses[i], live, CONFIG.stats, ARCH)
     elif CONFIG.gathers and CONFIG.pairs:
-        sums = pair_moments.add(sums, values, uses) if CONFIG.stats else _add_run(sums, values, uses)
+        sums = (
+            pair_moments.add(sums, values, uses) if CONFIG.stats else _add_run(sums, values, uses)
+        )
     elif CONFIG.gathers:
         sums = _add_gathered(sums, values, uses, CONFIG)
     else:  # it is cheaper to drop the columns that are not live once, in `_finish`
