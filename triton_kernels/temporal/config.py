@@ -7,6 +7,7 @@ import torch
 
 from torchframes.core.dynamic import common_divisor, typical
 from torchframes.core.layout import (
+    LONGEST_NARROW_SUM,
     WARP,
     WIDEST_LOAD,
     ceil_div,
@@ -15,6 +16,7 @@ from torchframes.core.layout import (
     value_range,
 )
 
+from ..common.float_pairs import uses_pairs
 from ..common.launch import Device
 from .dims import FRAMES, MASK, OUT, StackDims, spacing
 
@@ -55,6 +57,7 @@ class TemporalKernelConfig:
     wide: bool
     checked: bool
     rows_are_groups: bool
+    pairs: bool
 
 
 class Alignment(NamedTuple):
@@ -90,6 +93,13 @@ class TemporalProblem(NamedTuple):
     def varies(self) -> bool:
         """Whether frames differ in the pixels that they use."""
         return self.stack.shifted or (MASK in self.alignments and not self.mask_is_still)
+
+    @property
+    def pairs(self) -> bool:
+        """Whether pairs of float32 replace float64. An accumulator's moments need all its bits."""
+        sums = self.task in ("stats", "add") and self.dtype.is_floating_point
+        divides = self.task == "slide" and self.wide and self.window <= LONGEST_NARROW_SUM
+        return (sums or divides) and uses_pairs(self.device.arch, self.dtype)
 
     def fits_float32(self, count: int) -> bool:
         """Whether float32 holds every sum of `count` frames exactly."""
@@ -206,6 +216,7 @@ def choose_config(problem: TemporalProblem, tuning: TemporalTuning) -> TemporalK
         problem.wide,
         problem.checked,
         problem.rows_are_groups,
+        problem.pairs,
     )
 
 
