@@ -99,6 +99,12 @@ CASES = {
     "tile_means vmap": Case(torch.vmap(lambda x: tf.tile_means(x, 2)), frames()),
     "tile_stats": Case(lambda x, m: tf.tile_stats(x, 2, mask=m), masked(torch.uint8), (0, 0)),
     "tile_histograms": Case(lambda x: tf.tile_histograms(x, 1, bins=16), frames()),
+    "tile_histograms of floats": Case(
+        lambda x: tf.tile_histograms(x, 2, bins=7, range=(0.1, 0.9)), frames(torch.float32)
+    ),
+    "tile_stats valid": Case(
+        lambda x: tf.tile_stats(x, 2, valid=(0.1, 0.9)), frames(torch.float16)
+    ),
     "tile_differences": Case(lambda x: tf.tile_differences(x[1:], x[:-1], 2), frames(), least=3),
     "tile_sharpness": Case(lambda x: tf.tile_sharpness(x, 2), frames()),
     "region_means": Case(lambda x, y: tf.region_means(x, y, 6), labelled(torch.uint8), (0, None)),

@@ -1,8 +1,9 @@
 """Finds the bin of a value, exactly where `numpy.histogram` puts it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -34,6 +35,12 @@ def edge_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if compares_in_float32(dtype) or sums_exactly(dtype) else torch.float64
 
 
+def _rounded(values: list[float], dtype: str) -> Any:
+    """In NumPy, since torch's tensors hold no values while a package is traced."""
+    with np.errstate(over="ignore"):
+        return np.array(values, np.float64).astype(dtype)
+
+
 def describe_bins(bins: Bins, dtype: torch.dtype, arch: int) -> BinRule:
     first, last, scale, shift = bins.low, bins.high, 1 / bins.width, None
     if sums_exactly(dtype):
@@ -41,13 +48,13 @@ def describe_bins(bins: Bins, dtype: torch.dtype, arch: int) -> BinRule:
         first, last = max(math.ceil(first), lowest), min(math.floor(last), highest)
         shift = bins.shift
     elif compares_in_float32(dtype):
-        first, last = torch.tensor([first, last], dtype=torch.float32, device="cpu").tolist()
+        first, last = _rounded([first, last], "f4").tolist()
     offset = (first - bins.low) * scale + 0.5
     scale = min(scale, LARGEST_SCALE) if sums_exactly(dtype) else scale
     by_shift = (-1, 0) if shift is None else (shift, int(bins.low))
-    reals = torch.tensor([first, last, scale, offset], dtype=torch.float64, device="cpu")
     is_narrow = has_slow_float64(arch) and edge_dtype(dtype) is torch.float32
-    bits = reals.float().view(torch.int32) if is_narrow else reals.view(torch.int64)
+    size = 4 if is_narrow else 8
+    bits = _rounded([first, last, scale, offset], f"f{size}").view(f"i{size}")
     return BinRule(bins.number, *by_shift, *bits.tolist())
 
 
