@@ -89,6 +89,7 @@ def parse(sass):
     calls = [each.target for each in code if each.name.startswith("CALL.REL") and each.target]
     ends = [max(call for call in calls if call <= returns[0])] if returns else []
     ends += [each.address for each in code if each.target == each.address]
+    ends += [each.target for each in code if each.name == "BRA.DIV"]  # for warps that diverged
     return [each for each in code if each.address < min(ends) and each.name != "NOP"]
 
 

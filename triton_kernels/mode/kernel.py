@@ -19,16 +19,16 @@ from torchframes.core.layout import (
 
 from ..common.launch import await_earlier_kernels, describe_device, kernel
 from ..common.planes import PlaneLaunch, own_block, plane_start
-from .voting import count_labels, sort_windows
+from .voting import count_labels, slide_windows, sort_windows
 
-COUNTED = -1
+COUNTED, SLIDING = tl.constexpr(-1), tl.constexpr(-2)
 
 
 @dataclass(frozen=True)
 class ModeKernelConfig:
     """Everything but the dtype that the kernel is compiled for."""
 
-    radius: int  # of windows that are sorted, or COUNTED
+    radius: int  # of windows that are sorted, or else COUNTED or SLIDING
     rows: int
     cols: int
     slots: int  # a power of two, with room for the values that a thread sorts
@@ -83,17 +83,26 @@ def filter_frames(
     rules = voting_bits, min_count, ignore
 
     await_earlier_kernels(ARCH)
-    if CONFIG.radius < 0:
+    if CONFIG.radius == COUNTED:
         count_labels(frame, target, top, left, radius, rules, CONFIG)
+    elif CONFIG.radius == SLIDING:
+        slide_windows(frame, target, top, left, radius, rules, CONFIG)
     else:
         sort_windows(frame, target, top, left, rules, CONFIG)
 
 
-def choose_tuning(radius: int, itemsize: int) -> ModeTuning:
+def choose_tuning(radius: int, itemsize: int, arch: int) -> ModeTuning:
     if radius <= (2 if itemsize == 8 else 3):  # sorting more is slow to run and to compile
         return ModeTuning(radius, 4 if radius < 3 and itemsize < 8 else 2, 128, 4)
     side = max(16, power_of_two(2 * radius))
-    return ModeTuning(COUNTED, side, side, *{16: (1,), 32: (4, 128), 64: (8,)}[side])
+    # Except on an H100, the matrices leave too few registers for wide labels.
+    # On sm_120 they do for all labels.
+    is_cramped = arch not in (0, 90) and (itemsize >= 4 or arch >= 120)
+    if arch == 75 or (is_cramped and side == 64):  # on sm_75 Triton does not use tensor cores
+        rows = min(side, 32) // (4 if itemsize == 8 else 2)  # at most twice the radius
+        return ModeTuning(SLIDING.value, rows, 3 * side, side // 8)
+    budget = None if is_cramped or arch >= 100 else 128
+    return ModeTuning(COUNTED.value, side, side, *{16: (1,), 32: (4, budget), 64: (8,)}[side])
 
 
 def plan_mode_filter(
@@ -104,7 +113,8 @@ def plan_mode_filter(
     if is_transposed(rows, cols):
         rows, cols = cols, rows
     radius = min(radius, max(rows.size, cols.size) - 1)
-    tuning = choose_tuning(radius, frames.itemsize)
+    arch = describe_device(frames.device).arch
+    tuning = choose_tuning(radius, frames.itemsize, arch)
     options = cols.frames == 1, ignore is not None, min_count > 1
     side = 2 * max(0, tuning.radius) + 1
     slots = power_of_two((tuning.rows + side - 1) * side)
@@ -123,7 +133,7 @@ def plan_mode_filter(
         "out_rows": rows.out,
         "out_cols": cols.out,
         "CONFIG": config,
-        "ARCH": describe_device(frames.device).arch,
+        "ARCH": arch,
     }
     blocks = col_blocks * ceil_div(rows.size, tuning.rows)
     return PlaneLaunch(filter_frames, merge_dims(batch), blocks, arguments, *tuning[3:]).run

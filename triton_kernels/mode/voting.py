@@ -1,4 +1,4 @@
-"""The two ways to find each window's commonest value.
+"""The three ways to find each window's commonest value.
 
 The argument `frame` is a tuple of a pointer, the height, the width and two strides. `rules` holds
 the bits that vote, the fewest votes that count and the value to ignore.
@@ -192,6 +192,99 @@ def count_labels(
         winners = tl.where(lowest_votes >= most, spent, winners)
         most = tl.maximum(most, lowest_votes)
     row, col = top + own[:, None], left + own[None, :]
+    if CONFIG.ignores or CONFIG.has_minimum:
+        winners = _unless_it_stays(
+            winners, most, _read(frame, row, col, rules, CONFIG)[0], rules, CONFIG
+        )
+    _write(frame, out, row, col, winners)
+
+
+@triton.jit
+def _column_counts(matches: tl.tensor) -> tl.tensor:
+    return tl.sum(matches.to(tl.int32), 0, keep_dims=True)
+
+
+@triton.jit
+def _running_sums(
+    above: tl.tensor, entering: tl.tensor, leaving: tl.tensor, radius: tl.tensor
+) -> tl.tensor:
+    """Sum each window down its columns, and then across as the difference of two prefix sums."""
+    leaving = leaving.to(tl.int32)
+    down = above + tl.cumsum(entering.to(tl.int32) - leaving, 0) + leaving
+    # Two rows share a word, which halves what passes between threads.
+    shifts = 16 * tl.arange(0, 2)[None, :, None]
+    pairs = tl.sum(tl.reshape(down, (down.shape[0] // 2, 2, down.shape[1])) << shifts, 1)
+    prefix = tl.cumsum(pairs, 1)
+    last = tl.minimum(tl.arange(0, down.shape[1]) + 2 * radius, down.shape[1] - 1)
+    sums = tl.gather(prefix, tl.broadcast_to(last[None, :], prefix.shape), 1) - prefix + pairs
+    return tl.reshape(sums[:, None, :] >> shifts & 0xFFFF, down.shape)
+
+
+@triton.jit
+def _labels(
+    frame: tl.tuple, row: tl.tensor, col: tl.tensor, rules: tl.tuple, CONFIG: tl.constexpr
+) -> tl.tuple:
+    """The lowest label also stands for no vote, so this tells too where it is a real one."""
+    values, votes = _read(frame, row, col, rules, CONFIG)
+    values &= rules[0].to(values.dtype)
+    lowest = tl.full((), CONFIG.lowest, values.dtype)
+    return tl.where(votes, values, lowest), votes & (values == lowest)
+
+
+@triton.jit
+def _next_label(parts: tl.tuple, label: tl.tensor) -> tl.tensor:
+    """The lowest one above `label`, or else the lowest of all, since the differences wrap."""
+    unsigned: tl.constexpr = tl.uint64 if label.dtype.primitive_bitwidth == 64 else tl.uint32
+    start = label.to(unsigned) + 1
+    least = tl.min(parts[0].to(unsigned) - start, 0)
+    for i in tl.static_range(1, len(parts)):
+        least = tl.minimum(least, tl.min(parts[i].to(unsigned) - start, 0))
+    return (start + tl.min(least)).to(label.dtype)
+
+
+@triton.jit
+def slide_windows(
+    frame: tl.tuple,
+    out: tl.tuple,
+    top: tl.tensor,
+    left: tl.tensor,
+    radius: tl.tensor,
+    rules: tl.tuple,
+    CONFIG: tl.constexpr,
+) -> None:
+    """As `count_labels`, but lowest first and without matrices.
+
+    A thread holds one column: the rows `above` the first window's last, of which the first leave
+    as the window moves down, and the rows that enter. A quarter of the threads hold the margin.
+    """
+    MARGIN: tl.constexpr = CONFIG.cols // 3
+    seen, own = tl.arange(0, CONFIG.cols + MARGIN)[None, :], tl.arange(0, CONFIG.rows)[:, None]
+    col = tl.where(seen < 2 * radius + CONFIG.cols, left - radius + seen, -1)
+    entering, lowest_enters = _labels(frame, top + radius + own, col, rules, CONFIG)
+    leaving, lowest_leaves = _labels(frame, top - radius + own, col, rules, CONFIG)
+    label = tl.full((), CONFIG.lowest, entering.dtype)
+    above, count = (leaving,), _column_counts(lowest_leaves)
+    for first in tl.static_range(CONFIG.rows, MARGIN, CONFIG.rows):
+        labels = tl.full(entering.shape, CONFIG.lowest, label.dtype)
+        if 2 * radius > first:  # this also keeps too many loads from being in flight
+            row = tl.where(own + first < 2 * radius, top - radius + first + own, -1)
+            labels, is_lowest = _labels(frame, row, col, rules, CONFIG)
+            count += _column_counts(is_lowest)
+        above += (labels,)
+
+    most = _running_sums(count, lowest_enters, lowest_leaves, radius)
+    winners = tl.full(most.shape, CONFIG.lowest, label.dtype)
+    following = _next_label(above + (entering,), label)
+    while following > label:
+        label, count = following, tl.zeros(seen.shape, tl.int32)
+        for i in tl.static_range(len(above)):
+            count += _column_counts(above[i] == label)
+        sums = _running_sums(count, entering == label, leaving == label, radius)
+        winners = tl.where(sums > most, label, winners)
+        most = tl.maximum(most, sums)
+        following = _next_label(above + (entering,), label)
+
+    row, col = top + own, tl.where(seen < CONFIG.cols, left + seen, frame[2])
     if CONFIG.ignores or CONFIG.has_minimum:
         winners = _unless_it_stays(
             winners, most, _read(frame, row, col, rules, CONFIG)[0], rules, CONFIG

@@ -46,6 +46,42 @@ def test_it_equals_scikit_image(backend, radius):
     np.testing.assert_array_equal(backend.mode_filter(frame, radius).numpy(), expected, strict=True)
 
 
+@pytest.fixture(params=["triton"])
+def sliding(request, monkeypatch):
+    """Counts labels without tensor cores at every large radius, as on sm_75."""
+    kernel = pytest.importorskip("torchframes.triton_kernels.mode.kernel")
+
+    def choose_tuning(radius, itemsize, arch, original=kernel.choose_tuning):
+        return original(radius, itemsize, 75)
+
+    monkeypatch.setattr(kernel, "choose_tuning", choose_tuning)
+    yield from backends.activate(request.param, monkeypatch)
+
+
+@pytest.mark.each_value(dtype=[torch.int8, torch.uint32, torch.int64], radius=[4, 9])
+@pytest.mark.parametrize("radius", [3, 4, 8, 9, 16, 17, 32])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sliding_windows_with_the_lowest_and_highest_label(sliding, dtype, radius):
+    frame = random_labels((radius + 10, 6 * radius + 50), dtype, count=5, seed=radius)
+    check(sliding, frame, radius)
+
+
+@pytest.mark.each_value(dtype=[torch.int32], radius=[COUNTED])
+@pytest.mark.parametrize("radius", [COUNTED, 32])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
+def test_sliding_windows_with_every_rule(sliding, dtype, radius):
+    limits, frame = torch.iinfo(dtype), random_labels((50, 2 * radius), dtype, count=6).T
+    check(sliding, frame, radius, 3, radius**2 + 2, limits.min)
+    check(sliding, frame, radius, limits.bits - 1, 2, limits.max)
+
+
+@pytest.mark.slow
+def test_sliding_windows_count_the_most_votes_there_can_be(sliding):
+    frame = torch.full((70, 270), 7, dtype=torch.uint8)
+    frame[35, ::90] = 9
+    assert sliding.mode_filter(frame, 32, 0, 65**2 - 1)[35, ::90].tolist() == [9, 7, 7]
+
+
 @pytest.mark.each_value(backend=["cpu"], radius=[15])
 @pytest.mark.each_value(backend=["triton"], radius=[3])
 @pytest.mark.parametrize("radius", [1, 3, 15, 32])
