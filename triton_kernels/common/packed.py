@@ -9,7 +9,8 @@ import triton.language as tl
 
 from .moments import Moments
 
-PTX_ARCH = tl.constexpr(80)
+PTX_ARCH = tl.constexpr(75)
+HALF_MAXIMUM_ARCH = tl.constexpr(80)  # the first with `max.f16x2`
 ONES = tl.constexpr(0x01010101)
 
 
@@ -64,7 +65,7 @@ def add_chosen(
 @triton.jit
 def _highest(best: tl.tensor, word: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """Fold the bytes of `word` into a running maximum kept in the two halves of `best`."""
-    if ARCH >= PTX_ARCH:
+    if ARCH >= HALF_MAXIMUM_ARCH:
         # Small integers order as the float16 values with the same bits do.
         best = tl.inline_asm_elementwise(
             """{ .reg .b32 even, odd;
