@@ -9,6 +9,7 @@ import triton.language as tl
 
 from .series import (
     INFINITY,
+    as_float,
     clip_bounds,
     halfway,
     interpolate,
@@ -20,7 +21,7 @@ from .series import (
     with_slack,
 )
 
-LARGEST = tl.constexpr(1.7976931348623157e308)
+LARGEST, LARGEST_FLOAT32 = tl.constexpr(1.7976931348623157e308), tl.constexpr(3.4028234663852886e38)
 
 
 @triton.jit
@@ -40,8 +41,8 @@ def _read_within(
 ) -> tl.tuple:
     values, use = read(stack, first, CONFIG)
     if bounds is not None:
-        wide = values.to(tl.float64)
-        use &= (wide >= bounds[0][:, None]) & (wide <= bounds[1][:, None])
+        floats = as_float(values, CONFIG)
+        use &= (floats >= bounds[0][:, None]) & (floats <= bounds[1][:, None])
     return values, use
 
 
@@ -64,14 +65,14 @@ def _keys(
 @triton.jit
 def _value(key: tl.tensor, centre: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
     if centre is not None and CONFIG.narrow:
-        value = key.to(tl.float64) * 0.5
+        value = key.to(tl.float32) * 0.5
     elif centre is not None or CONFIG.highest == float("inf"):
         value = _flip_negative(key).to(
             tl.float64 if key.dtype == tl.int64 else tl.float32, bitcast=True
         )
     else:
         value = key
-    return value.to(tl.float64)
+    return as_float(value, CONFIG)
 
 
 @triton.jit
@@ -138,7 +139,9 @@ def bisected_median(
             below, above = tl.maximum(below, last_below), tl.minimum(above, first_above)
     above = tl.where(reached > (count >> 1 if quantile is None else wanted), below, above)
     lower, upper = _value(below, centre, CONFIG), _value(above, centre, CONFIG)
-    result = halfway(lower, upper) if quantile is None else interpolate(lower, upper, share)
+    if bounds is not None:  # clipping takes its medians unrounded
+        lower, upper = lower.to(tl.float64), upper.to(tl.float64)
+    result = halfway(lower, upper) if quantile is None else interpolate(lower, upper, share, CONFIG)
     return tl.where(has_median, result, float("nan"))
 
 
@@ -154,6 +157,16 @@ def _total(stack: tl.tuple, bounds: tl.tuple, CONFIG: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _rounded_up(bound: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Values of `dtype` reach this just if they reach `bound`, and it is quicker to compare."""
+    rounded = bound.to(dtype)
+    if dtype == tl.float32:
+        following = _flip_negative(_flip_negative(rounded.to(tl.int32, bitcast=True)) + 1)
+        rounded = tl.where(rounded < bound, following.to(dtype, bitcast=True), rounded)
+    return rounded
+
+
+@triton.jit
 def _tighter(bounds: tl.tuple, lower: tl.tensor, upper: tl.tensor) -> tl.tuple:
     """The intersection of two ranges. If a new bound is NaN, nothing lies within the result."""
     return tl.where(bounds[0] > lower, bounds[0], lower), tl.where(
@@ -165,9 +178,11 @@ def _tighter(bounds: tl.tuple, lower: tl.tensor, upper: tl.tensor) -> tl.tuple:
 def _offsets(
     stack: tl.tuple, first: tl.tensor, bounds: tl.tuple, centre: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    """Each value's difference from `centre`, or 0 if it is not within bounds."""
+    """Each value's difference from `centre`, or 0 if it is not within bounds. It is exact for
+    narrow values, in float32."""
     values, use = _read_within(stack, first, bounds, CONFIG)
-    return tl.where(use, values.to(tl.float64) - centre[:, None], 0.0)
+    real: tl.constexpr = tl.float32 if CONFIG.narrow else tl.float64
+    return tl.where(use, values.to(real) - centre.to(real)[:, None], 0.0)
 
 
 @triton.jit
@@ -179,7 +194,7 @@ def _least_distance(
     for first in range(0, stack[2], CONFIG.slots):
         distances = tl.abs(_offsets(stack, first, bounds, centre, CONFIG))
         least = tl.minimum(least, tl.min(tl.where(distances > 0, distances, INFINITY), 1))
-    most = with_slack(least, centre, CONFIG)[:, None]
+    most = (least.to(tl.float32) if CONFIG.narrow else with_slack(least, centre, CONFIG))[:, None]
     for first in range(0, stack[2], CONFIG.slots):
         distances = tl.abs(_offsets(stack, first, bounds, centre, CONFIG))
         sharing += tl.sum(((distances > 0) & (distances <= most)).to(tl.int32), 1)
@@ -194,7 +209,12 @@ def _deviation(
         total, squares = tl.zeros_like(centre), tl.zeros_like(centre)
         for first in range(0, stack[2], CONFIG.slots):
             offsets = _offsets(stack, first, bounds, centre, CONFIG)
-            total, squares = total + tl.sum(offsets, 1), squares + tl.sum(offsets * offsets, 1)
+            if CONFIG.narrow:
+                doubled = (2 * offsets).to(tl.int32)
+                total += tl.sum(doubled, 1).to(tl.float64) * 0.5
+                squares += tl.sum(doubled.to(tl.int64) * doubled, 1).to(tl.float64) * 0.25
+            else:
+                total, squares = total + tl.sum(offsets, 1), squares + tl.sum(offsets * offsets, 1)
         deviation = standard_deviation(total, squares, count)
     else:
         mad = bisected_median(stack, bounds, centre, None, CONFIG)
@@ -210,7 +230,8 @@ def _deviation(
 def bisected_clipped_mean(
     stack: tl.tuple, sigma: tl.tensor, iterations: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    largest = tl.full((CONFIG.pixels,), LARGEST, tl.float64)
+    real: tl.constexpr = as_float(read(stack, 0, CONFIG)[0], CONFIG).dtype  # nothing is loaded
+    largest = tl.full((CONFIG.pixels,), LARGEST if real == tl.float64 else LARGEST_FLOAT32, real)
     lower, upper = -largest, largest
     never_clipped = lower, upper
     kept, _ = _total(stack, never_clipped, CONFIG)
@@ -218,6 +239,7 @@ def bisected_clipped_mean(
         centre = bisected_median(stack, never_clipped, None, None, CONFIG)
         deviation = _deviation(stack, never_clipped, centre, kept, CONFIG)
         lower, upper = clip_bounds(centre, deviation, sigma)
+        lower, upper = _rounded_up(lower, real), -_rounded_up(-upper, real)
         never_clipped = _tighter(never_clipped, lower, upper)
         left = _total(stack, never_clipped, CONFIG)[0]
         iterations, kept = tl.where(tl.max(kept - left) > 0, iterations - 1, 0), left

@@ -25,6 +25,7 @@ from torchframes.core.layout import (
     value_range,
 )
 
+from ..common.float_pairs import uses_pairs
 from ..common.launch import await_earlier_kernels, describe_device, float_bits, from_bits, kernel
 from ..common.planes import PlaneLaunch, own_block, plane_start
 from .bisection import bisected_clipped_mean, bisected_median
@@ -55,6 +56,8 @@ class RobustKernelConfig:
     streams: bool  # whether there are more frames than slots
     masked: bool
     narrow: bool  # whether the values have 16 bits or fewer, and so are summed as integers
+    in_float32: bool  # whether sorted values are clipped in float32 where that is sure to be right
+    knows_rank: bool  # whether the plan gives the results of `rank_of` in place of the quantile
     highest: float  # 1 for bools, which are read as bytes, of which any but 0 is true
 
 
@@ -78,6 +81,7 @@ def reduce_series(
     inners: tl.uint32,
     number_bits: tl.int64,
     iterations: tl.int32,
+    rank: tl.int32,
     length: tl.int32,
     width: tl.int64,
     frames_time: tl.int64,
@@ -112,7 +116,8 @@ def reduce_series(
     elif CONFIG.clips:
         result = bisected_clipped_mean(stack, number, iterations, CONFIG)
     elif CONFIG.sorted > 0:
-        result = sorted_median(stack, number if CONFIG.is_quantile else None, CONFIG)
+        quantile = number if CONFIG.is_quantile else None
+        result = sorted_median(stack, quantile, rank if CONFIG.knows_rank else None, CONFIG)
     else:
         result = bisected_median(stack, None, None, number if CONFIG.is_quantile else None, CONFIG)
     places = out + plane_start(plane, out_offset, out_outer, out_inner) + col * out_cols
@@ -148,6 +153,12 @@ def _plan(
     cols = min(dims, key=lambda dim: (-min(dim.size, WARP), dim.frames))
     dims.remove(cols)
     tuning = choose_tuning(time.size, frames.dtype, iterations > 0)
+    arch, rank = describe_device(frames.device).arch, 0
+    knows_rank = is_quantile and mask is None and time.size == tuning.sorted
+    if knows_rank and number:
+        place = number * (tuning.sorted - 1)
+        rank = int(place)
+        number = place - rank - (place - rank >= 0.5)
     config = RobustKernelConfig(
         clips=iterations > 0,
         is_quantile=is_quantile,
@@ -162,11 +173,14 @@ def _plan(
         streams=time.size > tuning.slots,
         masked=mask is not None,
         narrow=sums_exactly(frames.dtype),
+        in_float32=uses_pairs(arch, frames.dtype),
+        knows_rank=knows_rank,
         highest=value_range(frames.dtype)[1],
     )
     arguments = {
         "number_bits": float_bits(number or 0),
         "iterations": iterations,
+        "rank": rank,
         "length": time.size,
         "width": cols.size,
         "frames_time": time.frames,
@@ -175,7 +189,7 @@ def _plan(
         "mask_cols": cols.mask,
         "out_cols": cols.out,
         "CONFIG": config,
-        "ARCH": describe_device(frames.device).arch,
+        "ARCH": arch,
     }
     blocks = ceil_div(cols.size, tuning.pixels)
     options = tuning.warps, tuning.registers, not is_quantile  # a quantile rounds as NumPy's does

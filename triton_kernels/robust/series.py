@@ -37,36 +37,55 @@ def read(stack: tl.tuple, first: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def as_float(values: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    """Values from `read` as float32 if that holds them, and otherwise as float64."""
+    return values.to(tl.float32 if CONFIG.narrow or values.dtype == tl.float32 else tl.float64)
+
+
+@triton.jit
 def halfway(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    low, high = low.to(tl.float64), high.to(tl.float64)
-    return tl.where(low == high, low, (low + high) * 0.5)
+    """Of two floats. In float32 it has the bits that float64 would round to."""
+    total = low + high
+    if low.dtype == tl.float32:
+        middle = tl.where(tl.abs(total) < INFINITY, total * 0.5, low * 0.5 + high * 0.5)
+    else:
+        middle = tl.where(low == high, low, total * 0.5)
+    return middle
 
 
 @triton.jit
 def rank_of(quantile: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """How many values lie before the quantile's lower one, and the share of the way to the next."""
+    """How many values lie before the quantile's lower one, and the share of the way to the next.
+
+    From a half on, the share is negative and counts back from that next one.
+    """
     place = quantile * (count - 1).to(tl.float64)
     rank = tl.floor(place)
-    return rank.to(tl.int32), place - rank
+    share = place - rank
+    return rank.to(tl.int32), tl.where(share < 0.5, share, share - 1)
 
 
 @triton.jit
-def interpolate(low: tl.tensor, high: tl.tensor, share: tl.tensor) -> tl.tensor:
+def interpolate(
+    low: tl.tensor, high: tl.tensor, share: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tensor:
     """As NumPy rounds it, from the nearer end. An infinity has no distance to take a share of."""
-    low, high = low.to(tl.float64), high.to(tl.float64)
-    span = high - low
-    value = tl.where(share < 0.5, low + span * share, high - span * (1 - share))
-    is_finite = (tl.abs(low) < INFINITY) & (tl.abs(high) < INFINITY)
-    value = tl.where(is_finite, value, low * (1 - share) + high * share)
-    return tl.where((share == 0) | (low == high), low, value)
+    low, high = as_float(low, CONFIG), as_float(high, CONFIG)
+    bits = share.to(tl.int64, bitcast=True)  # integers are quicker to compare
+    span = (high - low).to(tl.float64) if CONFIG.narrow else high.to(tl.float64) - low
+    value = (tl.where(bits < 0, high, low) + span * share).to(low.dtype)
+    if CONFIG.highest == INFINITY:
+        value = tl.where((tl.abs(low) < INFINITY) & (tl.abs(high) < INFINITY), value, low + high)
+        value = tl.where((bits == 0) | (low == high), low, value)
+    return value
 
 
 @triton.jit
 def standard_deviation(total: tl.tensor, squares: tl.tensor, count: tl.tensor) -> tl.tensor:
     """From sums of the differences from the median, which is too near the mean to cancel."""
-    spread = squares - total * total / count.to(tl.float64)
+    spread = squares - total * total / count.to(total.dtype)
     spread = tl.where(spread >= 0, spread, INFINITY)  # if the squares overflowed
-    return tl.sqrt(spread / count.to(tl.float64))
+    return tl.sqrt(spread / count.to(total.dtype))
 
 
 @triton.jit
@@ -83,7 +102,7 @@ def step_for_zero(
 
     Otherwise it becomes 1 for integers, and stays 0 for floats.
     """
-    is_small = (least <= tl.full((), CONFIG.largest_step, tl.float64)) | (centre == 0)
+    is_small = (least <= tl.full((), CONFIG.largest_step, least.dtype)) | (centre == 0)
     step = tl.where(
         is_shared & is_small & (least < INFINITY), least, 0.0 if CONFIG.rounding > 0 else 1.0
     )
@@ -92,7 +111,7 @@ def step_for_zero(
 
 @triton.jit
 def mad_to_std(mad: tl.tensor) -> tl.tensor:
-    return mad * tl.full((), MAD_TO_STD, tl.float64)
+    return mad * tl.full((), MAD_TO_STD, mad.dtype)
 
 
 @triton.jit

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 import torch
 from robust_oracle import check_clipped_mean, noisy_frames
-from test_robust import BISECTED, SORTED, random_mask, series
+from test_robust import BACKENDS, BISECTED, SORTED, random_mask, series
 
 import torchframes
 
 STREAMED, LONG_ON_THE_CPU = 1030, 4100  # lengths that do not fit in registers, or a sorting network
 
 
-@pytest.fixture(params=["cpu", "reference", "triton"])
+@pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
     yield from backends.activate(request.param, monkeypatch)
 

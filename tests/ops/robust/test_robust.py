@@ -16,9 +16,11 @@ import torchframes
 
 QUICK_DTYPES = [torch.bool, torch.int8, torch.uint16, torch.int64, torch.bfloat16, torch.float32]
 SORTED, BISECTED = 13, 70  # a length for each of the GPU's ways
+# Plans do not depend on how full a GPU is.
+BACKENDS = ["cpu", "reference", "triton", pytest.param("triton-geforce", marks=pytest.mark.slow)]
 
 
-@pytest.fixture(params=["cpu", "reference", "triton"])  # plans do not depend on how full a GPU is
+@pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
     yield from backends.activate(request.param, monkeypatch)
 
