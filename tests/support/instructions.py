@@ -8,12 +8,9 @@ subroutines, which ptxas makes for the rare cases of a division or a square root
 """
 
 import re
-import subprocess
-import tempfile
 from typing import NamedTuple
 
 import launches
-import triton
 
 BYTES_A_CLOCK = 360 / 1.78 / 28
 MOST_INSTRUCTIONS, MOST_FLOAT64 = 128 / BYTES_A_CLOCK, 2 / BYTES_A_CLOCK  # for each byte
@@ -65,17 +62,9 @@ class Profile(NamedTuple):
         return sum(self.loops, self.outside)
 
 
-def _dump(compiled, option):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        command = triton.knobs.nvidia.cuobjdump.path, option, file.name
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
 def spilled_bytes(compiled):
     """The size of a thread's stack, which holds the values that do not fit in its registers."""
-    return int(re.search(r"STACK:(\d+)", _dump(compiled, "-res-usage"))[1])
+    return launches.resource(compiled, "STACK")
 
 
 def parse(sass):
@@ -94,7 +83,7 @@ def parse(sass):
 
 
 def disassemble(compiled):
-    return parse(_dump(compiled, "-sass"))
+    return parse(launches.dump(compiled, "-sass"))
 
 
 def _moved(code, kind):
@@ -120,6 +109,22 @@ def split_loops(code):
         parts[max(around, default=-1)].append(each)
     outside, *loops = map(count, parts.values())
     return Profile(outside, loops)
+
+
+def without_fallbacks(code):
+    """Leaves out what a branch can skip, if it has a loop and several float64 instructions.
+
+    That is meant for rare cases, such as the sine of a huge angle. It would also hide a main loop
+    that uses float64, so check which loops are left.
+    """
+    skipped = set()
+    for branch in code:
+        if branch.name.startswith("BRA"):
+            part = [each for each in code if branch.address < each.address < branch.target]
+            starts = [each.target for each in part if each.target and each.target < each.address]
+            if count(part).float64 > 1 and any(start > branch.address for start in starts):
+                skipped.update(part)
+    return [each for each in code if each not in skipped]
 
 
 def profile(call, tensors, arch=86):

@@ -4,8 +4,11 @@ import contextlib
 import importlib
 import pkgutil
 import re
+import subprocess
+import tempfile
 from unittest import mock
 
+import pytest
 import torch
 import triton
 from backends import from_tensors
@@ -26,6 +29,11 @@ MODULES = [
 ]
 PLANNERS = [module for module in MODULES if hasattr(module, "describe_device")]
 RTX_3060 = launch.Device(86, 28, 3 * 2**20)
+_TOO_OLD = pytest.mark.skipif(triton.__version__.startswith("3.6"), reason="its ptxas lacks sm_110")
+THOR = pytest.param("110", marks=_TOO_OLD)
+TARGETS = ["75", "80", "86", "87", "89", "90", "100", THOR, "120", "gfx942"]
+# What a program may have. All other targets are held to the limit of sm_86, sm_89 and sm_120.
+SHARED_BYTES, USUAL_SHARED_BYTES = {"75": 64 * 1024, "gfx942": 64 * 1024}, 99 * 1024
 
 
 def recorded(call, arch=90):
@@ -92,9 +100,25 @@ def compile_for(target, call, tensors):
     return triton.compile(ASTSource(call.function, signature, constants), gpu, call.options)
 
 
+def dump(compiled, option):
+    """The output of `cuobjdump`."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = triton.knobs.nvidia.cuobjdump.path, option, file.name
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def resource(compiled, name):
+    """Such as "REG", "STACK", or "SHARED" for the shared memory that inline PTX declares."""
+    return int(re.search(rf"{name}:(\d+)", dump(compiled, "-res-usage"))[1])
+
+
 def compile_and_check(target, call, tensors):
     """Gives the PTX, or nothing for AMD."""
     compiled = compile_for(target, call, tensors)
+    shared = compiled.metadata.shared + (0 if target == "gfx942" else resource(compiled, "SHARED"))
+    assert shared <= SHARED_BYTES.get(target, USUAL_SHARED_BYTES), (compiled.name, shared)
     if target == "gfx942":
         assert compiled.asm["hsaco"]
         return ""

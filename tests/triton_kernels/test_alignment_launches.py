@@ -55,7 +55,7 @@ def compile_every_way(target):
         launches.compile_and_check(target, *launch)
 
 
-@pytest.mark.parametrize("target", ["80", "87", "90", "100", "gfx942"])
+@pytest.mark.parametrize("target", launches.TARGETS)
 @pytest.mark.slow
 def test_compiles_ahead_of_time(target):
     run_python(f"import test_alignment_launches as t; t.compile_every_way({target!r})")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from processes import run_python
-from test_robust_launches import SMALLEST_SHARED_MEMORY, compiled
+from test_robust_launches import compiled
 
 pytest.importorskip("triton")
 
@@ -52,16 +52,13 @@ def compile_every_way(target):
     """Runs in a process of its own, where kernels are not interpreted."""
     per_frame = {"crop": torch.tensor([[0, 0, 9, 9]]), "flip": torch.tensor([True])}
     with mock.patch.object(torch.version, "hip", "7" if target == "gfx942" else None):
-        kernels = [
-            compiled(target, job("nv12", dtype=torch.uint8, filter="bicubic")),
-            compiled(target, job("i420", dtype=torch.uint16)),
-            compiled(target, job("rgb", dtype=torch.bfloat16, **per_frame)),
-        ]
-    most = SMALLEST_SHARED_MEMORY.get(target, SMALLEST_SHARED_MEMORY["cuda"])
-    assert max(kernel.metadata.shared for kernel in kernels) <= most
+        compiled(target, job("nv12", dtype=torch.uint8, filter="bicubic"))
+        compiled(target, job("i420", dtype=torch.uint16))
+        compiled(target, job("rgb", dtype=torch.uint8))
+        compiled(target, job("rgb", dtype=torch.bfloat16, **per_frame))
 
 
-@pytest.mark.parametrize("target", ["75", "80", "87", "90", "100", "120", "gfx942"])
+@pytest.mark.parametrize("target", launches.TARGETS)
 @pytest.mark.slow
 def test_compiles_ahead_of_time(target):
     run_python(f"import test_preprocess_launches as t; t.compile_every_way({target!r})")

@@ -14,8 +14,6 @@ from torchframes.ops.common import stats
 from torchframes.triton_kernels.mode import kernel as mode_filter
 from torchframes.triton_kernels.robust import kernel as robust
 
-SMALLEST_SHARED_MEMORY = {"gfx942": 64 * 1024, "cuda": 99 * 1024}  # for a program, since sm_80
-
 
 def empty(shape, dtype):
     return torch.empty(shape, dtype=dtype, device="meta")
@@ -52,38 +50,42 @@ def compile_every_way(target):
     """Runs in a process of its own, where kernels are not interpreted."""
     jobs = [
         filtering(torch.int64, 1, 1, 3, 0),
-        *(filtering(dtype, 32) for dtype in (torch.uint8, torch.int32)),
+        *(filtering(dtype, 32) for dtype in (torch.uint8, torch.int32, torch.int64)),
+        filtering(torch.uint32, 16, 0, 3, 0),
         filtering(torch.bool, 4, 0, 3, 0),
         stacking(torch.bfloat16, 7, 3.0, 5, None, masked=True),
         stacking(torch.uint32, 1100),
         ranking(torch.float16, 7, masked=True),
+        ranking(torch.uint8, 7),
         ranking(torch.float64, 100),
         ranking(torch.uint16, 1100, masked=True),
         stacking(torch.int16, 100, 3.0, 5, None),
         stacking(torch.float32, 7, 3.0, 5, "std"),
         stacking(torch.uint8, 1100, 3.0, 5, "std"),
     ]
-    most = SMALLEST_SHARED_MEMORY.get(target, SMALLEST_SHARED_MEMORY["cuda"])
-    assert max(compiled(target, job).metadata.shared for job in jobs) <= most
+    for job in jobs:
+        compiled(target, job)
 
 
-@pytest.mark.parametrize("target", ["80", "87", "90", "100", "gfx942"])
+@pytest.mark.parametrize("target", launches.TARGETS)
 @pytest.mark.slow
 def test_compiles_ahead_of_time(target):
     run_python(f"import test_robust_launches as t; t.compile_every_way({target!r})")
 
 
-def compile_every_dtype():
+def compile_every_dtype(target):
     for dtype in oracle.DTYPES:
         jobs = [stacking(dtype, 5, 3.0, 5, None), stacking(dtype, 70, 3.0, 5, None)]
+        jobs += [stacking(dtype, count, 3.0, 5, "std") for count in (5, 70)]
         jobs += [ranking(dtype, 5), ranking(dtype, 70)]
         jobs += [] if dtype.is_floating_point else [filtering(dtype, r, 0, 2, 1) for r in (1, 4)]
-        assert all(compiled("90", job).asm["cubin"] for job in jobs)
+        assert all(compiled(target, job).asm["cubin"] for job in jobs)
 
 
+@pytest.mark.parametrize("target", ["75", "90"])
 @pytest.mark.slow
-def test_every_dtype_compiles_ahead_of_time():
-    run_python("import test_robust_launches as t; t.compile_every_dtype()")
+def test_every_dtype_compiles_ahead_of_time(target):
+    run_python(f"import test_robust_launches as t; t.compile_every_dtype({target!r})")
 
 
 def check_sorting_stays_in_threads():

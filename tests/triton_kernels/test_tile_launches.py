@@ -53,7 +53,7 @@ def compile_every_branch(target):
                 assert "ld.global.v4" in ptx
 
 
-@pytest.mark.parametrize("target", ["80", "87", "90", "100", "gfx942"])
+@pytest.mark.parametrize("target", launches.TARGETS)
 @pytest.mark.slow
 def test_compiles_ahead_of_time(target):
     run_python(f"import test_tile_launches as t; t.compile_every_branch({target!r})")

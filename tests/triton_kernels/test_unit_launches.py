@@ -1,7 +1,5 @@
 """The kernels that read units: what they compile, how they share work, and where they read."""
 
-from unittest import mock
-
 import backends
 import numpy as np
 import pytest
@@ -16,25 +14,12 @@ pytest.importorskip("triton")
 
 import launches
 
-import torchframes
-from torchframes.ops.common import plan_cache, registry
 from torchframes.triton_kernels.regions import boxes, label_plan
 from torchframes.triton_kernels.tiles import config, differences, histograms, sharpness, unit_tiles
 
 
-def planned(name, *arguments, arch=90, **options):
-    def call():
-        with (
-            mock.patch.object(registry, "kernels", lambda name, _: registry.gpu_kernels(name)),
-            mock.patch.object(plan_cache, "calls", {}),
-        ):
-            getattr(torchframes, name)(*arguments, **options)
-
-    return launches.recorded(call, arch)
-
-
 def kernels(*arguments, **options):
-    return {launches.specialisation(*found) for found in planned(*arguments, **options)}
+    return {launches.specialisation(*found) for found in launches.of_op(*arguments, **options)}
 
 
 def empty(dtype, shape=(1080, 1920)):
@@ -61,7 +46,7 @@ def test_new_limits_bins_boxes_and_labels_compile_nothing(dtype):
 
 
 def test_boxes_take_one_launch():
-    assert len(planned("box_stats", empty(uint8), torch.zeros(100, 4).long())) == 1
+    assert len(launches.of_op("box_stats", empty(uint8), torch.zeros(100, 4).long())) == 1
 
 
 def compile_every_way(target):
@@ -79,11 +64,11 @@ def compile_every_way(target):
             ("box_stats", frames, one_box),
         ]
     for job in jobs:
-        for found in planned(*job, arch=0 if target == "gfx942" else int(target)):
+        for found in launches.of_op(*job, arch=0 if target == "gfx942" else int(target)):
             launches.compile_and_check(target, *found)
 
 
-@pytest.mark.parametrize("target", ["75", "87", "90", "120", "gfx942"])
+@pytest.mark.parametrize("target", launches.TARGETS)
 @pytest.mark.slow
 def test_compiles_ahead_of_time(target):
     run_python(f"import test_unit_launches as t; t.compile_every_way({target!r})")
