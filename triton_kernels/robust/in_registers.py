@@ -57,7 +57,10 @@ def sorted_median(
     ordered = _sorted(values, use, CONFIG)
     if quantile is None:
         low, high = _middle_two(ordered, 0, count)
-        result = halfway(as_float(low, CONFIG), as_float(high, CONFIG))
+        if CONFIG.narrow:
+            result = (low + high).to(tl.float32) * 0.5
+        else:
+            result = halfway(as_float(low, CONFIG), as_float(high, CONFIG))
     else:
         share = quantile
         if rank is None:
