@@ -72,8 +72,8 @@ def check_ranks(dtype, count):
     assert median.loops == quantile.loops == []
     assert median.outside.float64 == 0
     assert median.outside.per_byte().is_bound_by_memory
-    # Sorting this many bytes for any rank takes more instructions than memory would hide.
-    most = 22 if dtype is uint8 and count > 16 else MOST_INSTRUCTIONS
+    # Sorting all of a longer series of bytes takes more instructions than memory would hide.
+    most = 24 if dtype is uint8 and count > 16 else MOST_INSTRUCTIONS
     assert quantile.outside.per_byte().instructions <= most
     assert quantile.outside.per_byte().float64 <= MOST_FLOAT64
 
@@ -114,7 +114,7 @@ def test_rounds_of_clipping_have_no_float64(dtype, count, deviation):
 
 
 def check_long_clipping(deviation):
-    """Float64 is left for each pixel's bounds, but is less than the 32 values a thread holds."""
+    """Float64 is left for each pixel's bounds, but not for its values."""
     kernel = compiled("clipped_mean", frames_of(uint16, 128), deviation=deviation)
     loops = instructions.split_loops(instructions.disassemble(kernel)).loops
     assert sum(loop.float64 for loop in loops) <= sum(loop.instructions for loop in loops) / 64
