@@ -92,7 +92,6 @@ def check_clipping(dtype, count, deviation):
 def check_a_few():
     check_ranks(uint8, 16)
     check_clipping(float16, 8, None)
-    check_dot_products_on_sm_75()
 
 
 def test_a_few_kernels():
@@ -194,3 +193,8 @@ def check_dot_products_on_sm_75():
     found = launches.of_op("tile_stats", frames_of(uint8), 8, arch=75)[0]
     code = instructions.disassemble(launches.compile_for(75, *found))
     assert any(each.name.startswith("IDP.4A") for each in code)
+
+
+@pytest.mark.slow
+def test_sm_75_sums_bytes_with_dp4a():
+    run("check_dot_products_on_sm_75()")

@@ -101,8 +101,8 @@ def choose_tuning(radius: int, itemsize: int, arch: int) -> ModeTuning:
     if arch == 75 or (is_cramped and side == 64):  # on sm_75 Triton does not use tensor cores
         rows = min(side, 32) // (4 if itemsize == 8 else 2)  # at most twice the radius
         return ModeTuning(SLIDING.value, rows, 3 * side, side // 8)
-    budget = None if is_cramped or arch >= 100 else 128
-    return ModeTuning(COUNTED.value, side, side, *{16: (1,), 32: (4, budget), 64: (8,)}[side])
+    budget = 128 if side == 32 and not is_cramped and arch < 100 else None
+    return ModeTuning(COUNTED.value, side, side, {16: 1, 32: 4, 64: 8}[side], budget)
 
 
 def plan_mode_filter(

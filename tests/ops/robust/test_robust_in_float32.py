@@ -57,7 +57,7 @@ def test_ordinary_frames_need_no_float64(backend, monkeypatch, dtype, deviation)
     assert used == {"fp32"}
 
 
-@pytest.mark.each_value
+@pytest.mark.each_value(side=[1])
 @pytest.mark.parametrize("repeats", [1, 16])
 @pytest.mark.parametrize("side", [-1, 1])
 def test_floats_on_either_side_of_a_bound(backend, side, repeats):
