@@ -130,7 +130,7 @@ CASES = {
     "window_mean": Case(lambda x: tf.window_mean(x, 3), frames(torch.float32), least=4),
     "window_mean of stacks": Case(lambda x: tf.window_mean(x, 2, 2), stacks_of(6), (1,)),
     "frame_median": Case(tf.frame_median, frames()),
-    "frame_quantile": Case(lambda x: tf.frame_quantile(x, 0.3), stacks_of(5), (1,)),
+    "frame_quantile": Case(lambda x: tf.frame_quantile(x, 0.3), frames()),
     "clipped_mean": Case(lambda x: tf.clipped_mean(x, 1.5), stacks_of(7), (1,)),
     "shift_frames": Case(tf.shift_frames, with_shifts, (0, 0), tolerance=1e-3),
     "estimate_shifts": Case(

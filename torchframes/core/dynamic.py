@@ -50,7 +50,9 @@ class BatchRange:
 def _arithmetic(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     """An operator's method, and its reflected method."""
 
-    def apply(size: "DynamicSize", *operands: Any) -> "DynamicSize":
+    def apply(size: "DynamicSize", *operands: Any) -> Any:
+        if any(isinstance(operand, float) for operand in operands):  # a package has only integers
+            return operation(*(int(size) if operand is size else operand for operand in operands))
         values, typical, symbol = (
             operation(*(getattr(operand, field, operand) for operand in operands))
             for field in ("values", "typical", "symbol")

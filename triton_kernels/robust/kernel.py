@@ -127,7 +127,7 @@ def reduce_series(
 def choose_tuning(length: int, dtype: torch.dtype, clips: bool) -> RobustTuning:
     size = max(4, dtype.itemsize)
     if length * size <= SORTED_BYTES:
-        count = length if length <= LONGEST_EXACT else 8 * ceil_div(length, 8)
+        count = int(length if length <= LONGEST_EXACT else 8 * ceil_div(length, 8))
         warps = 1 if clips else 4
         return RobustTuning(WARP * warps, power_of_two(count), count, warps)
     slots = min(MOST_SLOTS, power_of_two(length))
