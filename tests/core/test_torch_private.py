@@ -1,4 +1,4 @@
-"""Torch's private names stay in one module, and the package works without them."""
+"""Torch's private names stay in two modules, and the package works without them."""
 
 import ast
 import os
@@ -51,7 +51,7 @@ def test_no_other_module_uses_a_private_name():
     # The Triton kernels have a guard of their own, and `rglob` may or may not follow their link.
     paths = [path for path in PACKAGE.rglob("*.py") if "triton_kernels" not in path.parts]
     users = {path for path in paths if private_uses(path.read_text(encoding="utf-8"))}
-    assert {str(path) for path in users} == {torch_private.__file__}
+    assert {path.name for path in users} == {"torch_private.py", "inductor_private.py"}
     kernels = (ROOT / "triton_kernels").rglob("*.py")
     assert sum(bool(private_uses(path.read_text(encoding="utf-8"))) for path in kernels) <= 1
 

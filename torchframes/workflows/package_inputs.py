@@ -4,19 +4,16 @@ Inductor checks only if an environment variable is set, and never compares two i
 what tracing assumed of their sizes.
 """
 
-import contextlib
 import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
-from torch._inductor.codegen.cpp_utils import cexpr
-from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-from torch._inductor.virtualized import V
 from torch.export import ExportedProgram
+
+from ..core.inductor_private import as_cpp
 
 
 class _CheckingIndices(torch.fx.Interpreter):
@@ -86,9 +83,8 @@ def _refuse_unless(condition: str, expected: object) -> str:
     return f'if (!({condition})) throw std::runtime_error("expected {expected}");'
 
 
-def _checks(inputs: list[Any], conditions: list[Any]) -> Iterator[str]:
-    """C++ that runs Inductor's checks of the inputs, and then checks their dynamic sizes."""
-    yield from (f"check_input_{i}(inputs);" for i in range(len(inputs)))
+def size_checks(conditions: list[Any], inputs: list[Any]) -> Iterator[str]:
+    """C++ that checks the dynamic sizes and strides of a package's inputs."""
     names: dict[Any, Any] = {}  # each symbol in terms of the first size that gives it
     for kind, (i, tensor) in itertools.product(("size", "stride"), enumerate(inputs)):
         for dim, number in enumerate(getattr(tensor, f"get_{kind}")()):
@@ -100,22 +96,8 @@ def _checks(inputs: list[Any], conditions: list[Any]) -> Iterator[str]:
                 yield f"int64_t {symbol} = ({actual} - ({start})) / {step};"
             if symbols:
                 expected = f"{name} == {number.xreplace(names)}"
-                yield _refuse_unless(f"{actual} == {cexpr(number)}", expected)
+                yield _refuse_unless(f"{actual} == {as_cpp(number)}", expected)
     spelled = {str(symbol): str(name) for symbol, name in names.items()}
     for condition in conditions:
         readable = re.sub(r"\bs\d+\b", lambda name: spelled[name[0]], str(condition))
-        yield _refuse_unless(cexpr(condition), readable)
-
-
-@contextlib.contextmanager
-def always_checking_inputs(conditions: list[Any]) -> Iterator[None]:
-    original = CppWrapperCpu.generate_input_output_runtime_checks
-
-    def write_checks(wrapper: Any) -> None:
-        original(wrapper)
-        wrapper.prefix.writeline("static void check_inputs(AtenTensorHandle* inputs) {")
-        wrapper.prefix.writelines([*_checks([*V.graph.graph_inputs.values()], conditions), "}"])
-        wrapper.prefix.writeline("#define __check_inputs_outputs(inputs, _) check_inputs(inputs)")
-
-    with mock.patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", write_checks):
-        yield
+        yield _refuse_unless(as_cpp(condition), readable)

@@ -39,12 +39,10 @@ def _trace_kernels(op: Any, arguments: tuple[Any, ...]) -> Any:
         )
     aligned = [_aligned(argument) for argument in arguments]
     results = registry.implementations[op](*aligned)
-    for parameter, argument, copy in zip(op._schema.arguments, arguments, aligned, strict=False):
-        if parameter.alias_info is not None:
-            if copy is not argument:
-                argument.copy_(copy)
-            results = argument if op._schema.returns else None
-    return results
+    for i in registry.written[op]:
+        if aligned[i] is not arguments[i]:
+            arguments[i].copy_(aligned[i])
+    return arguments[0] if op.name().endswith("_") else results
 
 
 class _TracingKernels(TorchFunctionMode):
@@ -89,15 +87,14 @@ def export_with_kernels(
 
 
 def compile_program(program: ExportedProgram, package: Packaging, path: str) -> None:
-    from torch._inductor import aoti_compile_and_package  # which takes seconds to import
+    from ..core import inductor_private
+    from .package_inputs import conditions, size_checks
 
-    from .package_inputs import always_checking_inputs, conditions
-
+    checks = functools.partial(size_checks, conditions(program, package.largest))
     # Inductor's own check would refuse a batch of 1.
     options: dict[str, Any] = {"aot_inductor.check_lowerbound": False}
-    checking = always_checking_inputs(conditions(program, package.largest))
-    with _compiling, checking, contextlib.ExitStack() as stack:
+    with _compiling, inductor_private.checking_inputs(checks), contextlib.ExitStack() as stack:
         if any("triton" in str(node.target) for node in program.graph.nodes):
             stack.enter_context(registry.gpu_kernels("packaging").compiling_embedded_kernels())
             options["compile_threads"] = 1
-        aoti_compile_and_package(program, package_path=path, inductor_configs=options)
+        inductor_private.compile_and_package(program, path, options)

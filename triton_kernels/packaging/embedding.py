@@ -132,9 +132,9 @@ def trace_launches(launches: Sequence[tuple[Launch, Any, Sequence[Any], dict[str
 @contextlib.contextmanager
 def compiling_embedded_kernels() -> Iterator[None]:
     """Have `triton.compile` give each stub's real kernel. Inductor must compile in this process."""
-    from torch._inductor import ir, lowering
+    from torchframes.core.inductor_private import storing_results_of
 
-    original, realize = triton.compile, {_realize: ir.ExternKernel.require_exact_strides}
+    original = triton.compile
 
     def compile(source: Any, target: Any = None, options: Any = None, **others: Any) -> Any:
         name = getattr(source, "name", "")
@@ -153,8 +153,5 @@ def compiling_embedded_kernels() -> Iterator[None]:
         }
         return original(ASTSource(embedded.kernel, signature), target, embedded.options)
 
-    with (
-        mock.patch.object(triton, "compile", compile),
-        mock.patch.dict(lowering.lowerings, realize),
-    ):
+    with mock.patch.object(triton, "compile", compile), storing_results_of(_realize):
         yield

@@ -39,6 +39,7 @@ _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 
 references: dict[Any, Function] = {}
 implementations: dict[Any, Function] = {}  # what each op runs on CPU and CUDA tensors
+written: dict[Any, list[int]] = {}  # the positions of the arguments that each op writes to
 
 
 @functools.cache
@@ -233,7 +234,7 @@ def define(
     _library.impl(name, hide_from_compiler(autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_vmap(op, _vmap_rule(batched, schema), lib=_library)
-    references[op], implementations[op] = reference, compiled
+    references[op], implementations[op], written[op] = reference, compiled, writes
 
 
 def define_in_place(
@@ -321,4 +322,5 @@ def define_in_place(
     _library.impl(f"{name}_", through_copy, "Functionalize")
     rule = _vmap_rule(batched_in_place, signature)
     torch.library.register_vmap(f"torchframes::{name}_", rule, lib=_library)
-    implementations[getattr(torch.ops.torchframes, f"{name}_").default] = compiled
+    op = getattr(torch.ops.torchframes, f"{name}_").default
+    implementations[op], written[op] = compiled, [0]
