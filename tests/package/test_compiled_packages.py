@@ -81,8 +81,9 @@ class Watcher(torch.nn.Module):
 
     def forward(self, frames):
         features = self.layer(self.prepare(frames)).relu()
+        before = torch.ops.torchframes.tile_means(self.total, [2, 2])
         torch.ops.torchframes.accumulate_(self.total, frames)
-        means = torch.ops.torchframes.tile_means(self.total, [2, 2])
+        means = torch.stack([torchframes.tile_means(self.total, 2), before])
         decomposed = torchframes.chunked_tile_means(frames[0], 2)
         return torchframes.region_means(features, self.labels, 3), means, decomposed
 

@@ -18,6 +18,7 @@ KINDS = {
     "strided": lambda: tagged(9)[:, ::2],
     "transposed": lambda: tagged(9).mT,
     "empty": lambda: tagged(0),
+    "medium": lambda: tagged(9, (300, 200)),
     "large": lambda: tagged(9, (700, 700)),
     "large and transposed": lambda: tagged(2, (300, 200)).mT,
     "large and pinned": lambda: pinned_copy(tagged(9, (300, 200))),
@@ -138,8 +139,8 @@ def test_an_error_of_fn_is_its_own(device):
         assert pipe.submit(torch.ones(1, 2)).result().tolist() == [1, 1]
 
 
-def send_tagged(pipe, thread, count):
-    frame, waiting, wrong = np.zeros((16, 64), np.int32), collections.deque(), 0
+def send_tagged(pipe, thread, count, shape=(16, 64)):
+    frame, waiting, wrong = np.zeros(shape, np.int32), collections.deque(), 0
     with torch.cuda.stream(torch.cuda.Stream() if thread % 2 else None):
         for tag in range(thread * count, (thread + 1) * count):
             frame.fill(tag)
@@ -156,3 +157,10 @@ def test_tagged_frames_from_16_threads(count):
     with Pipeline(lambda x: torch.stack(x.aminmax()), graph=True) as pipe:
         threads = concurrent.futures.ThreadPoolExecutor(16)
         assert list(threads.map(lambda i: send_tagged(pipe, i, count), range(16))) == [0] * 16
+
+
+@pytest.mark.cuda
+def test_tagged_frames_that_are_staged():
+    with Pipeline(lambda x: torch.stack(linger(x).aminmax()), graph=True) as pipe:
+        threads = concurrent.futures.ThreadPoolExecutor(8)
+        assert not any(threads.map(lambda i: send_tagged(pipe, i, 40, (512, 512)), range(8)))

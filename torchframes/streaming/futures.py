@@ -18,8 +18,8 @@ from .streams import Stream
 from .threads import start_thread
 
 SMALL_RESULT = 2**20  # Results of up to this many bytes are downloaded on the compute stream.
-# The worker leaves a new future alone for this long. Competing for the GIL with a caller that is
-# about to ask for the result would delay that caller.
+# The worker leaves a new future alone for this long, and longer if a caller asks for its result.
+# Competing with that caller for the GIL would delay it.
 HEAD_START_SECONDS = 1e-3
 RECHECK_SECONDS = 0.01  # how often a wait with a timeout asks the device, if the worker is busy
 IDLE_SECONDS = 0.1  # The worker ends after this long without a frame, and the next restarts it.
@@ -44,6 +44,7 @@ class FrameFuture(concurrent.futures.Future[Any]):
         self.computed: Event | None = None
         self._wakes_worker: Event | None = None
         self._worker_starts = time.monotonic() + HEAD_START_SECONDS
+        self._is_awaited = False  # whether a caller is waiting for the result, and will finish it
         self.fetched = False
         self.value: Any = None
         self.error: BaseException | None = None
@@ -78,6 +79,8 @@ class FrameFuture(concurrent.futures.Future[Any]):
     def sleep_until_computed(self) -> None:
         if (seconds := self._worker_starts - time.monotonic()) > 0:
             time.sleep(seconds)
+        while self._is_awaited and not self.done():
+            time.sleep(HEAD_START_SECONDS)
         with contextlib.suppress(RuntimeError):  # The device has failed, which `fetch` reports.
             if (event := self._wakes_worker) is not None:
                 event.synchronize()
@@ -122,7 +125,11 @@ class FrameFuture(concurrent.futures.Future[Any]):
                 if (left := deadline - time.monotonic()) <= 0:
                     return
                 concurrent.futures.wait([self], min(left, RECHECK_SECONDS))
-        self.finish()
+        try:
+            self._is_awaited = True
+            self.finish()
+        finally:
+            self._is_awaited = False
 
     def result(self, timeout: float | None = None) -> Any:
         self._finish_within(timeout)

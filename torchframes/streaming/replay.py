@@ -14,9 +14,9 @@ from ..core.torch_private import empty_on_host
 from .containers import map_tensors
 from .device_transfer import DeviceTransfer
 from .memory import driver
-from .memory.pinned import pinned_empty
-from .memory.pool import Event
-from .staging import SMALL_UPLOAD, is_plain, send
+from .memory.pinned import is_pinned, pinned_empty
+from .memory.pool import LARGEST_BUFFER, Event
+from .staging import SMALL_UPLOAD, copy_whole, is_plain, send
 from .streams import Stream
 
 MOST_SHAPES = 16  # Frames of any further shapes or dtypes run without a graph.
@@ -28,6 +28,10 @@ class CaptureError(RuntimeError):
             f"fn cannot be captured in a CUDA graph: {cause}. It must only queue work on the GPU, "
             "and change any state in place; or else leave out graph=True"
         )
+
+
+def _is_pageable(frame: Tensor) -> bool:
+    return frame.is_cpu and is_plain(frame) and not is_pinned(frame)
 
 
 class _Slot:
@@ -52,6 +56,9 @@ class _Slot:
             if self.is_small:
                 memory = pinned_empty(like.numel(), like.dtype)
                 self.frame = memory.as_strided(like.shape, self.frame.stride())
+        # Leasing a buffer for each frame would hand the GIL to other threads many times.
+        is_staged = SMALL_UPLOAD < like.nbytes <= LARGEST_BUFFER and _is_pageable(like)
+        self._staging = pinned_empty(like.nbytes, torch.uint8) if is_staged else None
 
     def fill(self, frame: Tensor) -> tuple[Event | None, bool]:
         """Copy a frame in. Gives the event of its arrival, and whether it is read until then."""
@@ -62,6 +69,10 @@ class _Slot:
                 self.frame.copy_(frame)
             return None, False
         stream = self._transfer.upload if frame.is_cpu else self._transfer.current()
+        if self._staging is not None and _is_pageable(frame):
+            copy_whole(self._staging, frame)
+            stream.copy_bytes(self.frame, self._staging, frame.nbytes)
+            return stream.record_event(spin=True), False
         reads_frame = send(self._transfer, stream, self.frame, frame)
         return stream.record_event(spin=True), reads_frame
 

@@ -183,6 +183,17 @@ def lease_whole(nbytes: int) -> StagingBuffer | None:
     return None
 
 
+def copy_whole(target: Tensor, frame: Tensor) -> None:
+    """Copy a plain host frame on the shared threads. None goes on writing after Ctrl-C."""
+    copy = HostCopy()
+    try:
+        copy.start(target, 0, frame, 0, frame.nbytes)
+        copy.wait()
+    except BaseException:
+        copy.wait()
+        raise
+
+
 def stage_whole(transfer: DeviceTransfer, frame: Tensor) -> StagingBuffer | None:
     """A pinned copy of a plain host frame, unless it needs none or is too large for one buffer."""
     if not (transfer.stages and frame.is_cpu and is_plain(frame)):
@@ -190,12 +201,9 @@ def stage_whole(transfer: DeviceTransfer, frame: Tensor) -> StagingBuffer | None
     nbytes = frame.nbytes
     buffer = None if nbytes > SMALL_UPLOAD and is_pinned(frame) else lease_whole(nbytes)
     if buffer is not None:
-        copy = HostCopy()
         try:
-            copy.start(buffer.memory, 0, frame, 0, nbytes)
-            copy.wait()
+            copy_whole(buffer.memory, frame)
         except BaseException:
-            copy.wait()
             pool.release(buffer, None)
             raise
     return buffer

@@ -42,7 +42,7 @@ _kernels: dict[str, EmbeddedKernel] = {}
 # Inductor would compute a tensor anew for each launch that reads it. This op has it stored once.
 _library = torch.library.Library("torchframes_packaging", "DEF")
 _library.define("realize(Tensor tensor, SymInt[] strides) -> Tensor")
-_library.impl("realize", lambda tensor, strides: tensor, "CPU")
+_library.impl("realize", lambda tensor, strides: tensor, "CompositeExplicitAutograd")
 _realize = torch.ops.torchframes_packaging.realize.default
 torch.library.register_fake(
     _realize, lambda tensor, strides: tensor.new_empty_strided(tensor.shape, strides), lib=_library
