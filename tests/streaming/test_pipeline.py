@@ -25,6 +25,7 @@ from torchframes import Pipeline
 from torchframes.streaming import copiers, staging
 from torchframes.streaming import futures as results
 from torchframes.streaming.device_transfer import open_transfer
+from torchframes.streaming.futures import FrameFuture, PendingFutures
 from torchframes.streaming.memory.driver import CudaEvent
 
 
@@ -422,3 +423,20 @@ def test_small_frames_queue_to_the_whole_depth():
             is_running = not futures[0]._is_computed()
             concurrent.futures.wait(futures)
     assert is_running
+
+
+def test_the_worker_takes_over_from_an_interrupted_caller():
+    pending, future, caller = PendingFutures(), FrameFuture(), threading.get_ident()
+
+    def synchronize():
+        if threading.get_ident() == caller:
+            pending.add(future)
+            time.sleep(0.02)  # in which the worker finds that a caller is waiting
+            raise KeyboardInterrupt
+
+    future.computed, future.value = types.SimpleNamespace(synchronize=synchronize), 7
+    with pytest.raises(KeyboardInterrupt):
+        future.result()
+    assert concurrent.futures.wait([future], 5).done
+    assert future.result() == 7
+    pending.close(wait=True)

@@ -1,6 +1,7 @@
 """Captures a `Pipeline`'s function with its transfers in CUDA graphs, and replays them."""
 
 import collections
+import contextlib
 import ctypes
 import warnings
 import weakref
@@ -57,8 +58,10 @@ class _Slot:
                 memory = pinned_empty(like.numel(), like.dtype)
                 self.frame = memory.as_strided(like.shape, self.frame.stride())
         # Leasing a buffer for each frame would hand the GIL to other threads many times.
-        is_staged = SMALL_UPLOAD < like.nbytes <= LARGEST_BUFFER and _is_pageable(like)
-        self._staging = pinned_empty(like.nbytes, torch.uint8) if is_staged else None
+        self._staging: Tensor | None = None
+        if SMALL_UPLOAD < like.nbytes <= LARGEST_BUFFER and _is_pageable(like):
+            with contextlib.suppress(MemoryError):  # at the pinned limit, the pool's buffers serve
+                self._staging = pinned_empty(like.nbytes, torch.uint8)
 
     def fill(self, frame: Tensor) -> tuple[Event | None, bool]:
         """Copy a frame in. Gives the event of its arrival, and whether it is read until then."""
