@@ -16,7 +16,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 OURS = "torchframes"
 DEVICES = {"cuda": "GPU", "cpu": "CPU"}
 CHART_FAMILY, CHART_ROWS = "tile statistics", (0, 1, 2, 5, 8, 12)
-MOST_ROWS = 40  # of a family, beyond which the table shows only its typical and worst ones
+MOST_ROWS = 50  # of a family, beyond which the table shows only its typical and worst ones
 
 _MEASURING_ROWS = (
     "Bayer means, uint8",

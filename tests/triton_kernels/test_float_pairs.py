@@ -59,7 +59,7 @@ def every_kind(shape, dtype, seed=0):
 
 
 def assert_rounded(result, expected, scale=0.0):
-    """At most 0.51 of the last place off, plus the rounding of pairs on terms as large as `scale`."""
+    """At most 0.51 of the last place off, plus the rounding of pairs on terms of `scale`."""
     result = result.numpy()
     rounded = expected.astype(np.float32)
     finite = np.isfinite(rounded)
