@@ -74,7 +74,7 @@ def test_the_table_shows_losses():
 
     rows = [*[row("usual", 1.25, 5)] * report.MOST_ROWS, row("cliff", 4, 2)]
     table = report.table({"cpu": {"hardware": "", "versions": {}, "families": {"all": rows}}})
-    assert "1 of 41 large batches are under half the ceiling" in table
+    assert f"1 of {len(rows)} large batches are under half the ceiling" in table
     assert "| usual (median share) | 0.80 GB/s | 80.0% | torch | 4.0× |" in table
     assert "| cliff (least gain) | 0.25 GB/s | 25.0% | torch | **0.50×** |" in table
 
