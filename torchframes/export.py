@@ -11,7 +11,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from .core.torch_private import tree_leaves
-from .ops.common.registry import implementations, references
+from .ops.common.registry import references
 from .ops.preprocess import exported
 from .workflows import packaging
 
@@ -90,8 +90,7 @@ def compile_package(
                 f"a package takes only tensors, and would freeze {value!r}; keep it in the module"
             )
     program, package = packaging.export_with_kernels(module, example_inputs, dynamic_shapes)
-    graphs = [part.graph for part in program.graph_module.modules() if hasattr(part, "graph")]
-    if any(node.target in implementations for graph in graphs for node in graph.nodes):
+    if packaging.calls(program, "torchframes."):
         program = program.run_decompositions(decompositions())
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".torchframes-") as folder:
         written = Path(folder, Path(path).name)

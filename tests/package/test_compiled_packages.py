@@ -16,7 +16,7 @@ from torch.export import Dim
 import torchframes
 from torchframes.export import compile_package
 from torchframes.workflows.package_inputs import conditions
-from torchframes.workflows.packaging import export_with_kernels
+from torchframes.workflows.packaging import calls, export_with_kernels
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cpp"
 SIZE = 96, 168
@@ -177,6 +177,12 @@ def allowed_sizes(function, dim):
     [
         (lambda x: torchframes.tile_means(x, 2), Dim.DYNAMIC, range(1, 10)),
         (lambda x: torchframes.tile_differences(x[0], x[1], 2), Dim("n", max=7), range(2, 8)),
+        (torch.no_grad()(lambda x: x[0] + x[1]), Dim("n"), range(2, 10)),
+        (
+            lambda x: torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: -x, (x,)),
+            Dim("n"),
+            range(1, 10),
+        ),
         (lambda x: x + 1 if x.shape[0] > 4 else x, Dim.DYNAMIC, range(5, 10)),
         (lambda x: x + 1 if x.shape[0] % 2 == 0 else x, Dim.DYNAMIC, range(2, 10, 2)),
     ],
@@ -209,6 +215,17 @@ def test_no_op_is_left_in_a_branch(tmp_path, monkeypatch):
     assert not [
         node for part in parts for node in part.graph.nodes if "torchframes" in str(node.target)
     ]
+
+
+@pytest.mark.parametrize("block", [torch.no_grad, lambda: torch.autocast("cpu")])
+def test_an_op_is_found_inside_a_block(block):
+    def function(x):
+        with block():
+            return torchframes.tile_means(x, 2)
+
+    program = torch.export.export(Calling(function), (torch.ones(4, 4),))
+    assert calls(program, "torchframes.")
+    assert not calls(program, "triton")
 
 
 def test_an_input_that_is_no_tensor_is_refused(tmp_path):

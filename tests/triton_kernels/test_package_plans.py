@@ -139,3 +139,15 @@ def test_fixed_shifts_fix_the_batch(embedded):
 def test_what_cannot_be_dynamic(embedded, function, shape, dims, message):
     with pytest.raises(ValueError, match=message):
         embedded(function, (random_frames(shape),), ((dict.fromkeys(dims, DYNAMIC),),))
+
+
+@pytest.mark.slow
+def test_autocast_leaves_an_op_in_float32(embedded):
+    def function(frames, scene):
+        with torch.autocast("cpu"):
+            return torchframes.estimate_shifts(frames, scene, subpixel=True)
+
+    inputs = CASES["estimate_shifts"].inputs(2, 12, 24)
+    run, _ = embedded(function, inputs, None)
+    expected = torchframes.estimate_shifts(*inputs, subpixel=True)
+    torch.testing.assert_close(run(*inputs)[0], expected, rtol=0, atol=1e-4)

@@ -19,6 +19,11 @@ from ..core.inductor_private import as_cpp
 class _CheckingIndices(torch.fx.Interpreter):
     """Runs a graph on fake tensors, whose `select` takes any index in torch 2.11."""
 
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """A branch or a `no_grad` block is a graph of its own, which is checked too."""
+        found = super().get_attr(target, args, kwargs)
+        return _CheckingIndices(found).run if isinstance(found, torch.fx.GraphModule) else found
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is torch.ops.aten.select.int and isinstance(args[2], int):
             length = args[0].shape[args[1]]

@@ -18,6 +18,13 @@ from ..ops.common import registry
 _compiling = threading.Lock()  # compiling replaces functions of torch and Triton for a while
 
 
+def calls(program: ExportedProgram, name: str) -> bool:
+    """Whether an op has this in its name, also in a branch or an autocast or `no_grad` block."""
+    graphs = [part.graph for part in program.graph_module.modules() if hasattr(part, "graph")]
+    nodes = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
+    return any(name in str(node.target) for node in nodes)
+
+
 def has_kernels(op: Any, frames: Tensor) -> bool:
     """The chunked ops move frames on the host's threads, which a package cannot do."""
     return frames.is_cuda and "chunked" not in op.name()
@@ -38,7 +45,11 @@ def _trace_kernels(op: Any, arguments: tuple[Any, ...]) -> Any:
             "height and width; make only the batch size dynamic"
         )
     aligned = [_aligned(argument) for argument in arguments]
-    results = registry.implementations[op](*aligned)
+    device = arguments[0].device.type
+    # Autocast would halve the precision of the steps that an op takes in plain torch.
+    is_cast = torch.is_autocast_enabled(device)
+    with torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext():
+        results = registry.implementations[op](*aligned)
     for i in registry.written[op]:
         if aligned[i] is not arguments[i]:
             arguments[i].copy_(aligned[i])
@@ -71,7 +82,7 @@ def export_with_kernels(
     """
     export = functools.partial(torch.export.export, args=inputs, dynamic_shapes=dynamic_shapes)
     program, package, outer = export(module), Packaging(), torch.nn.Module()
-    if any("vmap" in str(node.target) for node in program.graph.nodes):
+    if calls(program, "vmap"):
         program = program.run_decompositions({})  # which applies each op's rule for vmap
     outer.program = program.module()  # which asserts what the first export assumed
 
@@ -94,7 +105,7 @@ def compile_program(program: ExportedProgram, package: Packaging, path: str) -> 
     # Inductor's own check would refuse a batch of 1.
     options: dict[str, Any] = {"aot_inductor.check_lowerbound": False}
     with _compiling, inductor_private.checking_inputs(checks), contextlib.ExitStack() as stack:
-        if any("triton" in str(node.target) for node in program.graph.nodes):
+        if calls(program, "triton"):
             stack.enter_context(registry.gpu_kernels("packaging").compiling_embedded_kernels())
             options["compile_threads"] = 1
         inductor_private.compile_and_package(program, path, options)
