@@ -132,7 +132,7 @@ class TensorSpec:
         """A package aligns each storage. A dynamic offset counts as the worst that it can be."""
 
         def remainder(size: Any) -> Any:
-            """That of an expression is a number only if it is the same for every batch size."""
+            """A number if the remainder is the same at every batch size, else an expression."""
             return (size.node.expr if isinstance(size, torch.SymInt) else size) % WIDEST_LOAD
 
         start = remainder(tensor.storage_offset() * tensor.itemsize)

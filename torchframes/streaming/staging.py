@@ -184,7 +184,7 @@ def lease_whole(nbytes: int) -> StagingBuffer | None:
 
 
 def copy_whole(target: Tensor, frame: Tensor) -> None:
-    """Copy a plain host frame on the shared threads. None goes on writing after Ctrl-C."""
+    """Copy a plain host frame on the shared threads. After Ctrl-C it waits for them to stop."""
     copy = HostCopy()
     try:
         copy.start(target, 0, frame, 0, frame.nbytes)

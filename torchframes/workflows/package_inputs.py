@@ -17,7 +17,7 @@ from ..core.inductor_private import as_cpp
 
 
 class _CheckingIndices(torch.fx.Interpreter):
-    """Runs a graph on fake tensors, whose `select` takes any index in torch 2.11."""
+    """Checks the index of each `select`, which the fake tensors of torch 2.11 do not."""
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         """A branch or a `no_grad` block is a graph of its own, which is checked too."""
@@ -32,7 +32,7 @@ class _CheckingIndices(torch.fx.Interpreter):
         return super().call_function(target, args, kwargs)
 
 
-def _runs_with_size_1(program: ExportedProgram, symbol: Any) -> bool:
+def _runs_with_size_1(program: ExportedProgram, examples: list[Any], symbol: Any) -> bool:
     """Torch traces as if no dynamic size were 1, so it lets a program read a second frame."""
 
     def number(size: Any) -> Any:
@@ -47,7 +47,6 @@ def _runs_with_size_1(program: ExportedProgram, symbol: Any) -> bool:
         shape, strides = [*map(number, x.shape)], [*map(number, x.stride())]
         return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
 
-    examples = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
     fake_mode = next(x.fake_mode for x in examples if hasattr(x, "fake_mode"))
     try:
         with fake_mode, torch.no_grad():
@@ -65,14 +64,12 @@ def conditions(program: ExportedProgram, largest: dict[Any, int]) -> list[Any]:
     ]
     if not sizes:
         return []
-    environment, symbols = (
-        sizes[0].node.shape_env,
-        {s for n in sizes for s in n.node.expr.free_symbols},
-    )
+    environment = sizes[0].node.shape_env
+    symbols = {symbol for size in sizes for symbol in size.node.expr.free_symbols}
     found = [environment.replace(symbol) <= most for symbol, most in largest.items()]
     for symbol in symbols:
         bounds = environment.var_to_range[symbol]
-        takes_1 = bounds.lower <= 2 and _runs_with_size_1(program, symbol)
+        takes_1 = bounds.lower <= 2 and _runs_with_size_1(program, examples, symbol)
         least = 1 if takes_1 else max(2, bounds.lower)
         found += [sympy.Ge(symbol, least, evaluate=False), symbol <= min(bounds.upper, 2**40)]
     for guard in environment.guards:

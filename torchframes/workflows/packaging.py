@@ -26,7 +26,7 @@ def calls(program: ExportedProgram, name: str) -> bool:
 
 
 def has_kernels(op: Any, frames: Tensor) -> bool:
-    """The chunked ops move frames on the host's threads, which a package cannot do."""
+    """Whether a package can hold the op's kernels. The chunked ops need threads on the host."""
     return frames.is_cuda and "chunked" not in op.name()
 
 
