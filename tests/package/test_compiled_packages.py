@@ -80,8 +80,10 @@ class Watcher(torch.nn.Module):
         self.register_buffer("total", torch.zeros(3, *SIZE, dtype=torch.int32))
 
     def forward(self, frames):
-        features = self.layer(self.prepare(frames)).relu()
-        before = torch.ops.torchframes.tile_means(self.total, [2, 2])
+        with torch.autocast("cuda"):
+            features = self.layer(self.prepare(frames)).relu().float()
+        with torch.no_grad():
+            before = torch.ops.torchframes.tile_means(self.total, [2, 2])
         torch.ops.torchframes.accumulate_(self.total, frames)
         means = torch.stack([torchframes.tile_means(self.total, 2), before])
         decomposed = torchframes.chunked_tile_means(frames[0], 2)
