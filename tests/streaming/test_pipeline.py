@@ -24,9 +24,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torchframes import Pipeline
 from torchframes.streaming import copiers, staging
 from torchframes.streaming import futures as results
-from torchframes.streaming.device_transfer import open_transfer
-from torchframes.streaming.futures import FrameFuture, PendingFutures
-from torchframes.streaming.memory.driver import CudaEvent
 
 
 def send_tagged(pipe, thread, count, own_stream):
@@ -116,44 +113,6 @@ def test_fn_sees_its_callers_modes_and_reports_to_it(late):
     assert late_devices.our_threads() == []
 
 
-def in_the_worker(pipe, callback):
-    """Submit a frame, and return when the worker has begun to run `callback` for it."""
-    added, begun = threading.Event(), threading.Event()
-    with pytest.MonkeyPatch.context() as patch:  # or the worker could finish the future too soon
-        patch.setattr(results.FrameFuture, "sleep_until_computed", lambda _: added.wait(9))
-        pipe.submit(torch.ones(1)).add_done_callback(lambda _: (begun.set(), callback()))
-        added.set()
-        assert begun.wait(9)
-
-
-def test_a_timeout_does_not_wait_for_the_callback_of_another_frame(late):
-    if not open_transfer(late).stages:
-        pytest.skip("the CPU has no worker")
-    leave, left = threading.Event(), threading.Event()
-    with Pipeline(lambda x: linger(x, 0.03), device=late) as pipe:
-        in_the_worker(pipe, lambda: (leave.wait(9), left.set()))
-        assert pipe.submit(torch.ones(1)).result(timeout=60) == 1
-        assert not left.is_set()
-        leave.set()
-
-
-def test_the_worker_outlives_a_callback_that_exits(late, caplog):
-    if not open_transfer(late).stages:
-        pytest.skip("the CPU has no worker")
-    with Pipeline(linger, device=late) as pipe:
-        in_the_worker(pipe, sys.exit)
-        assert concurrent.futures.wait([pipe.submit(torch.ones(1))], 9).done
-    assert "SystemExit" in caplog.text
-
-
-@pytest.mark.cuda
-def test_kept_futures_hold_no_events():
-    with Pipeline(torch.neg, device="cuda") as pipe:
-        kept = [pipe.submit(torch.ones(1)) for _ in range(1000)]
-    assert [future.result().item() for future in kept] == [-1] * 1000
-    assert sum(type(thing) is CudaEvent for thing in gc.get_objects()) < 1000
-
-
 def test_fn_sees_context_variables(late):
     (variable := contextvars.ContextVar("name")).set("mine")
     pipe = Pipeline(lambda _: variable.get(), device=late)
@@ -219,48 +178,6 @@ def test_a_failed_frame_is_freed_without_the_collector(late):
 def test_a_subclass_without_bytes_of_its_own(late):
     pair = TwoTensor(torch.ones(3), torch.ones(3))
     assert Pipeline(lambda x: x.b + 1, device=late).submit(pair).result().tolist() == [2] * 3
-
-
-def test_futures_follow_concurrent_futures(late):
-    pipe, called = Pipeline(lambda x: linger(x).max(), device=late), threading.Event()
-    futures = [pipe.submit(frame) for frame in tagged(6)]
-    futures[-1].add_done_callback(lambda _: called.set())
-    assert not futures[-1].cancel()
-    assert len(list(concurrent.futures.as_completed(futures, timeout=9))) == 6
-    assert called.wait(9)
-    assert [future.result(timeout=0).item() for future in futures] == list(range(6))
-
-
-def test_a_callback_may_wait_for_a_later_frame(late):
-    with Pipeline(lambda x: -linger(x), device=late) as pipe:
-        last, start = concurrent.futures.Future(), time.monotonic()
-        again = lambda f: last.set_result(pipe.submit(f.result()).result(20))  # noqa: E731
-        pipe.submit(torch.ones(2)).add_done_callback(again)
-        assert last.result(30).tolist() == [1, 1]
-        assert time.monotonic() - start < 10
-
-
-def test_a_callback_may_submit(late):
-    pipe, last = Pipeline(torch.neg, device=late, depth=1), concurrent.futures.Future()
-    again = lambda f: pipe.submit(f.result()).add_done_callback(last.set_result)  # noqa: E731
-    pipe.submit(torch.ones(2)).add_done_callback(again)
-    assert last.result(9).result().tolist() == [1, 1]
-
-
-def test_submit_runs_no_callback(late):
-    pipe, lock, called = Pipeline(linger, device=late, depth=1), threading.Lock(), []
-
-    def callback(future):
-        assert lock.acquire(timeout=5)
-        lock.release()
-        called.append(future.result(0).item())
-
-    for number in range(20):
-        with lock:
-            future = pipe.submit(torch.tensor(number))
-        future.add_done_callback(callback)
-    pipe.close()
-    assert sorted(called) == list(range(20))
 
 
 def test_a_lazily_conjugated_result(late):
@@ -423,20 +340,3 @@ def test_small_frames_queue_to_the_whole_depth():
             is_running = not futures[0]._is_computed()
             concurrent.futures.wait(futures)
     assert is_running
-
-
-def test_the_worker_takes_over_from_an_interrupted_caller():
-    pending, future, caller = PendingFutures(), FrameFuture(), threading.get_ident()
-
-    def synchronize():
-        if threading.get_ident() == caller:
-            pending.add(future)
-            time.sleep(0.02)  # in which the worker finds that a caller is waiting
-            raise KeyboardInterrupt
-
-    future.computed, future.value = types.SimpleNamespace(synchronize=synchronize), 7
-    with pytest.raises(KeyboardInterrupt):
-        future.result()
-    assert concurrent.futures.wait([future], 5).done
-    assert future.result() == 7
-    pending.close(wait=True)

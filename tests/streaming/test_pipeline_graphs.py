@@ -79,6 +79,28 @@ def test_a_model_from_several_threads():
     torch.testing.assert_close(torch.stack(results), model.cpu()(frames), atol=5e-3, rtol=0)
 
 
+def test_results_of_any_dtype_size_and_layout(device):
+    def fn(x):
+        parts = x[0, 0], x[1, 1:4], x[:3, :5].T, x[:0], x
+        return [part.to(dtype) for part in parts for dtype in dtypes]
+
+    dtypes = torch.bool, torch.uint8, torch.bfloat16, torch.int32, torch.complex128
+    frames = torch.randint(3, (4, 300, 200), dtype=torch.int32)
+    with Pipeline(fn, device=device, graph=True) as pipe:
+        for frame in frames:
+            torch.testing.assert_close(pipe.submit(frame).result(), fn(frame), rtol=0, atol=0)
+
+
+def test_pageable_and_pinned_frames_share_a_graph(device):
+    frames = tagged(6, (300, 200))
+    by_torch = torch.Tensor.pin_memory if device == "cuda" else torch.clone
+    with Pipeline(linger, device=device, graph=True) as pipe:
+        for frame, place in zip(frames, [torch.clone, pinned_copy, by_torch] * 2, strict=True):
+            future = pipe.submit(placed := place(frame))
+            placed.fill_(-1)
+            assert torch.equal(future.result(), frame)
+
+
 def test_lazily_conjugated_results(device):
     frames = torch.randn(4, 8, dtype=torch.complex64)
     with Pipeline(torch.conj, device=device, graph=True) as pipe:

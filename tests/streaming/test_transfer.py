@@ -29,6 +29,16 @@ def test_a_copy_moves_its_bytes_and_no_others(nbytes):
     np.testing.assert_array_equal(target, np.pad(source.numpy()[5 : 5 + nbytes], (3, 6)))
 
 
+@pytest.mark.parametrize("others", [0, copiers.MOST_SHARED])
+@pytest.mark.parametrize("nbytes", [0, 5, copiers.PARALLEL_BYTES + 5])
+def test_a_whole_copy_alone_and_beside_other_callers(nbytes, others, monkeypatch):
+    monkeypatch.setattr(copiers, "_callers", set(range(others)))
+    source, target = random_frames((nbytes + 9,)), torch.zeros(nbytes + 9, dtype=torch.uint8)
+    copiers.copy_whole(target, source, nbytes)
+    np.testing.assert_array_equal(target, np.pad(source.numpy()[:nbytes], (0, 9)))
+    assert len(copiers._callers) == others
+
+
 def test_many_callers_and_dropped_copies():
     def work(tag):
         target = torch.zeros(2**20 + tag, dtype=torch.uint8)

@@ -147,8 +147,10 @@ def _uploads(
                 with stream.entered():
                     frames = _allocate(source, spec, transfer, sizing, tail)
                     chunk, failure = _fill(source, transfer, stream, frames, tail, stop)
+                # A thread that slept through the last upload would wake on a cold core.
+                ready = stream.record_event(spin=True)
                 # Keep no reference while suspended, so that the consumer can free the chunk.
-                ready, parcel = stream.record_event(), [chunk]
+                parcel = [chunk]
                 del chunk, frames
                 if source.position > first:
                     yield parcel.pop(), ready

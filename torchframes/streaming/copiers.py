@@ -21,6 +21,12 @@ from .threads import reset_after_fork, start_thread
 PARALLEL_BYTES = 2**19  # A smaller copy takes less time than waking the threads.
 MIN_BLOCK_BYTES = 2**16  # The threads share a copy in blocks of a multiple of this size.
 BLOCKS_PER_THREAD = 3  # With several blocks each, a late thread delays the copy little.
+MOST_SHARED = 2  # Callers beyond this many copy for themselves, which wakes no threads.
+
+# `memmove` without letting go of the GIL, which takes longer to get back than a small copy does.
+_move_at_once = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
 
 
 class _CopyThreads:
@@ -69,6 +75,8 @@ class _CopyThreads:
 
 _threads = _CopyThreads()
 reset_after_fork(_threads, _threads.reset)
+_callers: set[int] = set()  # the threads that are in `copy_whole`
+reset_after_fork(_callers, _callers.clear)
 
 
 class HostCopy:
@@ -97,3 +105,21 @@ class HostCopy:
             self._running = None
 
     __del__ = wait  # The threads must not write to memory that has been freed.
+
+
+def copy_whole(target: Tensor, source: Tensor, nbytes: int) -> None:
+    """Copy the first bytes of a plain host tensor. After Ctrl-C it waits for the copy to end."""
+    if nbytes < PARALLEL_BYTES:
+        _move_at_once(target.data_ptr(), source.data_ptr(), nbytes)
+        return
+    copy, caller = HostCopy(), threading.get_ident()
+    try:
+        _callers.add(caller)
+        if len(_callers) > MOST_SHARED:
+            ctypes.memmove(target.data_ptr(), source.data_ptr(), nbytes)
+        else:
+            copy.start(target, 0, source, 0, nbytes)
+            copy.wait()
+    finally:
+        _callers.discard(caller)
+        copy.wait()

@@ -2,10 +2,11 @@
 
 import collections
 import concurrent.futures
-import contextlib
 import logging
+import math
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -18,11 +19,12 @@ from .streams import Stream
 from .threads import start_thread
 
 SMALL_RESULT = 2**20  # Results of up to this many bytes are downloaded on the compute stream.
-# The worker leaves a new future alone for this long, and longer if a caller asks for its result.
-# Competing with that caller for the GIL would delay it.
-HEAD_START_SECONDS = 1e-3
-RECHECK_SECONDS = 0.01  # how often a wait with a timeout asks the device, if the worker is busy
-IDLE_SECONDS = 0.1  # The worker ends after this long without a frame, and the next restarts it.
+# Callers that ask for their results finish their own futures, and a worker that competed with them
+# for the GIL would delay them. So until somebody watches a future, it looks only this often.
+SWEEP_SECONDS = 0.05
+MOST_UNFINISHED = 64  # More futures than this wake the worker, since they hold their results.
+IDLE_SECONDS = 1  # The worker ends after this long without a frame, and the next restarts it.
+POLL_SECONDS = 1e-4, 1e-3  # the first and the longest pause of a thread that polls the device
 
 
 class Download(Protocol):
@@ -33,19 +35,33 @@ class Download(Protocol):
         """Give back its memory."""
 
 
-class FrameFuture(concurrent.futures.Future[Any]):
-    """Completed by whoever comes first: a caller that asks for the result, or the worker."""
+class _Waiters(list[Any]):
+    """`concurrent.futures.wait` and `as_completed` call no method of a future, but append here."""
 
-    def __init__(self) -> None:
+    on_watch: Callable[[], None]
+
+    def append(self, waiter: Any) -> None:
+        super().append(waiter)
+        self.on_watch()
+
+
+class FrameFuture(concurrent.futures.Future[Any]):
+    """Completed by whoever comes first: a caller that asks for the result, or the worker.
+
+    `on_watch` is called when somebody relies on the worker, by a callback, `wait` or `done`.
+    """
+
+    def __init__(self, on_watch: Callable[[], None]) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
+        self._waiters = waiters = _Waiters()
+        self._on_watch = waiters.on_watch = on_watch
         self._fetching = threading.Lock()
         self._downloads: list[Download] = []
+        self.frame_read: Event | None = None  # until which the device reads the caller's own frame
         self.computed: Event | None = None
-        self._wakes_worker: Event | None = None
-        self._worker_starts = time.monotonic() + HEAD_START_SECONDS
-        self._is_awaited = False  # whether a caller is waiting for the result, and will finish it
-        self.fetched = False
+        self.is_awaited = False  # whether a caller is waiting for the result, and will finish it
+        self.fetched = self.finished = False
         self.value: Any = None
         self.error: BaseException | None = None
 
@@ -56,6 +72,7 @@ class FrameFuture(concurrent.futures.Future[Any]):
             return target.copy_(result)
         if result.nbytes > SMALL_RESULT:
             self.attach(StagedDownload(transfer.download, target, snapshot(transfer, result)))
+            self._on_watch()  # so that the worker downloads it while the caller goes on
         else:
             # Memory that torch did not allocate may be a `device_view` of the host's. Copying
             # straight from that would make this thread wait for the stream.
@@ -71,20 +88,6 @@ class FrameFuture(concurrent.futures.Future[Any]):
     def attach(self, download: Download) -> None:
         self._downloads.append(download)
 
-    def record_end(self, stream: Stream) -> None:
-        """Callers spin on one event, for low latency. The worker sleeps on another."""
-        self.computed = stream.record_event(spin=True)
-        self._wakes_worker = stream.record_event()
-
-    def sleep_until_computed(self) -> None:
-        if (seconds := self._worker_starts - time.monotonic()) > 0:
-            time.sleep(seconds)
-        while self._is_awaited and not self.done():
-            time.sleep(HEAD_START_SECONDS)
-        with contextlib.suppress(RuntimeError):  # The device has failed, which `fetch` reports.
-            if (event := self._wakes_worker) is not None:
-                event.synchronize()
-
     def fetch(self) -> None:
         """Bring the value to the host. This can be called again after Ctrl-C."""
         with self._fetching:
@@ -97,19 +100,22 @@ class FrameFuture(concurrent.futures.Future[Any]):
                 self.error = self.error or error
             while self._downloads:
                 self._downloads.pop().release()
-            self.computed = self._wakes_worker = None  # A kept future holds no CUDA event.
+            self.computed = None  # A kept future holds no CUDA event.
             self.fetched = True
 
     def finish(self) -> None:
         """Fetch the value and run the callbacks."""
-        if self.done():
+        if self.finished:
             return
         self.fetch()
-        with contextlib.suppress(concurrent.futures.InvalidStateError):  # Another thread was first.
+        try:
             if self.error is None:
                 self.set_result(self.value)
             else:
                 self.set_exception(self.error)
+        except concurrent.futures.InvalidStateError:
+            pass  # Another thread was first.
+        self.finished = True
 
     def _is_computed(self) -> bool:
         try:
@@ -117,22 +123,37 @@ class FrameFuture(concurrent.futures.Future[Any]):
         except RuntimeError:  # The device has failed, which `fetch` reports.
             return True
 
+    def sleep_until_computed(self, timeout: float = math.inf) -> bool:
+        """Return whether it was in time. CUDA's own wait has no timeout, and keeps a core busy."""
+        (pause, longest), deadline = POLL_SECONDS, time.monotonic() + timeout
+        while not self._is_computed():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            time.sleep(min(left, pause))
+            pause = min(2 * pause, longest)
+        return True
+
     def _finish_within(self, timeout: float | None) -> None:
-        """CUDA cannot wait with a timeout, so we wait for the worker, which may be busy."""
-        if timeout is not None:
-            deadline = time.monotonic() + timeout
-            while not self._is_computed():
-                if (left := deadline - time.monotonic()) <= 0:
-                    return
-                concurrent.futures.wait([self], min(left, RECHECK_SECONDS))
         try:
-            self._is_awaited = True
-            self.finish()
+            self.is_awaited = True
+            if timeout is None or self.sleep_until_computed(timeout):
+                self.finish()
         finally:
-            self._is_awaited = False
+            self.is_awaited = False
+
+    def done(self) -> bool:
+        if not self.finished:
+            self._on_watch()
+        return super().done()
+
+    def add_done_callback(self, fn: Callable[[concurrent.futures.Future[Any]], object]) -> None:
+        super().add_done_callback(fn)
+        self._on_watch()
 
     def result(self, timeout: float | None = None) -> Any:
         self._finish_within(timeout)
+        if self.finished and self.error is None:
+            return self.value
         try:
             return super().result(None if timeout is None else 0)
         finally:
@@ -147,25 +168,38 @@ class PendingFutures:
     """A pipeline's unfinished futures, oldest first, and the worker thread that finishes them."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock, self._wake = threading.Lock(), threading.Event()
         self._futures: collections.deque[FrameFuture] = collections.deque()
         self._worker: threading.Thread | None = None
+        self._is_watched = False
+        self._last_added = 0.0
         self.closed = False
 
-    def add(self, future: FrameFuture) -> None:
-        with self._changed:
-            self._worker = self._worker or start_thread(self._work, "pipeline")
-            if self._worker is not None:
-                self._futures.append(future)
-                self._changed.notify()
-                return
-        future.finish()
+    def watch(self) -> None:
+        """From now on, the worker finishes each future as soon as it can."""
+        self._is_watched = True
+        self._wake.set()
 
-    def _oldest(self) -> FrameFuture | None:
-        with self._changed:
-            while self._futures and self._futures[0].done():
-                self._futures.popleft()
-            return self._futures[0] if self._futures else None
+    def add(self, future: FrameFuture) -> None:
+        with self._lock:
+            self._worker = self._worker or start_thread(self._work, "pipeline")
+            if has_worker := self._worker is not None:
+                self._drop_finished()
+                self._futures.append(future)
+                self._last_added = time.monotonic()
+        if not has_worker:
+            future.finish()
+        elif self._is_watched or len(self._futures) > MOST_UNFINISHED:
+            self._wake.set()
+
+    def _drop_finished(self) -> None:
+        while self._futures and self._futures[0].finished:
+            self._futures.popleft()
+
+    def _unfinished(self) -> list[FrameFuture]:
+        with self._lock:
+            self._drop_finished()
+            return list(self._futures)
 
     def make_room(self, depth: int) -> None:
         """Wait until fewer than `depth` results are on the device.
@@ -173,32 +207,38 @@ class PendingFutures:
         This runs no callbacks, since the caller of `submit` may hold a lock that they need.
         """
         if len(self._futures) >= depth:
-            with self._changed:
-                waiting = [future for future in self._futures if not future.fetched]
+            waiting = [future for future in self._unfinished() if not future.fetched]
             for future in waiting[: max(0, len(waiting) - depth + 1)]:
                 future.fetch()
 
-    def _work(self) -> None:
-        while True:
-            while (future := self._oldest()) is not None:
+    def _sweep(self) -> None:
+        for future in self._unfinished():
+            if not future.is_awaited:
                 future.sleep_until_computed()
                 try:
                     future.finish()
                 except BaseException:  # The worker must survive a callback's SystemExit too.
                     logging.getLogger(__name__).exception("a Pipeline's callback failed")
-            with self._changed:
-                self._changed.wait_for(lambda: self._futures or self.closed, IDLE_SECONDS)
-                if not self._futures:
+
+    def _work(self) -> None:
+        while True:
+            self._wake.wait(SWEEP_SECONDS)
+            self._wake.clear()
+            self._sweep()
+            with self._lock:
+                self._drop_finished()
+                is_idle = time.monotonic() > self._last_added + IDLE_SECONDS
+                is_exiting = not threading.main_thread().is_alive()  # Python waits for this thread.
+                if not self._futures and (is_idle or is_exiting or self.closed):
                     self._worker = None
                     return
 
     def close(self, wait: bool) -> None:
-        with self._changed:
-            self.closed = True
-            self._changed.notify()
-        if wait:
-            while (future := self._oldest()) is not None:
+        self.closed = True
+        while wait and (futures := self._unfinished()):
+            for future in futures:
                 future.finish()
-            worker = self._worker
-            if worker is not None and worker is not threading.current_thread():
-                worker.join()
+        self._wake.set()
+        worker = self._worker
+        if wait and worker is not None and worker is not threading.current_thread():
+            worker.join()

@@ -2,10 +2,12 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..core.arguments import at_least
@@ -18,7 +20,6 @@ from .replay import CaptureError, GraphReplayer
 from .sources import to_frame
 from .staging import SMALL_UPLOAD, HeldBuffer, send, stage_whole
 from .streams import Stream, private_stream
-from .threads import in_callers_mode
 
 
 class Pipeline:
@@ -67,10 +68,10 @@ class Pipeline:
         self._fn_lock = threading.RLock()  # reentrant, since `fn` may submit
         self._thread_in_fn: int | None = None
         self._pending = PendingFutures()
+        # A finalizer may run in any thread at any time, so it must not take a lock as `close` does.
+        weakref.finalize(self, setattr, self._pending, "closed", True).atexit = False
         self._replayer = GraphReplayer(fn, self._transfer, self._stream) if is_replayed else None
-        self._last: tuple[Stream, Any] | None = (
-            None  # with graphs, where `fn` last ran, and its end
-        )
+        self._last: tuple[Stream, Event] | None = None  # with graphs, where `fn` last ended
 
     def submit(self, frame: Any, *, zero_copy: bool = False) -> Future[Any]:
         """Upload a frame and call `fn` on it, without waiting for the device.
@@ -94,33 +95,36 @@ class Pipeline:
         tensor = tensor.detach() if tensor.requires_grad else tensor
         refuse_capture(self._transfer, "a Pipeline")
         self._pending.make_room(self._depth)
-        future = FrameFuture()
+        if replayer is not None and (slot := replayer.take_free(tensor)) is not None:
+            return self._replay(slot, tensor)
+        future = FrameFuture(self._pending.watch)
         try:
             if replayer is None:
                 self._run(tensor, zero_copy, future)
-            elif (slot := replayer.take_free(tensor)) is None:
-                self._run_and_capture(replayer, tensor, future)
             else:
-                self._replay(slot, tensor, future)
+                self._run_and_capture(replayer, tensor, future)
             return future
         finally:
             if self._transfer.stages:
                 self._pending.add(future)
             else:
                 future.finish()
+            frame_read, future.frame_read = future.frame_read, None
             del future  # An error's traceback leads here, and would form a cycle with it.
+            if frame_read is not None:  # last, so that all our Python runs during the upload
+                frame_read.synchronize()
 
     def _run(self, frame: Tensor, zero_copy: bool, future: FrameFuture) -> None:
-        transfer, on_device, uploaded, reads_frame = self._transfer, None, None, False
+        transfer, on_device, uploaded = self._transfer, None, None
         is_shared = zero_copy and frame.is_cpu and is_pinned(frame)
         staged = None if is_shared else stage_whole(transfer, frame)
         is_small = staged is not None and frame.nbytes <= SMALL_UPLOAD
         try:
-            with in_callers_mode()():
+            with torch.set_grad_enabled(False):
                 if is_shared:
                     on_device = device_view(frame) if transfer.device.type == "cuda" else frame
                 elif staged is None:
-                    on_device, uploaded, reads_frame = self._upload(frame)
+                    on_device, uploaded = self._upload(frame, future)
                 elif is_small:  # It waits its turn on our stream, so others must not wait for it.
                     future.attach(HeldBuffer(staged))
                 # Each call below lets go of the GIL. Threads that wait for the lock do not take it.
@@ -142,16 +146,16 @@ class Pipeline:
             if staged is not None and not is_small:
                 pool.release(staged, uploaded)
             del future  # as in `submit`
-            if reads_frame and uploaded is not None:
-                uploaded.synchronize()
 
-    def _upload(self, frame: Tensor) -> tuple[Tensor, Event, bool]:
-        """The frame on the device, the event of its arrival, and whether it is read until then."""
+    def _upload(self, frame: Tensor, future: FrameFuture) -> tuple[Tensor, Event]:
+        """The frame on the device, and the event of its arrival."""
         stream = self._transfer.upload if frame.is_cpu else self._transfer.current()
         with stream.entered():
             on_device = self._transfer.empty_like(frame)
         reads_frame = send(self._transfer, stream, on_device, frame)
-        return on_device, stream.record_event(spin=True), reads_frame
+        uploaded = stream.record_event(spin=True)
+        future.frame_read = uploaded if reads_frame else None
+        return on_device, uploaded
 
     def _unstage(self, stream: Stream, frame: Tensor, staged: Any) -> Tensor:
         on_device = self._transfer.empty_like(frame)
@@ -169,7 +173,7 @@ class Pipeline:
             future.error = error
         finally:
             self._thread_in_fn = outer
-            future.record_end(self._stream)
+            future.computed = self._stream.record_event(spin=True)
             del future, download  # as in `submit`
 
     def _follow_last(self, stream: Stream) -> None:
@@ -178,7 +182,7 @@ class Pipeline:
 
     def _run_and_capture(self, replayer: GraphReplayer, frame: Tensor, future: FrameFuture) -> None:
         try:
-            with self._fn_lock, in_callers_mode()():
+            with self._fn_lock, torch.set_grad_enabled(False):
                 if replayer.failure is None:
                     self._follow_last(self._stream)
                     self._run(frame, False, future)
@@ -192,12 +196,12 @@ class Pipeline:
         finally:
             del future  # as in `submit`
 
-    def _replay(self, slot: Any, frame: Tensor, future: FrameFuture) -> None:
+    def _replay(self, slot: Any, frame: Tensor) -> FrameFuture:
         """On the caller's own stream, since changing streams takes as long as a replay."""
-        future.attach(slot)
-        uploaded, reads_frame = slot.fill(frame)
-        stream = self._transfer.current()
+        uploaded, reads_frame, computed = None, False, None
         try:
+            uploaded, reads_frame = slot.fill(frame)
+            stream = self._transfer.current()
             with self._fn_lock:
                 self._follow_last(stream)
                 try:
@@ -205,12 +209,16 @@ class Pipeline:
                         stream.wait(uploaded)
                     slot.graph.replay()
                 finally:
-                    future.record_end(stream)
-                    self._last = stream, future.computed
-            future.value = slot.new_value()
-        finally:
-            if reads_frame:
+                    computed = stream.record_event(spin=True)
+                    self._last = stream, computed
+        finally:  # The future is made last, while the GPU is at work.
+            future = FrameFuture(self._pending.watch)
+            future.attach(slot)
+            future.computed, future.value = computed or uploaded, slot.new_value()
+            self._pending.add(future)
+            if reads_frame and uploaded is not None:
                 uploaded.synchronize()
+        return future
 
     def close(self) -> None:
         """Wait for the outstanding results, and refuse more frames.

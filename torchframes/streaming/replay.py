@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import ctypes
 import warnings
 import weakref
 from collections.abc import Callable, Hashable
@@ -13,11 +12,12 @@ from torch import Tensor
 
 from ..core.torch_private import empty_on_host
 from .containers import map_tensors
+from .copiers import copy_whole
 from .device_transfer import DeviceTransfer
 from .memory import driver
-from .memory.pinned import is_pinned, pinned_empty
+from .memory.pinned import device_view, pinned_empty
 from .memory.pool import LARGEST_BUFFER, Event
-from .staging import SMALL_UPLOAD, copy_whole, is_plain, send
+from .staging import SMALL_UPLOAD, as_bytes, is_plain, send
 from .streams import Stream
 
 MOST_SHAPES = 16  # Frames of any further shapes or dtypes run without a graph.
@@ -32,7 +32,24 @@ class CaptureError(RuntimeError):
 
 
 def _is_pageable(frame: Tensor) -> bool:
-    return frame.is_cpu and is_plain(frame) and not is_pinned(frame)
+    return frame.is_cpu and is_plain(frame) and driver.is_pageable(frame.data_ptr())
+
+
+class _Target:
+    """The pinned memory to which a graph downloads one tensor of the result."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.pinned = pinned_empty(like.shape, like.dtype)
+        is_small = 0 < like.nbytes <= SMALL_UPLOAD
+        self._mapped = device_view(as_bytes(self.pinned)) if is_small else None
+
+    def download(self, result: Tensor) -> Tensor:
+        result = result.resolve_conj().resolve_neg()
+        if self._mapped is not None and self._mapped.device == result.device and is_plain(result):
+            # A kernel that writes to the host starts some microseconds sooner than a copy does.
+            torch.add(as_bytes(result), 0, out=self._mapped)
+            return self.pinned
+        return self.pinned.copy_(result, non_blocking=True)
 
 
 class _Slot:
@@ -67,13 +84,13 @@ class _Slot:
         """Copy a frame in. Gives the event of its arrival, and whether it is read until then."""
         if self.is_small:
             if is_plain(frame):
-                ctypes.memmove(self.frame.data_ptr(), frame.data_ptr(), frame.nbytes)
+                copy_whole(self.frame, frame, frame.nbytes)
             else:
                 self.frame.copy_(frame)
             return None, False
         stream = self._transfer.upload if frame.is_cpu else self._transfer.current()
         if self._staging is not None and _is_pageable(frame):
-            copy_whole(self._staging, frame)
+            copy_whole(self._staging, frame, frame.nbytes)
             stream.copy_bytes(self.frame, self._staging, frame.nbytes)
             return stream.record_event(spin=True), False
         reads_frame = send(self._transfer, stream, self.frame, frame)
@@ -91,7 +108,7 @@ class _Slot:
 
     def finish(self) -> None:
         for target, pinned in self._filling:
-            ctypes.memmove(target.data_ptr(), pinned.data_ptr(), pinned.nbytes)
+            copy_whole(target, pinned, pinned.nbytes)
 
     def release(self) -> None:
         self._filling.clear()
@@ -128,19 +145,20 @@ class GraphReplayer:
     def _pool_bytes(self) -> int:
         return sum(each["allocated_size"] for each in torch.cuda.memory_snapshot(self._pool))
 
-    def _run(self, slot: _Slot, targets: list[Tensor]) -> None:
+    def _run(self, slot: _Slot, targets: list[_Target]) -> None:
         def download(result: Tensor) -> Tensor:
             if result.device != self._transfer.device:
                 raise ValueError(f"it returns a tensor on {result.device}")
             target = targets.pop(0) if targets else None
-            if target is None or (target.shape, target.dtype) != (result.shape, result.dtype):
+            kind = result.shape, result.dtype
+            if target is None or (target.pinned.shape, target.pinned.dtype) != kind:
                 raise ValueError("its results change in number, shape or dtype")
-            return target.copy_(result.resolve_conj().resolve_neg(), non_blocking=True)
+            return target.download(result)
 
         frame = slot.frame.to(self._transfer.device, non_blocking=True, copy=True)
         slot.value = map_tensors(download, self._fn(frame))
 
-    def _capture(self, slot: _Slot, targets: list[Tensor]) -> None:
+    def _capture(self, slot: _Slot, targets: list[_Target]) -> None:
         if torch.is_autocast_enabled("cuda"):  # whose cache of weights the graph would outlive
             raise ValueError("autocast is on outside it, so enter autocast inside fn")
         with driver.capture_lock, self._stream.entered():
@@ -160,13 +178,13 @@ class GraphReplayer:
 
         That run compiled the kernels and made the thread's library handles, as no capture can.
         """
-        kind, targets = self._kind(frame), list[Tensor]()
+        kind, targets = self._kind(frame), list[_Target]()
         free = self._kinds.get(kind)
         if self._failed_slot or (free is None and len(self._kinds) >= MOST_SHAPES):
             return
 
         def add_target(result: Tensor) -> Tensor:
-            targets.append(pinned_empty(result.shape, result.dtype))
+            targets.append(_Target(result))
             return result
 
         home = collections.deque[_Slot]() if free is None else free

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.torch_private import is_zero_tensor
-from .copiers import PARALLEL_BYTES, HostCopy
+from .copiers import PARALLEL_BYTES, HostCopy, copy_whole
 from .device_transfer import DeviceTransfer
 from .memory.pinned import is_pinned
 from .memory.pool import LARGEST_BUFFER, Event, StagingBuffer, pool
@@ -183,17 +183,6 @@ def lease_whole(nbytes: int) -> StagingBuffer | None:
     return None
 
 
-def copy_whole(target: Tensor, frame: Tensor) -> None:
-    """Copy a plain host frame on the shared threads. After Ctrl-C it waits for them to stop."""
-    copy = HostCopy()
-    try:
-        copy.start(target, 0, frame, 0, frame.nbytes)
-        copy.wait()
-    except BaseException:
-        copy.wait()
-        raise
-
-
 def stage_whole(transfer: DeviceTransfer, frame: Tensor) -> StagingBuffer | None:
     """A pinned copy of a plain host frame, unless it needs none or is too large for one buffer."""
     if not (transfer.stages and frame.is_cpu and is_plain(frame)):
@@ -202,7 +191,7 @@ def stage_whole(transfer: DeviceTransfer, frame: Tensor) -> StagingBuffer | None
     buffer = None if nbytes > SMALL_UPLOAD and is_pinned(frame) else lease_whole(nbytes)
     if buffer is not None:
         try:
-            copy_whole(buffer.memory, frame)
+            copy_whole(buffer.memory, frame, nbytes)
         except BaseException:
             pool.release(buffer, None)
             raise
@@ -285,4 +274,4 @@ class WholeDownload(HeldBuffer):
         stream.copy_bytes(buffer.memory, source, source.nbytes)
 
     def finish(self) -> None:
-        ctypes.memmove(self._target.data_ptr(), self._buffer.memory.data_ptr(), self._target.nbytes)
+        copy_whole(self._target, self._buffer.memory, self._target.nbytes)

@@ -154,7 +154,7 @@ def _means(
     like = _fake_means(_like(frames, "meta"), *arguments, narrow, valid, bayer)
     check_fits("the result", like.nbytes, torch.device("cpu"))
     if like.nbytes <= SMALL_RESULT:  # one download at the end is quicker than a thread for them
-        out = torch.empty_like(like, device=open_transfer(device).device)
+        out = torch.empty(like.shape, dtype=like.dtype, device=open_transfer(device).device)
     else:
         out = prefer_huge_pages(torch.empty_like(like, device="cpu"))
     stack, rows = (frames[None], out[None]) if frames.dim() == 2 else (frames, out)

@@ -178,6 +178,13 @@ def unregister(address: int, index: int) -> None:
         _check(cuda.cuMemHostUnregister(address), "unpin memory")
 
 
+def is_pageable(address: int) -> bool:
+    """Whether CUDA knows nothing of this memory, which it tells sooner than torch does."""
+    cuda = _bindings()
+    attribute = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    return bool(cuda.cuPointerGetAttribute(attribute, address)[0])
+
+
 def device_address(address: int) -> int:
     """The address of pinned memory for the current GPU's kernels. On most it is the host's."""
     if torch.version.hip:

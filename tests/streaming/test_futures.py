@@ -1,0 +1,183 @@
+"""The futures of a `Pipeline`, and the worker that completes them."""
+
+import concurrent.futures
+import gc
+import sys
+import threading
+import time
+import types
+
+import pytest
+import torch
+from late_devices import linger, tagged
+from processes import run_python
+
+from torchframes import Pipeline
+from torchframes.streaming import futures as results
+from torchframes.streaming.device_transfer import open_transfer
+from torchframes.streaming.futures import FrameFuture, PendingFutures
+from torchframes.streaming.memory.driver import CudaEvent
+
+
+def becomes_finished(future):
+    """It looks at the future without watching it."""
+    deadline = time.monotonic() + 9
+    while not future.finished and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return future.finished
+
+
+WAKERS = {
+    "a callback": lambda pipe, future: future.add_done_callback(id),
+    "wait": lambda pipe, future: concurrent.futures.wait([future], 0),
+    "as_completed": lambda pipe, future: next(concurrent.futures.as_completed([future], 9)),
+    "done": lambda pipe, future: future.done(),
+    "a large result": lambda pipe, future: pipe.submit(torch.ones(2**19)),
+    "many futures": lambda pipe, future: [pipe.submit(torch.ones(1)) for _ in range(4)],
+}
+
+
+@pytest.mark.parametrize("waker", WAKERS)
+def test_the_worker_sleeps_until_it_is_needed(late, waker, monkeypatch):
+    if not open_transfer(late).stages:
+        pytest.skip("the CPU has no worker")
+    monkeypatch.setattr(results, "SWEEP_SECONDS", 60)
+    monkeypatch.setattr(results, "MOST_UNFINISHED", 4)
+    with Pipeline(torch.neg, device=late) as pipe:
+        future = pipe.submit(torch.ones(1))
+        time.sleep(0.02)
+        assert not future.finished
+        WAKERS[waker](pipe, future)
+        assert becomes_finished(future)
+        assert waker == "many futures" or becomes_finished(pipe.submit(torch.ones(1)))
+
+
+def test_a_future_that_nobody_watches_is_finished_too(late):
+    with Pipeline(torch.neg, device=late) as pipe:
+        assert becomes_finished(pipe.submit(torch.ones(1)))
+
+
+def test_a_timeout_leaves_the_result_for_later():
+    future, event = FrameFuture(list), threading.Event()
+    future.computed = types.SimpleNamespace(synchronize=event.wait, query=event.is_set)
+    future.value = 7
+    with pytest.raises(concurrent.futures.TimeoutError):
+        future.result(0.005)
+    threading.Timer(0.01, event.set).start()
+    assert future.result(9) == 7
+
+
+@pytest.mark.slow
+def test_python_exits_after_the_last_callback_of_an_open_pipeline():
+    code = """
+import threading, types
+from torchframes.streaming import futures
+futures.IDLE_SECONDS = 3600
+pending, event = futures.PendingFutures(), threading.Event()
+future = futures.FrameFuture(pending.watch)
+future.computed = types.SimpleNamespace(synchronize=event.wait, query=event.is_set)
+pending.add(future)
+future.add_done_callback(lambda _: print("called"))
+threading.Timer(0.3, event.set).start()
+"""
+    assert run_python(code).strip() == "called"
+
+
+def in_the_worker(pipe, callback):
+    """Submit a frame, and return when the worker has begun to run `callback` for it."""
+    added, begun = threading.Event(), threading.Event()
+    with pytest.MonkeyPatch.context() as patch:  # or the worker could finish the future too soon
+        patch.setattr(results.FrameFuture, "sleep_until_computed", lambda _: added.wait(9))
+        pipe.submit(torch.ones(1)).add_done_callback(lambda _: (begun.set(), callback()))
+        added.set()
+        assert begun.wait(9)
+
+
+def test_a_timeout_does_not_wait_for_the_callback_of_another_frame(late):
+    if not open_transfer(late).stages:
+        pytest.skip("the CPU has no worker")
+    leave, left = threading.Event(), threading.Event()
+    with Pipeline(lambda x: linger(x, 0.03), device=late) as pipe:
+        in_the_worker(pipe, lambda: (leave.wait(9), left.set()))
+        assert pipe.submit(torch.ones(1)).result(timeout=60) == 1
+        assert not left.is_set()
+        leave.set()
+
+
+def test_the_worker_outlives_a_callback_that_exits(late, caplog):
+    if not open_transfer(late).stages:
+        pytest.skip("the CPU has no worker")
+    with Pipeline(linger, device=late) as pipe:
+        in_the_worker(pipe, sys.exit)
+        assert concurrent.futures.wait([pipe.submit(torch.ones(1))], 9).done
+    assert "SystemExit" in caplog.text
+
+
+@pytest.mark.cuda
+def test_kept_futures_hold_no_events():
+    with Pipeline(torch.neg, device="cuda") as pipe:
+        kept = [pipe.submit(torch.ones(1)) for _ in range(1000)]
+    assert [future.result().item() for future in kept] == [-1] * 1000
+    assert sum(type(thing) is CudaEvent for thing in gc.get_objects()) < 1000
+
+
+def test_futures_follow_concurrent_futures(late):
+    pipe, called = Pipeline(lambda x: linger(x).max(), device=late), threading.Event()
+    futures = [pipe.submit(frame) for frame in tagged(6)]
+    futures[-1].add_done_callback(lambda _: called.set())
+    assert not futures[-1].cancel()
+    assert len(list(concurrent.futures.as_completed(futures, timeout=9))) == 6
+    assert called.wait(9)
+    assert [future.result(timeout=0).item() for future in futures] == list(range(6))
+
+
+def test_a_callback_may_wait_for_a_later_frame(late):
+    with Pipeline(lambda x: -linger(x), device=late) as pipe:
+        last, start = concurrent.futures.Future(), time.monotonic()
+        again = lambda f: last.set_result(pipe.submit(f.result()).result(20))  # noqa: E731
+        pipe.submit(torch.ones(2)).add_done_callback(again)
+        assert last.result(30).tolist() == [1, 1]
+        assert time.monotonic() - start < 10
+
+
+def test_a_callback_may_submit(late):
+    pipe, last = Pipeline(torch.neg, device=late, depth=1), concurrent.futures.Future()
+    again = lambda f: pipe.submit(f.result()).add_done_callback(last.set_result)  # noqa: E731
+    pipe.submit(torch.ones(2)).add_done_callback(again)
+    assert last.result(9).result().tolist() == [1, 1]
+
+
+def test_submit_runs_no_callback(late):
+    pipe, lock, called = Pipeline(linger, device=late, depth=1), threading.Lock(), []
+
+    def callback(future):
+        assert lock.acquire(timeout=5)
+        lock.release()
+        called.append(future.result(0).item())
+
+    for number in range(20):
+        with lock:
+            future = pipe.submit(torch.tensor(number))
+        future.add_done_callback(callback)
+    pipe.close()
+    assert sorted(called) == list(range(20))
+
+
+def test_the_worker_takes_over_from_an_interrupted_caller():
+    pending, caller = PendingFutures(), threading.get_ident()
+    future = FrameFuture(pending.watch)
+
+    def synchronize():
+        if threading.get_ident() == caller:
+            pending.watch()
+            pending.add(future)
+            time.sleep(0.02)  # in which the worker finds that a caller is waiting
+            raise KeyboardInterrupt
+
+    future.computed = types.SimpleNamespace(synchronize=synchronize, query=lambda: True)
+    future.value = 7
+    with pytest.raises(KeyboardInterrupt):
+        future.result()
+    assert concurrent.futures.wait([future], 5).done
+    assert future.result() == 7
+    pending.close(wait=True)
