@@ -1,11 +1,13 @@
 """The futures of a `Pipeline`, and the worker that completes them."""
 
 import concurrent.futures
+import contextlib
 import gc
 import sys
 import threading
 import time
 import types
+import weakref
 
 import pytest
 import torch
@@ -42,7 +44,7 @@ def test_the_worker_sleeps_until_it_is_needed(late, waker, monkeypatch):
     if not open_transfer(late).stages:
         pytest.skip("the CPU has no worker")
     monkeypatch.setattr(results, "SWEEP_SECONDS", 60)
-    monkeypatch.setattr(results, "MOST_UNFINISHED", 4)
+    monkeypatch.setattr(results, "MOST_PENDING", 4)
     with Pipeline(torch.neg, device=late) as pipe:
         future = pipe.submit(torch.ones(1))
         time.sleep(0.02)
@@ -57,14 +59,33 @@ def test_a_future_that_nobody_watches_is_finished_too(late):
         assert becomes_finished(pipe.submit(torch.ones(1)))
 
 
-def test_a_timeout_leaves_the_result_for_later():
-    future, event = FrameFuture(list), threading.Event()
-    future.computed = types.SimpleNamespace(synchronize=event.wait, query=event.is_set)
-    future.value = 7
-    with pytest.raises(concurrent.futures.TimeoutError):
-        future.result(0.005)
-    threading.Timer(0.01, event.set).start()
-    assert future.result(9) == 7
+def test_a_future_whose_caller_gave_up_keeps_its_turn(monkeypatch):
+    monkeypatch.setattr(results, "SWEEP_SECONDS", 60)
+    pending, events = PendingFutures(), [threading.Event(), threading.Event()]
+    futures = [FrameFuture(pending.watch) for _ in events]
+    for future, event in zip(futures, events, strict=True):
+        future.computed = types.SimpleNamespace(synchronize=event.wait, query=event.is_set)
+        pending.add(future)
+    threading.Timer(0.01, pending.watch).start()
+    try:
+        with pytest.raises(concurrent.futures.TimeoutError):
+            futures[0].result(0.03)
+        events[0].set()
+        assert becomes_finished(futures[0])
+        assert not futures[1].finished
+    finally:
+        for event in events:
+            event.set()
+        pending.close(wait=True)
+
+
+def test_the_finalizer_of_a_result_may_close_the_pipeline(late):
+    pipe = Pipeline(torch.neg, device=late)
+    freed = weakref.finalize(pipe.submit(torch.ones(1)).result(), pipe.close)
+    with contextlib.suppress(RuntimeError):  # It may be closed already.
+        assert pipe.submit(torch.ones(1)).result(9) == -1
+    pipe.close()
+    assert not freed.alive
 
 
 @pytest.mark.slow
@@ -171,7 +192,7 @@ def test_the_worker_takes_over_from_an_interrupted_caller():
         if threading.get_ident() == caller:
             pending.watch()
             pending.add(future)
-            time.sleep(0.02)  # in which the worker finds that a caller is waiting
+            time.sleep(0.02)  # in which the worker waits for this caller
             raise KeyboardInterrupt
 
     future.computed = types.SimpleNamespace(synchronize=synchronize, query=lambda: True)

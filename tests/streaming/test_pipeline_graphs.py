@@ -154,6 +154,21 @@ def test_autocast_must_be_inside():
         Pipeline(torch.neg, graph=True).submit(torch.ones(3)).result()
 
 
+@pytest.mark.cuda
+def test_ctrl_c_after_a_replay_loses_no_graph(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    frames, calls = pinned_copy(tagged(3, (300, 200))), []
+    with Pipeline(lambda x: calls.append(1) or -linger(x), depth=1, graph=True) as pipe:
+        pipe.submit(frames[0]).result()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            patch.setattr(replay._Slot, "new_value", interrupt)
+            pipe.submit(frames[1])
+        assert torch.equal(pipe.submit(frames[2]).result(), -frames[2])
+    assert len(calls) == 2  # one plain run and one capture
+
+
 def test_an_error_of_fn_is_its_own(device):
     with Pipeline(lambda x: x.view(2), device=device, graph=True) as pipe:
         with pytest.raises(RuntimeError, match="invalid for input"):

@@ -30,7 +30,7 @@ def test_a_copy_moves_its_bytes_and_no_others(nbytes):
 
 
 @pytest.mark.parametrize("others", [0, copiers.MOST_SHARED])
-@pytest.mark.parametrize("nbytes", [0, 5, copiers.PARALLEL_BYTES + 5])
+@pytest.mark.parametrize("nbytes", [0, 5, copiers.QUICK_BYTES + 5, copiers.PARALLEL_BYTES + 5])
 def test_a_whole_copy_alone_and_beside_other_callers(nbytes, others, monkeypatch):
     monkeypatch.setattr(copiers, "_callers", set(range(others)))
     source, target = random_frames((nbytes + 9,)), torch.zeros(nbytes + 9, dtype=torch.uint8)

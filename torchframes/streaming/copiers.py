@@ -21,10 +21,10 @@ from .threads import reset_after_fork, start_thread
 PARALLEL_BYTES = 2**19  # A smaller copy takes less time than waking the threads.
 MIN_BLOCK_BYTES = 2**16  # The threads share a copy in blocks of a multiple of this size.
 BLOCKS_PER_THREAD = 3  # With several blocks each, a late thread delays the copy little.
-MOST_SHARED = 2  # Callers beyond this many copy for themselves, which wakes no threads.
+MOST_SHARED = 2  # With more callers at once, the later ones are faster without the threads.
+QUICK_BYTES = 2**17  # A copy of up to this size takes less time than getting the GIL back.
 
-# `memmove` without letting go of the GIL, which takes longer to get back than a small copy does.
-_move_at_once = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+_move_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
 
@@ -107,16 +107,22 @@ class HostCopy:
     __del__ = wait  # The threads must not write to memory that has been freed.
 
 
+def copy_alone(target: Tensor, source: Tensor, nbytes: int) -> None:
+    """Copy the first bytes of a plain host tensor, in this thread."""
+    move = _move_with_gil if nbytes <= QUICK_BYTES else ctypes.memmove
+    move(target.data_ptr(), source.data_ptr(), nbytes)
+
+
 def copy_whole(target: Tensor, source: Tensor, nbytes: int) -> None:
-    """Copy the first bytes of a plain host tensor. After Ctrl-C it waits for the copy to end."""
+    """The same, on the shared threads if that is faster. After Ctrl-C it waits for them."""
     if nbytes < PARALLEL_BYTES:
-        _move_at_once(target.data_ptr(), source.data_ptr(), nbytes)
+        copy_alone(target, source, nbytes)
         return
     copy, caller = HostCopy(), threading.get_ident()
     try:
         _callers.add(caller)
         if len(_callers) > MOST_SHARED:
-            ctypes.memmove(target.data_ptr(), source.data_ptr(), nbytes)
+            copy_alone(target, source, nbytes)
         else:
             copy.start(target, 0, source, 0, nbytes)
             copy.wait()

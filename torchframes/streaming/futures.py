@@ -2,8 +2,10 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import logging
 import math
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -22,7 +24,7 @@ SMALL_RESULT = 2**20  # Results of up to this many bytes are downloaded on the c
 # Callers that ask for their results finish their own futures, and a worker that competed with them
 # for the GIL would delay them. So until somebody watches a future, it looks only this often.
 SWEEP_SECONDS = 0.05
-MOST_UNFINISHED = 64  # More futures than this wake the worker, since they hold their results.
+MOST_PENDING = 64  # More futures than this wake the worker, since they hold their results.
 IDLE_SECONDS = 1  # The worker ends after this long without a frame, and the next restarts it.
 POLL_SECONDS = 1e-4, 1e-3  # the first and the longest pause of a thread that polls the device
 
@@ -48,7 +50,7 @@ class _Waiters(list[Any]):
 class FrameFuture(concurrent.futures.Future[Any]):
     """Completed by whoever comes first: a caller that asks for the result, or the worker.
 
-    `on_watch` is called when somebody relies on the worker, by a callback, `wait` or `done`.
+    `on_watch` is called when the worker is needed: by a callback, `wait`, `done` or a large result.
     """
 
     def __init__(self, on_watch: Callable[[], None]) -> None:
@@ -60,7 +62,6 @@ class FrameFuture(concurrent.futures.Future[Any]):
         self._downloads: list[Download] = []
         self.frame_read: Event | None = None  # until which the device reads the caller's own frame
         self.computed: Event | None = None
-        self.is_awaited = False  # whether a caller is waiting for the result, and will finish it
         self.fetched = self.finished = False
         self.value: Any = None
         self.error: BaseException | None = None
@@ -124,7 +125,7 @@ class FrameFuture(concurrent.futures.Future[Any]):
             return True
 
     def sleep_until_computed(self, timeout: float = math.inf) -> bool:
-        """Return whether it was in time. CUDA's own wait has no timeout, and keeps a core busy."""
+        """Whether it ended in time. We poll, as CUDA's wait has no timeout and spins a core."""
         (pause, longest), deadline = POLL_SECONDS, time.monotonic() + timeout
         while not self._is_computed():
             if (left := deadline - time.monotonic()) <= 0:
@@ -134,12 +135,8 @@ class FrameFuture(concurrent.futures.Future[Any]):
         return True
 
     def _finish_within(self, timeout: float | None) -> None:
-        try:
-            self.is_awaited = True
-            if timeout is None or self.sleep_until_computed(timeout):
-                self.finish()
-        finally:
-            self.is_awaited = False
+        if timeout is None or self.sleep_until_computed(timeout):
+            self.finish()
 
     def done(self) -> bool:
         if not self.finished:
@@ -152,7 +149,7 @@ class FrameFuture(concurrent.futures.Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         self._finish_within(timeout)
-        if self.finished and self.error is None:
+        if self.finished and self.error is None:  # the usual case, which needs no lock
             return self.value
         try:
             return super().result(None if timeout is None else 0)
@@ -168,37 +165,45 @@ class PendingFutures:
     """A pipeline's unfinished futures, oldest first, and the worker thread that finishes them."""
 
     def __init__(self) -> None:
-        self._lock, self._wake = threading.Lock(), threading.Event()
+        self._lock = threading.RLock()
+        # Unlike a `threading.Event`, this has no lock that Ctrl-C could leave taken.
+        self._alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._futures: collections.deque[FrameFuture] = collections.deque()
         self._worker: threading.Thread | None = None
         self._is_watched = False
         self._last_added = 0.0
         self.closed = False
 
+    def _wake_worker(self) -> None:
+        if self._alarms.empty():
+            self._alarms.put(None)
+
     def watch(self) -> None:
         """From now on, the worker finishes each future as soon as it can."""
         self._is_watched = True
-        self._wake.set()
+        self._wake_worker()
 
     def add(self, future: FrameFuture) -> None:
+        self._drop_finished()
         with self._lock:
             self._worker = self._worker or start_thread(self._work, "pipeline")
             if has_worker := self._worker is not None:
-                self._drop_finished()
                 self._futures.append(future)
                 self._last_added = time.monotonic()
         if not has_worker:
             future.finish()
-        elif self._is_watched or len(self._futures) > MOST_UNFINISHED:
-            self._wake.set()
+        elif self._is_watched or len(self._futures) > MOST_PENDING:
+            self._wake_worker()
 
     def _drop_finished(self) -> None:
-        while self._futures and self._futures[0].finished:
-            self._futures.popleft()
+        dropped = []  # They are freed after the lock, since a result's finalizer may call `close`.
+        with self._lock:
+            while self._futures and self._futures[0].finished:
+                dropped.append(self._futures.popleft())
 
     def _unfinished(self) -> list[FrameFuture]:
+        self._drop_finished()
         with self._lock:
-            self._drop_finished()
             return list(self._futures)
 
     def make_room(self, depth: int) -> None:
@@ -213,20 +218,19 @@ class PendingFutures:
 
     def _sweep(self) -> None:
         for future in self._unfinished():
-            if not future.is_awaited:
-                future.sleep_until_computed()
-                try:
-                    future.finish()
-                except BaseException:  # The worker must survive a callback's SystemExit too.
-                    logging.getLogger(__name__).exception("a Pipeline's callback failed")
+            future.sleep_until_computed()
+            try:
+                future.finish()
+            except BaseException:  # The worker must survive a callback's SystemExit too.
+                logging.getLogger(__name__).exception("a Pipeline's callback failed")
 
     def _work(self) -> None:
         while True:
-            self._wake.wait(SWEEP_SECONDS)
-            self._wake.clear()
+            with contextlib.suppress(queue.Empty):
+                self._alarms.get(timeout=SWEEP_SECONDS)
             self._sweep()
+            self._drop_finished()
             with self._lock:
-                self._drop_finished()
                 is_idle = time.monotonic() > self._last_added + IDLE_SECONDS
                 is_exiting = not threading.main_thread().is_alive()  # Python waits for this thread.
                 if not self._futures and (is_idle or is_exiting or self.closed):
@@ -238,7 +242,7 @@ class PendingFutures:
         while wait and (futures := self._unfinished()):
             for future in futures:
                 future.finish()
-        self._wake.set()
+        self._wake_worker()
         worker = self._worker
         if wait and worker is not None and worker is not threading.current_thread():
             worker.join()

@@ -68,8 +68,7 @@ class Pipeline:
         self._fn_lock = threading.RLock()  # reentrant, since `fn` may submit
         self._thread_in_fn: int | None = None
         self._pending = PendingFutures()
-        # A finalizer may run in any thread at any time, so it must not take a lock as `close` does.
-        weakref.finalize(self, setattr, self._pending, "closed", True).atexit = False
+        weakref.finalize(self, self._pending.close, wait=False).atexit = False
         self._replayer = GraphReplayer(fn, self._transfer, self._stream) if is_replayed else None
         self._last: tuple[Stream, Event] | None = None  # with graphs, where `fn` last ended
 
@@ -105,13 +104,19 @@ class Pipeline:
                 self._run_and_capture(replayer, tensor, future)
             return future
         finally:
+            self._hand_over(future)
+            del future  # An error's traceback leads here, and would form a cycle with it.
+
+    def _hand_over(self, future: FrameFuture) -> None:
+        """The last step of `submit`, so that all the others run during the upload."""
+        frame_read, future.frame_read = future.frame_read, None
+        try:
             if self._transfer.stages:
                 self._pending.add(future)
             else:
                 future.finish()
-            frame_read, future.frame_read = future.frame_read, None
-            del future  # An error's traceback leads here, and would form a cycle with it.
-            if frame_read is not None:  # last, so that all our Python runs during the upload
+        finally:
+            if frame_read is not None:
                 frame_read.synchronize()
 
     def _run(self, frame: Tensor, zero_copy: bool, future: FrameFuture) -> None:
@@ -214,10 +219,12 @@ class Pipeline:
         finally:  # The future is made last, while the GPU is at work.
             future = FrameFuture(self._pending.watch)
             future.attach(slot)
-            future.computed, future.value = computed or uploaded, slot.new_value()
-            self._pending.add(future)
-            if reads_frame and uploaded is not None:
-                uploaded.synchronize()
+            future.computed = computed or uploaded
+            future.frame_read = uploaded if reads_frame else None
+            try:
+                future.value = slot.new_value()
+            finally:
+                self._hand_over(future)
         return future
 
     def close(self) -> None:

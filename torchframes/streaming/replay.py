@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.torch_private import empty_on_host
 from .containers import map_tensors
-from .copiers import copy_whole
+from .copiers import copy_alone, copy_whole
 from .device_transfer import DeviceTransfer
 from .memory import driver
 from .memory.pinned import device_view, pinned_empty
@@ -84,7 +84,7 @@ class _Slot:
         """Copy a frame in. Gives the event of its arrival, and whether it is read until then."""
         if self.is_small:
             if is_plain(frame):
-                copy_whole(self.frame, frame, frame.nbytes)
+                copy_alone(self.frame, frame, frame.nbytes)
             else:
                 self.frame.copy_(frame)
             return None, False
@@ -108,7 +108,7 @@ class _Slot:
 
     def finish(self) -> None:
         for target, pinned in self._filling:
-            copy_whole(target, pinned, pinned.nbytes)
+            copy_alone(target, pinned, pinned.nbytes)
 
     def release(self) -> None:
         self._filling.clear()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.torch_private import is_zero_tensor
-from .copiers import PARALLEL_BYTES, HostCopy, copy_whole
+from .copiers import PARALLEL_BYTES, HostCopy, copy_alone, copy_whole
 from .device_transfer import DeviceTransfer
 from .memory.pinned import is_pinned
 from .memory.pool import LARGEST_BUFFER, Event, StagingBuffer, pool
@@ -274,4 +274,4 @@ class WholeDownload(HeldBuffer):
         stream.copy_bytes(buffer.memory, source, source.nbytes)
 
     def finish(self) -> None:
-        copy_whole(self._target, self._buffer.memory, self._target.nbytes)
+        copy_alone(self._target, self._buffer.memory, self._target.nbytes)

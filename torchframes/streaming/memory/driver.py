@@ -179,7 +179,7 @@ def unregister(address: int, index: int) -> None:
 
 
 def is_pageable(address: int) -> bool:
-    """Whether CUDA knows nothing of this memory, which it tells sooner than torch does."""
+    """Whether CUDA fails to describe this memory. Torch takes longer to tell."""
     cuda = _bindings()
     attribute = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
     return bool(cuda.cuPointerGetAttribute(attribute, address)[0])
