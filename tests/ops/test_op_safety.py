@@ -63,7 +63,9 @@ def sparse_file(path, shape):
         (tf.chunked_frame_median, (4, 400_000, 400_000), "160,000,000,000"),
         (tf.chunked_frame_median, (2, 16384, 8192), "536,870,912"),
         (
-            lambda file: tf.chunked_frame_median(list(file[:1]) * 10**4, memory_limit=2**40),
+            lambda file: tf.chunked_frame_median(
+                list(file[:1]) * 10**4, device="cpu", memory_limit=2**40
+            ),
             (1, 256, 256),
             r"[\d,]+",
         ),

@@ -326,6 +326,7 @@ def test_a_memory_limit_holds_for_a_gibibyte():
         lambda: map_chunks(lambda x: linger(x).neg(), frames, memory_limit=2**26),
         lambda: [linger(chunk).shape for chunk in chunks(frames, memory_limit=2**26)],
     ):
+        gc.collect()  # or the memory of earlier tests could go meanwhile
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         consume()

@@ -50,6 +50,7 @@ class FrontEnds:
         self.check(torch.func.functionalize(self.model())(*example), *example)
 
     def test_one_compile_serves_every_size(self, device):
+        torch.compiler.reset()
         compiled = compile_once(self.model())
         for seed, shape in enumerate([(6, 5, 7), *self.other_shapes]):
             example = self.inputs(shape, device=device, seed=seed)
