@@ -1,3 +1,5 @@
+import sys
+
 import mode_oracle
 import numpy as np
 import oracle
@@ -227,6 +229,31 @@ def test_a_video_and_its_mask_compile_as_one_graph(name):
     means, mask = compiled(tv_tensors.Video(frames), tv_tensors.Mask(frames[0, 0]))
     assert_scaled(name, means, frames)
     assert mask.shape == means.shape[-2:]
+
+
+class LazyModule:
+    """Like the modules of `importlib.util.LazyLoader`, it imports more when it is looked at."""
+
+    def __init__(self, monkeypatch):
+        self.monkeypatch = monkeypatch
+
+    @property
+    def __class__(self):
+        self.monkeypatch.setitem(sys.modules, f"imported_{len(sys.modules)}", sys)
+        return type(sys)
+
+
+def test_compiling_beside_a_lazy_module(monkeypatch):
+    def function(video):
+        return tile_means(video), accumulator.extend(video).mean()
+
+    tile_means, accumulator = TileMeans(1), torchframes.FrameAccumulator(device="cpu")
+    torch.compiler.reset()
+    torch.compile(torch.neg, backend="eager")(torch.ones(1))  # for the compiler's own imports
+    monkeypatch.setitem(sys.modules, "lazy", LazyModule(monkeypatch))
+    means, mean = torch.compile(function, backend="eager")(torch.ones(3, 2, 6, 9))
+    assert means.eq(1).all()
+    assert mean.eq(1).all()
 
 
 @pytest.mark.parametrize("transform", [WindowMean(2, scale=True), FrameStats(scale=True)], ids=type)

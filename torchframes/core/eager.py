@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+import torch
+
 from .torch_private import COMPILER_MODULE, disable_compiler
 
 Arguments = ParamSpec("Arguments")
@@ -17,6 +19,8 @@ def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return (disabled if COMPILER_MODULE in sys.modules else function)(*args, **kwargs)
+        # The compiler must not get as far as `sys.modules`, for the reason that `has_type` gives.
+        may_compile = torch.compiler.is_compiling() or COMPILER_MODULE in sys.modules
+        return (disabled if may_compile else function)(*args, **kwargs)
 
     return call

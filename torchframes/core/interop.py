@@ -1,7 +1,6 @@
 """Converts other libraries' arrays to tensors, without a copy wherever torch allows that."""
 
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -56,9 +55,19 @@ class _Exporter:
         setattr(self, protocol, {"version": 3, **interface})
 
 
+def has_type(value: object, package: str, *names: str) -> bool:
+    """`isinstance` for classes of an optional package, which it does not import.
+
+    Nor does it look in `sys.modules`, where a lazy module makes torch 2.11's compiler fail.
+    """
+    for kind in type(value).__mro__:
+        if kind.__name__ in names and kind.__module__.startswith(package):
+            return True
+    return False
+
+
 def is_pil_image(data: object) -> bool:
-    """Whether `data` is a PIL image. It does not import Pillow, which is optional."""
-    return isinstance(data, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+    return has_type(data, "PIL.", "Image")
 
 
 def to_tensor(data: Any) -> Tensor:

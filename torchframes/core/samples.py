@@ -4,7 +4,6 @@ A sample is one value, or nested tuples, lists and dicts. Its frames are found b
 torchvision's v2 transforms. An annotation is a `Mask`, `BoundingBoxes` or `KeyPoints`.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from .frames import as_frames
-from .interop import is_pil_image
+from .interop import has_type, is_pil_image
 from .torch_private import tree_map
 
 # Updates a value of a sample that is not frames. It is given the value and the original frames.
@@ -21,9 +20,8 @@ Follow = Callable[[Any, list[Any]], Any]
 
 
 def is_tv_tensor(value: object, *names: str) -> bool:
-    """Whether `value` has one of these types of `tv_tensors`. It does not import torchvision."""
-    loaded = sys.modules.get("torchvision.tv_tensors")
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in names))
+    """Whether `value` has one of these types of `tv_tensors`."""
+    return has_type(value, "torchvision.tv_tensors", *names)
 
 
 def is_image(value: object) -> bool:

@@ -1,6 +1,6 @@
 """Turns `grid` and `tile` arguments into tilings, and groups pixels by tile in plain torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,14 @@ Tilings = tuple[Tiling, Tiling]
 DEFAULT_GRID = (32, 32)
 MAX_TILES = 2**30  # in one frame
 
-# Unlike max and min, these do not branch on a symbolic size.
-_larger: Callable[..., int] = torch.sym_max  # type: ignore[assignment]
-_smaller: Callable[..., int] = torch.sym_min  # type: ignore[assignment]
+
+def _larger(a: Any, b: Any) -> Any:
+    """`max` without a branch on a symbolic size. Torch 2.11 cannot compile `sym_max` of ints."""
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else torch.sym_max(a, b)
+
+
+def _smaller(a: Any, b: Any) -> Any:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else torch.sym_min(a, b)
 
 
 def _not_a_pair(name: str, value: object) -> str:
