@@ -231,6 +231,15 @@ def test_a_video_and_its_mask_compile_as_one_graph(name):
     assert mask.shape == means.shape[-2:]
 
 
+def test_a_sample_with_plain_values_compiles_as_one_graph():
+    torch.compiler.reset()
+    others = {"label": 3, "weight": 0.5, "name": "a", "none": None, "flags": [True]}
+    compiled = torch.compile(TileMeans(4, scale=False), fullgraph=True, backend="eager")
+    result = compiled({"image": PLANES, "scores": np.ones(2), **others})
+    np.testing.assert_allclose(result["image"], MEANS, rtol=1e-6)
+    assert {name: result[name] for name in others} == others
+
+
 class LazyModule:
     """Like the modules of `importlib.util.LazyLoader`, it imports more when it is looked at."""
 

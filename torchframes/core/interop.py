@@ -58,7 +58,8 @@ class _Exporter:
 def has_type(value: object, package: str, *names: str) -> bool:
     """`isinstance` for classes of an optional package, which it does not import.
 
-    Nor does it look in `sys.modules`, where a lazy module makes torch 2.11's compiler fail.
+    Torch 2.11's compiler fails on `sys.modules` if a lazy module is there, so this goes by names.
+    That compiler cannot list the bases of a built-in type either, so callers rule those out first.
     """
     for kind in type(value).__mro__:
         if kind.__name__ in names and kind.__module__.startswith(package):
@@ -67,7 +68,7 @@ def has_type(value: object, package: str, *names: str) -> bool:
 
 
 def is_pil_image(data: object) -> bool:
-    return has_type(data, "PIL.", "Image")
+    return hasattr(data, "getbands") and has_type(data, "PIL.", "Image")
 
 
 def to_tensor(data: Any) -> Tensor:

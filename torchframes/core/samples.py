@@ -21,7 +21,7 @@ Follow = Callable[[Any, list[Any]], Any]
 
 def is_tv_tensor(value: object, *names: str) -> bool:
     """Whether `value` has one of these types of `tv_tensors`."""
-    return has_type(value, "torchvision.tv_tensors", *names)
+    return isinstance(value, Tensor) and has_type(value, "torchvision.tv_tensors", *names)
 
 
 def is_image(value: object) -> bool:
