@@ -147,7 +147,7 @@ def _uploads(
                 with stream.entered():
                     frames = _allocate(source, spec, transfer, sizing, tail)
                     chunk, failure = _fill(source, transfer, stream, frames, tail, stop)
-                # A thread that slept through the last upload would wake on a cold core.
+                # We spin on the last upload, since Python runs slowly just after a sleep.
                 ready = stream.record_event(spin=True)
                 # Keep no reference while suspended, so that the consumer can free the chunk.
                 parcel = [chunk]

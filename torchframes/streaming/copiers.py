@@ -24,6 +24,7 @@ BLOCKS_PER_THREAD = 3  # With several blocks each, a late thread delays the copy
 MOST_SHARED = 2  # With more callers at once, the later ones are faster without the threads.
 QUICK_BYTES = 2**17  # A copy of up to this size takes less time than getting the GIL back.
 
+# This is `memmove`, but unlike `ctypes.memmove` it keeps the GIL.
 _move_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )

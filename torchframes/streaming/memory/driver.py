@@ -179,7 +179,10 @@ def unregister(address: int, index: int) -> None:
 
 
 def is_pageable(address: int) -> bool:
-    """Whether CUDA fails to describe this memory. Torch takes longer to tell."""
+    """A quicker check than `Tensor.is_pinned`. CUDA gives an error for pageable memory.
+
+    Any other error counts too, which is safe: pinned memory can be staged as well.
+    """
     cuda = _bindings()
     attribute = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
     return bool(cuda.cuPointerGetAttribute(attribute, address)[0])
