@@ -54,6 +54,43 @@ def test_the_worker_sleeps_until_it_is_needed(late, waker, monkeypatch):
         assert waker == "many futures" or becomes_finished(pipe.submit(torch.ones(1)))
 
 
+def calls_back_at_once(future):
+    called = []
+    future.add_done_callback(called.append)
+    return bool(called)
+
+
+LOOKS = {
+    "done": lambda futures: [f for f in futures if f.done()],
+    "running": lambda futures: [f for f in futures if not f.running()],
+    "a callback": lambda futures: list(filter(calls_back_at_once, futures)),
+    "wait": lambda futures: concurrent.futures.wait(futures, 0).done,
+    "wait for one": lambda futures: concurrent.futures.wait(futures, 0, "FIRST_COMPLETED").done,
+    "as_completed": lambda futures: list(concurrent.futures.as_completed(futures, 0)),
+}
+
+
+@pytest.mark.parametrize("look", LOOKS)
+def test_the_first_look_sees_every_frame_that_has_ended(late, look, monkeypatch):
+    monkeypatch.setattr(results, "SWEEP_SECONDS", 60)
+    with Pipeline(torch.neg, device=late) as pipe:
+        futures = [pipe.submit(torch.tensor(number)) for number in range(4)]
+        futures[-1].result()  # Frames end in order.
+        assert set(LOOKS[look](futures)) == set(futures)
+        assert [future.result(0) for future in futures] == [0, -1, -2, -3]
+
+
+def test_the_first_look_does_not_wait_for_the_device():
+    pending, ended = PendingFutures(), threading.Event()
+    future = FrameFuture(pending.watch)
+    future.computed = types.SimpleNamespace(synchronize=lambda: ended.wait(9), query=ended.is_set)
+    pending.add(future)
+    assert future.running()
+    ended.set()
+    pending.close(wait=True)
+    assert not future.running()
+
+
 def test_a_future_that_nobody_watches_is_finished_too(late):
     with Pipeline(torch.neg, device=late) as pipe:
         assert becomes_finished(pipe.submit(torch.ones(1)))
@@ -108,7 +145,7 @@ def in_the_worker(pipe, callback):
     """Submit a frame, and return when the worker has begun to run `callback` for it."""
     added, begun = threading.Event(), threading.Event()
     with pytest.MonkeyPatch.context() as patch:  # or the worker could finish the future too soon
-        patch.setattr(results.FrameFuture, "sleep_until_computed", lambda _: added.wait(9))
+        patch.setattr(results.FrameFuture, "is_computed", lambda _: added.is_set())
         pipe.submit(torch.ones(1)).add_done_callback(lambda _: (begun.set(), callback()))
         added.set()
         assert begun.wait(9)

@@ -337,6 +337,6 @@ def test_small_frames_queue_to_the_whole_depth():
     with Pipeline(lambda x: linger(x, 0.1), device="cuda", depth=8) as pipe:
         for _ in range(2):  # the first round pins the buffers
             futures = [pipe.submit(frame) for frame in tagged(8)]
-            is_running = not futures[0]._is_computed()
+            is_running = not futures[0].is_computed()
             concurrent.futures.wait(futures)
     assert is_running

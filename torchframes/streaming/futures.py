@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import math
 import queue
@@ -37,14 +38,9 @@ class Download(Protocol):
         """Give back its memory."""
 
 
-class _Waiters(list[Any]):
-    """`concurrent.futures.wait` and `as_completed` call no method of a future, but append here."""
-
-    on_watch: Callable[[], None]
-
-    def append(self, waiter: Any) -> None:
-        super().append(waiter)
-        self.on_watch()
+def _watch_and_acquire(on_watch: Callable[[], None], acquire: Callable[[], bool]) -> bool:
+    on_watch()
+    return acquire()
 
 
 class FrameFuture(concurrent.futures.Future[Any]):
@@ -56,8 +52,11 @@ class FrameFuture(concurrent.futures.Future[Any]):
     def __init__(self, on_watch: Callable[[], None]) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
-        self._waiters = waiters = _Waiters()
-        self._on_watch = waiters.on_watch = on_watch
+        self._on_watch = on_watch
+        # `wait` and `as_completed` call no method of a future. But they begin with this `acquire`,
+        # which nothing else calls.
+        condition: Any = self._condition
+        condition.acquire = functools.partial(_watch_and_acquire, on_watch, condition.acquire)
         self._fetching = threading.Lock()
         self._downloads: list[Download] = []
         self.frame_read: Event | None = None  # until which the device reads the caller's own frame
@@ -118,7 +117,7 @@ class FrameFuture(concurrent.futures.Future[Any]):
             pass  # Another thread was first.
         self.finished = True
 
-    def _is_computed(self) -> bool:
+    def is_computed(self) -> bool:
         try:
             return (event := self.computed) is None or event.query()
         except RuntimeError:  # The device has failed, which `fetch` reports.
@@ -127,7 +126,7 @@ class FrameFuture(concurrent.futures.Future[Any]):
     def sleep_until_computed(self, timeout: float = math.inf) -> bool:
         """Whether it ended in time. We poll, as CUDA's wait has no timeout and spins a core."""
         (pause, longest), deadline = POLL_SECONDS, time.monotonic() + timeout
-        while not self._is_computed():
+        while not self.is_computed():
             if (left := deadline - time.monotonic()) <= 0:
                 return False
             time.sleep(min(left, pause))
@@ -143,9 +142,12 @@ class FrameFuture(concurrent.futures.Future[Any]):
             self._on_watch()
         return super().done()
 
+    def running(self) -> bool:
+        return not self.done()  # It starts at once, and cannot be cancelled.
+
     def add_done_callback(self, fn: Callable[[concurrent.futures.Future[Any]], object]) -> None:
-        super().add_done_callback(fn)
         self._on_watch()
+        super().add_done_callback(fn)
 
     def result(self, timeout: float | None = None) -> Any:
         self._finish_within(timeout)
@@ -171,6 +173,7 @@ class PendingFutures:
         self._futures: collections.deque[FrameFuture] = collections.deque()
         self._worker: threading.Thread | None = None
         self._is_watched = False
+        self._first_watch = threading.RLock()
         self._last_added = 0.0
         self.closed = False
 
@@ -179,9 +182,20 @@ class PendingFutures:
             self._alarms.put(None)
 
     def watch(self) -> None:
-        """From now on, the worker finishes each future as soon as it can."""
-        self._is_watched = True
-        self._wake_worker()
+        """From now on, the worker finishes each future as soon as it can.
+
+        The first watcher finishes those that ended while the worker slept, so that it sees them
+        done. That runs no callback, since adding one waits for this.
+        """
+        if self._is_watched:
+            return
+        with self._first_watch:
+            if not self._is_watched:
+                for future in self._unfinished():
+                    if future.is_computed():
+                        future.finish()
+                self._is_watched = True
+                self._wake_worker()
 
     def add(self, future: FrameFuture) -> None:
         self._drop_finished()

@@ -6,7 +6,6 @@ another.
 """
 
 import collections
-import ctypes
 
 import torch
 from torch import Tensor
@@ -65,7 +64,7 @@ def copy_now(target: Tensor, source: Tensor) -> None:
     """
     is_serial = source.nbytes < PARALLEL_BYTES or torch.get_num_threads() <= 2
     if is_serial and source.is_cpu and target.is_cpu and is_plain(source) and is_plain(target):
-        ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+        copy_alone(target, source, source.nbytes)
     else:
         target.copy_(source)
 
