@@ -80,15 +80,54 @@ def test_the_first_look_sees_every_frame_that_has_ended(late, look, monkeypatch)
         assert [future.result(0) for future in futures] == [0, -1, -2, -3]
 
 
-def test_the_first_look_does_not_wait_for_the_device():
-    pending, ended = PendingFutures(), threading.Event()
-    future = FrameFuture(pending.watch)
-    future.computed = types.SimpleNamespace(synchronize=lambda: ended.wait(9), query=ended.is_set)
-    pending.add(future)
-    assert future.running()
-    ended.set()
+@pytest.fixture
+def pending(monkeypatch):
+    """Its worker sleeps until it is woken."""
+    monkeypatch.setattr(results, "SWEEP_SECONDS", 60)
+    yield (pending := PendingFutures())
     pending.close(wait=True)
-    assert not future.running()
+
+
+def add_future(pending, synchronize=lambda: None, query=lambda: True):
+    future = FrameFuture(pending.watch)
+    future.computed = types.SimpleNamespace(synchronize=synchronize, query=query)
+    pending.add(future)
+    return future
+
+
+def test_the_first_look_stops_at_a_frame_that_has_not_ended(pending):
+    ended = threading.Event()
+    futures = [add_future(pending, lambda: ended.wait(9), ended.is_set), add_future(pending)]
+    assert [future.running() for future in futures] == [True, True]
+    ended.set()
+    assert not concurrent.futures.wait(futures, 9).not_done
+
+
+@pytest.mark.parametrize("call", ["result", "done"])
+def test_a_signal_s_handler_may_look_during_another_call(pending, call):
+    seen = []
+    future = add_future(pending, synchronize=lambda: seen.append(future.done()))
+    thread = threading.Thread(target=getattr(future, call), daemon=True)
+    thread.start()
+    thread.join(9)
+    assert seen == [False]
+    assert future.done()
+
+
+def test_the_first_look_runs_no_callback_of_another_thread(pending):
+    ran_in = []
+
+    def fetch_slowly():
+        other.start()
+        time.sleep(0.05)
+
+    future = add_future(pending, fetch_slowly)
+    other = threading.Thread(
+        target=future.add_done_callback, args=[lambda _: ran_in.append(threading.current_thread())]
+    )
+    assert future.done()
+    other.join()
+    assert ran_in == [other]
 
 
 def test_a_future_that_nobody_watches_is_finished_too(late):
@@ -96,13 +135,9 @@ def test_a_future_that_nobody_watches_is_finished_too(late):
         assert becomes_finished(pipe.submit(torch.ones(1)))
 
 
-def test_a_future_whose_caller_gave_up_keeps_its_turn(monkeypatch):
-    monkeypatch.setattr(results, "SWEEP_SECONDS", 60)
-    pending, events = PendingFutures(), [threading.Event(), threading.Event()]
-    futures = [FrameFuture(pending.watch) for _ in events]
-    for future, event in zip(futures, events, strict=True):
-        future.computed = types.SimpleNamespace(synchronize=event.wait, query=event.is_set)
-        pending.add(future)
+def test_a_future_whose_caller_gave_up_keeps_its_turn(pending):
+    events = [threading.Event(), threading.Event()]
+    futures = [add_future(pending, event.wait, event.is_set) for event in events]
     threading.Timer(0.01, pending.watch).start()
     try:
         with pytest.raises(concurrent.futures.TimeoutError):
@@ -113,7 +148,6 @@ def test_a_future_whose_caller_gave_up_keeps_its_turn(monkeypatch):
     finally:
         for event in events:
             event.set()
-        pending.close(wait=True)
 
 
 def test_the_finalizer_of_a_result_may_close_the_pipeline(late):

@@ -46,7 +46,7 @@ def _watch_and_acquire(on_watch: Callable[[], None], acquire: Callable[[], bool]
 class FrameFuture(concurrent.futures.Future[Any]):
     """Completed by whoever comes first: a caller that asks for the result, or the worker.
 
-    `on_watch` is called when the worker is needed: by a callback, `wait`, `done` or a large result.
+    A callback, `wait`, `done` or a large result calls `on_watch`, which is `PendingFutures.watch`.
     """
 
     def __init__(self, on_watch: Callable[[], None]) -> None:
@@ -54,7 +54,7 @@ class FrameFuture(concurrent.futures.Future[Any]):
         self.set_running_or_notify_cancel()
         self._on_watch = on_watch
         # `wait` and `as_completed` call no method of a future. But they begin with this `acquire`,
-        # which nothing else calls.
+        # which nothing else calls. They may then hold the locks of other pipelines' futures.
         condition: Any = self._condition
         condition.acquire = functools.partial(_watch_and_acquire, on_watch, condition.acquire)
         self._fetching = threading.Lock()
@@ -123,6 +123,10 @@ class FrameFuture(concurrent.futures.Future[Any]):
         except RuntimeError:  # The device has failed, which `fetch` reports.
             return True
 
+    def can_finish_at_once(self) -> bool:
+        # The lock may be this thread's own, if a signal's handler has interrupted `result`.
+        return not self._fetching.locked() and self.is_computed()
+
     def sleep_until_computed(self, timeout: float = math.inf) -> bool:
         """Whether it ended in time. We poll, as CUDA's wait has no timeout and spins a core."""
         (pause, longest), deadline = POLL_SECONDS, time.monotonic() + timeout
@@ -173,6 +177,7 @@ class PendingFutures:
         self._futures: collections.deque[FrameFuture] = collections.deque()
         self._worker: threading.Thread | None = None
         self._is_watched = False
+        # Not `_lock`, since a finalizer that runs under this one may close, and join the worker.
         self._first_watch = threading.RLock()
         self._last_added = 0.0
         self.closed = False
@@ -185,15 +190,16 @@ class PendingFutures:
         """From now on, the worker finishes each future as soon as it can.
 
         The first watcher finishes those that ended while the worker slept, so that it sees them
-        done. That runs no callback, since adding one waits for this.
+        done. None has a callback yet, because `add_done_callback` calls this first.
         """
         if self._is_watched:
             return
         with self._first_watch:
             if not self._is_watched:
                 for future in self._unfinished():
-                    if future.is_computed():
-                        future.finish()
+                    if not future.can_finish_at_once():
+                        break  # so that callbacks keep the order of the frames
+                    future.finish()
                 self._is_watched = True
                 self._wake_worker()
 
