@@ -206,6 +206,22 @@ def test_the_worker_outlives_a_callback_that_exits(late, caplog):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("finisher", ["the worker", "the first look"])
+def test_pending_frames_do_not_spoil_the_caller_s_capture(finisher, monkeypatch):
+    monkeypatch.setattr(results, "SWEEP_SECONDS", 60)
+    count, graph = torch.zeros(1, device="cuda").add_(1), torch.cuda.CUDAGraph()
+    with Pipeline(torch.neg, device="cuda") as pipe:
+        future = pipe.submit(torch.ones(1))
+        with torch.cuda.graph(graph):
+            count.add_(1)
+            assert not future.finished
+            pipe._pending._wake_worker() if finisher == "the worker" else future.done()
+            assert becomes_finished(future)
+    graph.replay()
+    assert (count.item(), future.result().item()) == (2, -1)
+
+
+@pytest.mark.cuda
 def test_kept_futures_hold_no_events():
     with Pipeline(torch.neg, device="cuda") as pipe:
         kept = [pipe.submit(torch.ones(1)) for _ in range(1000)]

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..core.torch_private import empty_on_host
 from .device_transfer import DeviceTransfer
+from .memory.driver import beside_captures
 from .memory.pool import Event
 from .staging import StagedDownload, WholeDownload, is_plain, lease_whole, snapshot
 from .streams import Stream
@@ -197,9 +198,10 @@ class PendingFutures:
         with self._first_watch:
             if not self._is_watched:
                 for future in self._unfinished():
-                    if not future.can_finish_at_once():
-                        break  # so that callbacks keep the order of the frames
-                    future.finish()
+                    with beside_captures():
+                        if not future.can_finish_at_once():
+                            break  # so that callbacks keep the order of the frames
+                        future.finish()
                 self._is_watched = True
                 self._wake_worker()
 
@@ -244,6 +246,7 @@ class PendingFutures:
             except BaseException:  # The worker must survive a callback's SystemExit too.
                 logging.getLogger(__name__).exception("a Pipeline's callback failed")
 
+    @beside_captures()  # The caller may begin one while its last frames are still pending.
     def _work(self) -> None:
         while True:
             with contextlib.suppress(queue.Empty):

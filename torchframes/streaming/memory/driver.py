@@ -133,6 +133,21 @@ def copy(target: int, source: int, nbytes: int, stream: int, index: int) -> None
             _check(cuda.cuMemcpyAsync(target, source, nbytes, stream), f"copy {nbytes:,} bytes")
 
 
+@contextlib.contextmanager
+def beside_captures() -> Iterator[None]:
+    """Let this thread ask about events, which by default spoils a capture in any thread."""
+    if torch.version.hip or not torch.cuda.is_initialized():
+        yield
+        return
+    cuda = _bindings()
+    relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = _check(cuda.cuThreadExchangeStreamCaptureMode(relaxed), "relax its capture mode")
+    try:
+        yield
+    finally:
+        cuda.cuThreadExchangeStreamCaptureMode(before)
+
+
 def mend_capture(stream: int) -> bool:
     """Replace a stream's spoiled capture by an empty one, and return whether it was spoiled.
 
