@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import types
+import unittest.mock
 import weakref
 
 import pytest
@@ -18,7 +19,8 @@ from torchframes import Pipeline
 from torchframes.streaming import futures as results
 from torchframes.streaming.device_transfer import open_transfer
 from torchframes.streaming.futures import FrameFuture, PendingFutures
-from torchframes.streaming.memory.driver import CudaEvent
+from torchframes.streaming.memory import driver
+from torchframes.streaming.memory.pool import pool
 
 
 def becomes_finished(future):
@@ -206,19 +208,33 @@ def test_the_worker_outlives_a_callback_that_exits(late, caplog):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("finisher", ["the worker", "the first look"])
-def test_pending_frames_do_not_spoil_the_caller_s_capture(finisher, monkeypatch):
+@pytest.mark.parametrize(("look", "size"), [(False, 1), (True, 1), (False, 2**20)])
+def test_pending_frames_do_not_spoil_the_caller_s_capture(look, size, monkeypatch):
     monkeypatch.setattr(results, "SWEEP_SECONDS", 60)
+    begun, is_computed = threading.Event(), FrameFuture.is_computed
+    monkeypatch.setattr(FrameFuture, "is_computed", lambda f: begun.is_set() and is_computed(f))
     count, graph = torch.zeros(1, device="cuda").add_(1), torch.cuda.CUDAGraph()
-    with Pipeline(torch.neg, device="cuda") as pipe:
+    while pool.free_one():  # so that the worker pins a buffer for a large result
+        pass
+    with Pipeline(lambda x: -x.expand(size), device="cuda") as pipe:
         future = pipe.submit(torch.ones(1))
         with torch.cuda.graph(graph):
             count.add_(1)
-            assert not future.finished
-            pipe._pending._wake_worker() if finisher == "the worker" else future.done()
+            begun.set()
+            future.done() if look else pipe._pending._wake_worker()
             assert becomes_finished(future)
     graph.replay()
-    assert (count.item(), future.result().item()) == (2, -1)
+    assert (count.item(), future.result().sum().item()) == (2, -size)
+
+
+@pytest.mark.parametrize("has_bindings", [False, True])
+def test_the_worker_runs_where_its_capture_mode_cannot_be_set(pending, has_bindings, monkeypatch):
+    failing = unittest.mock.Mock(**{"cuThreadExchangeStreamCaptureMode.return_value": (719, None)})
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(driver, "is_installed", lambda _: has_bindings)
+    monkeypatch.setattr(driver, "_bindings", (lambda: failing) if has_bindings else None)
+    pending.watch()
+    assert becomes_finished(add_future(pending))
 
 
 @pytest.mark.cuda
@@ -226,7 +242,7 @@ def test_kept_futures_hold_no_events():
     with Pipeline(torch.neg, device="cuda") as pipe:
         kept = [pipe.submit(torch.ones(1)) for _ in range(1000)]
     assert [future.result().item() for future in kept] == [-1] * 1000
-    assert sum(type(thing) is CudaEvent for thing in gc.get_objects()) < 1000
+    assert sum(type(thing) is driver.CudaEvent for thing in gc.get_objects()) < 1000
 
 
 def test_futures_follow_concurrent_futures(late):

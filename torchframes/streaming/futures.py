@@ -55,7 +55,7 @@ class FrameFuture(concurrent.futures.Future[Any]):
         self.set_running_or_notify_cancel()
         self._on_watch = on_watch
         # `wait` and `as_completed` call no method of a future. But they begin with this `acquire`,
-        # which nothing else calls. They may then hold the locks of other pipelines' futures.
+        # which nothing else calls.
         condition: Any = self._condition
         condition.acquire = functools.partial(_watch_and_acquire, on_watch, condition.acquire)
         self._fetching = threading.Lock()
@@ -124,7 +124,7 @@ class FrameFuture(concurrent.futures.Future[Any]):
         except RuntimeError:  # The device has failed, which `fetch` reports.
             return True
 
-    def can_finish_at_once(self) -> bool:
+    def is_ready_to_fetch(self) -> bool:
         # The lock may be this thread's own, if a signal's handler has interrupted `result`.
         return not self._fetching.locked() and self.is_computed()
 
@@ -178,7 +178,7 @@ class PendingFutures:
         self._futures: collections.deque[FrameFuture] = collections.deque()
         self._worker: threading.Thread | None = None
         self._is_watched = False
-        # Not `_lock`, since a finalizer that runs under this one may close, and join the worker.
+        # The worker needs `_lock`, and during `watch` a result's finalizer may join it in `close`.
         self._first_watch = threading.RLock()
         self._last_added = 0.0
         self.closed = False
@@ -195,13 +195,12 @@ class PendingFutures:
         """
         if self._is_watched:
             return
-        with self._first_watch:
+        with self._first_watch, beside_captures():
             if not self._is_watched:
                 for future in self._unfinished():
-                    with beside_captures():
-                        if not future.can_finish_at_once():
-                            break  # so that callbacks keep the order of the frames
-                        future.finish()
+                    if not future.is_ready_to_fetch():
+                        break  # The worker takes the rest, so that callbacks keep their order.
+                    future.finish()
                 self._is_watched = True
                 self._wake_worker()
 
@@ -246,7 +245,7 @@ class PendingFutures:
             except BaseException:  # The worker must survive a callback's SystemExit too.
                 logging.getLogger(__name__).exception("a Pipeline's callback failed")
 
-    @beside_captures()  # The caller may begin one while its last frames are still pending.
+    @beside_captures()  # The caller may begin a capture while its last frames are pending.
     def _work(self) -> None:
         while True:
             with contextlib.suppress(queue.Empty):

@@ -135,17 +135,21 @@ def copy(target: int, source: int, nbytes: int, stream: int, index: int) -> None
 
 @contextlib.contextmanager
 def beside_captures() -> Iterator[None]:
-    """Let this thread ask about events, which by default spoils a capture in any thread."""
-    if torch.version.hip or not torch.cuda.is_initialized():
+    """Relax this thread's capture mode, in which asking about an event would spoil any capture.
+
+    This never raises, since the worker must live to report a failure through its futures.
+    """
+    if torch.version.hip or not (torch.cuda.is_initialized() and is_installed("cuda.bindings")):
         yield
         return
     cuda = _bindings()
     relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    before = _check(cuda.cuThreadExchangeStreamCaptureMode(relaxed), "relax its capture mode")
+    failed, before = cuda.cuThreadExchangeStreamCaptureMode(relaxed)
     try:
         yield
     finally:
-        cuda.cuThreadExchangeStreamCaptureMode(before)
+        if not failed:
+            cuda.cuThreadExchangeStreamCaptureMode(before)
 
 
 def mend_capture(stream: int) -> bool:
