@@ -61,7 +61,7 @@ def _correlate(frames: Tensor, reference: Tensor) -> Tensor:
 
 
 def measure_estimate(shape: Shape, subpixel: bool, device: str, peers: bool) -> Row:
-    torch.manual_seed(0)  # With some noise, scikit-image misses the check on small frames.
+    torch.manual_seed(0)  # On small frames, unlucky noise makes scikit-image fail the check.
     shifts = stacking_job.dithers(shape[0] + 1)
     shifts = shifts if subpixel else shifts.round()
     skies = (stacking_job.SKY + stacking_job.stars(shape[1:], shift) for shift in shifts)

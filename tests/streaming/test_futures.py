@@ -147,6 +147,11 @@ def test_a_future_whose_caller_gave_up_keeps_its_turn(pending):
         events[0].set()
         assert becomes_finished(futures[0])
         assert not futures[1].finished
+        with pytest.raises(concurrent.futures.TimeoutError):
+            futures[1].result(0.005)
+        futures[1].value = 7
+        threading.Timer(0.01, events[1].set).start()
+        assert futures[1].result(9) == 7
     finally:
         for event in events:
             event.set()
